@@ -1,0 +1,1 @@
+"""DFlash 2 speculative decoding for Apple Silicon."""

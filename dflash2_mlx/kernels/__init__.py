@@ -1,0 +1,1 @@
+"""Metal kernels, each beside its launcher and its twin in plain MLX ops."""

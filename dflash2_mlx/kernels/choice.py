@@ -1,0 +1,88 @@
+"""Kernel or twin: the check at load, on the user's GPU and at the drafter's own shapes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from ..errors import warn
+from .convolution import convolve, convolve_twin
+from .examples import Shapes, examples
+from .launch import on_metal
+from .pair_scores import pair_scores, pair_scores_twin
+from .top_k import top_k, top_k_twin
+from .walk import MAX_CANDIDATES, walk, walk_twin
+
+# Timings this short are noisy, so a twin has to win clearly.
+_TWIN_MUST_TAKE_UNDER = 0.9
+_TIMED_ROUNDS = 5
+_LAUNCHES_PER_ROUND = 8
+
+
+@dataclass(frozen=True)
+class Kernels:
+    convolve: Callable[..., mx.array]
+    top_k: Callable[..., tuple[mx.array, mx.array]]
+    pair_scores: Callable[..., mx.array]
+    walk: Callable[..., tuple[mx.array, mx.array]]
+
+
+METAL = Kernels(convolve, top_k, pair_scores, walk)
+# On a CPU `mx.compile` runs a C++ compiler for each new shape, which costs more than it saves.
+TWINS = Kernels(convolve_twin, top_k_twin, pair_scores_twin, walk_twin)
+
+
+def choose_kernels(shapes: Shapes) -> Kernels:
+    return _checked_kernels(shapes) if on_metal() else TWINS
+
+
+@cache
+def _checked_kernels(shapes: Shapes) -> Kernels:
+    chosen = {name: mx.compile(twin) for name, twin in vars(TWINS).items()}
+    faults = []
+    for name, calls in examples(shapes).items():
+        if name == "walk" and shapes.top_k > MAX_CANDIDATES:
+            continue
+        kernel, twin = vars(METAL)[name], chosen[name]
+        if fault := _fault(kernel, twin, calls):
+            faults.append(f"{name} {fault}")
+        elif not _twin_is_faster(kernel, twin, calls):
+            chosen[name] = kernel
+    if faults:
+        warn(
+            f"Metal kernel {'; '.join(faults)}. Plain MLX ops take over: "
+            "the text is the same, drafting is a little slower."
+        )
+    return Kernels(**chosen)
+
+
+def _fault(kernel: Callable, twin: Callable, calls: list[tuple[Any, ...]]) -> str | None:
+    try:
+        agrees = all(_agree(kernel(*call), twin(*call)) for call in calls)
+    except Exception as error:  # whatever the driver raises, the twin can still serve
+        return f"did not run ({' '.join(str(error).split())[:200]})"
+    return None if agrees else "disagrees with its twin"
+
+
+def _agree(got: Any, expected: Any) -> bool:
+    if not isinstance(got, mx.array):
+        return all(_agree(*pair) for pair in zip(got, expected, strict=True))
+    if not mx.issubdtype(got.dtype, mx.floating):
+        return bool(mx.array_equal(got, expected))
+    tolerance = 1e-3 if got.dtype == mx.float32 else 2e-2
+    return bool(mx.allclose(got, expected, rtol=tolerance, atol=tolerance))
+
+
+def _twin_is_faster(kernel: Callable, twin: Callable, calls: list[tuple[Any, ...]]) -> bool:
+    rounds = [(_seconds(kernel, calls), _seconds(twin, calls)) for _ in range(_TIMED_ROUNDS)]
+    kernel_time, twin_time = map(min, zip(*rounds, strict=True))
+    return twin_time < _TWIN_MUST_TAKE_UNDER * kernel_time
+
+
+def _seconds(function: Callable, calls: list[tuple[Any, ...]]) -> float:
+    start = time.perf_counter()
+    mx.eval([function(*call) for call in calls * _LAUNCHES_PER_ROUND])
+    return time.perf_counter() - start

@@ -1,0 +1,27 @@
+// The selector's score of every (predecessor, candidate) pair. One SIMD group per pair.
+//   logits, candidates      [rows, K]
+//   hidden                  [rows, RANK]
+//   predecessors, successors  [vocab, RANK]
+//   scores                  [rows, K, K]
+const int lane = thread_position_in_grid.x;
+const int from = thread_position_in_grid.y / K;
+const int to = thread_position_in_grid.y % K;
+const int row = thread_position_in_grid.z;
+
+const size_t before = row == 0 ? anchor[0] : candidates[(row - 1) * K + from];
+const size_t after = candidates[row * K + to];
+
+float affinity = 0.0f;
+for (int r = lane; r < RANK; r += 32) {
+    affinity += float(predecessors[before * RANK + r]) * float(hidden[row * RANK + r])
+        * float(successors[after * RANK + r]);
+}
+affinity = simd_sum(affinity);
+
+if (lane == 0) {
+    float logit = logits[row * K + to] * multiplier[0];
+    if (cap[0] > 0.0f) {
+        logit = cap[0] * metal::precise::tanh(logit / cap[0]);
+    }
+    scores[(row * K + from) * K + to] = logit + affinity;
+}

@@ -1,0 +1,46 @@
+"""The walk: at each row the successor with the highest `score / temperature + noise`.
+
+Gumbel noise makes that a draw from q; zeros make it greedy. A tie goes to the first candidate.
+
+    scores             [rows, k, k], from `pair_scores`
+    candidates, noise  [rows, k]
+    temperature        [1] float32, above 0
+
+Gives the path, `[rows]` uint32, and q, `[rows, k]`: the softmax that each step chose from.
+"""
+
+import mlx.core as mx
+
+from .launch import SIMD_WIDTH, metal_kernel
+
+# One lane for each candidate.
+MAX_CANDIDATES = SIMD_WIDTH
+
+
+def walk(
+    scores: mx.array, candidates: mx.array, noise: mx.array, temperature: mx.array
+) -> tuple[mx.array, mx.array]:
+    rows, k = candidates.shape
+    path, q = metal_kernel("walk", "scores candidates noise temperature", "path q")(
+        inputs=[scores, candidates, noise, temperature],
+        template=[("K", k)],
+        grid=(SIMD_WIDTH, 1, 1),
+        threadgroup=(SIMD_WIDTH, 1, 1),
+        output_shapes=[(rows,), (rows, k)],
+        output_dtypes=[mx.uint32, mx.float32],
+    )
+    return path, q
+
+
+def walk_twin(
+    scores: mx.array, candidates: mx.array, noise: mx.array, temperature: mx.array
+) -> tuple[mx.array, mx.array]:
+    scores = scores / temperature
+    successor = mx.argmax(scores + noise[:, None], axis=-1)  # [rows, predecessor]
+    steps = [mx.zeros((1,), mx.uint32)]
+    for row in successor:
+        steps.append(row[steps[-1]])
+    visited = mx.stack(steps)  # [1 + rows, 1]
+    path = mx.take_along_axis(candidates, visited[1:], axis=1)[:, 0]
+    offered = mx.take_along_axis(scores, visited[:-1, None], axis=1)[:, 0]
+    return path, mx.softmax(offered, axis=-1)
