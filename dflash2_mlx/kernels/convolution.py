@@ -1,8 +1,8 @@
 """One side of the dynamic convolution: side 0 without a residual, side 1 with it.
 
-    u, residual, result  [rows, width]
-    dynamic              [rows, side * taps * groups], as `kernel_projection` gives it
-    base                 [side, taps, width]
+u, residual, result  [rows, width]
+dynamic              [rows, side * taps * groups], as `kernel_projection` gives it
+base                 [side, taps, width]
 """
 
 import mlx.core as mx

@@ -1,11 +1,11 @@
 """The selector's score S[row, predecessor, candidate] for the whole lattice, in float32.
 
-    logits, candidates        [rows, k], from `top_k`
-    anchor                    [1] uint32, which stands for every predecessor of row 0
-    hidden                    [rows, rank], after `hidden_projection`
-    predecessors, successors  [vocab, rank], the codebooks
-    multiplier, cap           [1] float32. Both keep the order of a row, so they are applied
-                              here, to k logits, and not to the vocabulary. A cap of 0 is none.
+logits, candidates        [rows, k], from `top_k`
+anchor                    [1] uint32, which stands for every predecessor of row 0
+hidden                    [rows, rank], after `hidden_projection`
+predecessors, successors  [vocab, rank], the codebooks
+multiplier, cap           [1] float32. Both keep the order of a row, so they are applied
+                          here, to k logits, and not to the vocabulary. A cap of 0 is none.
 """
 
 import mlx.core as mx
