@@ -1,0 +1,70 @@
+// The part of Metal's standard library that our kernels use. A name that is missing here fails
+// the build: add it when a kernel needs it.
+#pragma once
+
+#include "runtime.h"
+
+using ushort = unsigned short;
+using uint32_t = uint;
+using int32_t = int;
+
+#define INFINITY __builtin_inff()
+
+#ifdef CHECK_ADDRESS_SPACES
+// For clang's syntax pass. A struct's methods work in one address space only, so a built-in
+// type stands for both 16-bit floats.
+#define device __attribute__((address_space(1)))
+#define constant __attribute__((address_space(2)))
+#define threadgroup __attribute__((address_space(3)))
+#define SHARED_ARRAY(type, name, count) static threadgroup type name[count]
+using half = _Float16;
+using bfloat = _Float16;
+#else
+#define device
+#define constant
+#define threadgroup
+#define SHARED_ARRAY(type, name, count) \
+    static type name[count];            \
+    runtime::share({#name, (char*)name, count, sizeof(type), true})
+#include "floats.h"
+#endif
+
+using float16_t = half;
+using bfloat16_t = bfloat;
+
+namespace metal {
+
+// Templates, so that mixed operand types fail here as they are ambiguous in Metal.
+// Of a number and NaN, both give the number.
+template <typename T> T max(T a, T b) { return a < b || a != a ? b : a; }
+template <typename T> T min(T a, T b) { return b < a || a != a ? b : a; }
+inline bool isnan(float x) { return x != x; }
+
+namespace precise {
+inline float exp(float x) { return __builtin_expf(x); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
+}  // namespace precise
+
+template <typename T> T simd_sum(T x, int line = __builtin_LINE()) {
+    return T(runtime::meet(runtime::at_simd_sum, line, x));
+}
+template <typename T> T simd_max(T x, int line = __builtin_LINE()) {
+    return T(runtime::meet(runtime::at_simd_max, line, x));
+}
+template <typename T> T simd_min(T x, int line = __builtin_LINE()) {
+    return T(runtime::meet(runtime::at_simd_min, line, x));
+}
+
+enum class mem_flags {
+    mem_none = runtime::no_memory,
+    mem_device = runtime::device_memory,
+    mem_threadgroup = runtime::threadgroup_memory,
+};
+
+inline void threadgroup_barrier(mem_flags flags, int line = __builtin_LINE()) {
+    runtime::meet(runtime::at_barrier, line, int(flags));
+}
+
+}  // namespace metal
+
+using namespace metal;
