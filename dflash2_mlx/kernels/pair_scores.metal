@@ -8,7 +8,8 @@ const int from = thread_position_in_grid.y / K;
 const int to = thread_position_in_grid.y % K;
 const int row = thread_position_in_grid.z;
 
-const size_t before = row == 0 ? anchor[0] : candidates[(row - 1) * K + from];
+// The casts make values of two operands that are in different address spaces.
+const size_t before = row == 0 ? size_t(anchor[0]) : size_t(candidates[(row - 1) * K + from]);
 const size_t after = candidates[row * K + to];
 
 float affinity = 0.0f;

@@ -12,8 +12,10 @@ const int slice = threadgroup_position_in_grid.x;
 const int row = threadgroup_position_in_grid.y;
 const int first_out = (row * int(threadgroups_per_grid.x) + slice) * K;
 
+// These stay in registers only while every index is a constant, hence the unrolling.
 float value[HELD];
 uint id[HELD];
+#pragma clang loop unroll(full)
 for (int i = 0; i < HELD; i++) {
     const int column = (slice * HELD + i) * THREADS + member;
     value[i] = -INFINITY;
@@ -29,6 +31,7 @@ for (int i = 0; i < HELD; i++) {
 // Each barrier also keeps the other shared array from being rewritten while it is read.
 for (int place = 0; place < K; place++) {
     float best = -INFINITY;
+    #pragma clang loop unroll(full)
     for (int i = 0; i < HELD; i++) {
         best = metal::max(best, value[i]);
     }
@@ -37,11 +40,13 @@ for (int place = 0; place < K; place++) {
         group_best[simdgroup_index_in_threadgroup] = best;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
+    #pragma clang loop unroll(full)
     for (int group = 0; group < SIMD_GROUPS; group++) {
         best = metal::max(best, group_best[group]);
     }
 
     uint winner = NOBODY;
+    #pragma clang loop unroll(full)
     for (int i = 0; i < HELD; i++) {
         winner = metal::min(winner, value[i] == best ? id[i] : NOBODY);
     }
@@ -50,6 +55,7 @@ for (int place = 0; place < K; place++) {
         group_winner[simdgroup_index_in_threadgroup] = winner;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
+    #pragma clang loop unroll(full)
     for (int group = 0; group < SIMD_GROUPS; group++) {
         winner = metal::min(winner, group_winner[group]);
     }
@@ -58,6 +64,7 @@ for (int place = 0; place < K; place++) {
         top_values[first_out + place] = best;
         top_ids[first_out + place] = winner;
     }
+    #pragma clang loop unroll(full)
     for (int i = 0; i < HELD; i++) {
         if (id[i] == winner) {
             value[i] = -INFINITY;

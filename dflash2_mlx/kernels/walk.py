@@ -21,6 +21,8 @@ def walk(
     scores: mx.array, candidates: mx.array, noise: mx.array, temperature: mx.array
 ) -> tuple[mx.array, mx.array]:
     rows, k = candidates.shape
+    if k > MAX_CANDIDATES:
+        raise ValueError(f"the walk kernel takes at most {MAX_CANDIDATES} candidates, not {k}")
     path, q = metal_kernel("walk", "scores candidates noise temperature", "path q")(
         inputs=[scores, candidates, noise, temperature],
         template=[("K", k)],
