@@ -1,0 +1,50 @@
+"""A syntax pass with `device`, `constant` and `threadgroup` kept apart, as Metal keeps them."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from dflash2_mlx.kernels.choice import METAL
+from dflash2_mlx.kernels.examples import Shapes, examples
+from tests.metal_on_cpu.build import SOURCES
+from tests.metal_on_cpu.trace import Launch, primitives
+from tests.metal_on_cpu.translate import translate
+
+from .arrays import QWEN
+
+CLANG = shutil.which("clang++")
+pytestmark = pytest.mark.skipif(CLANG is None, reason="only clang has address spaces in C++")
+
+# Inputs of fewer than 8 elements arrive in `constant` memory, the rest in `device` memory.
+TINY = Shapes(1, 2, 1, 2, 4, 2, 2, mx.float32, mx.float16)
+
+
+def complaints(launch: Launch) -> str:
+    flags = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Wno-unknown-attributes"]
+    # Every clang has `_Float16` for this target.
+    flags += ["--target=aarch64-none-elf", "-DCHECK_ADDRESS_SPACES", f"-I{SOURCES}"]
+    command, text = [CLANG, *flags, "-xc++", "-"], translate(launch).text
+    result = subprocess.run(command, input=text, capture_output=True, text=True)
+    # A warning counts if it is about the kernel's own text, which `translate` names for it.
+    return result.stderr if result.returncode or launch.name in result.stderr else ""
+
+
+def launches(name: str, shapes: Shapes) -> list[Launch]:
+    calls = examples(shapes)[name]
+    return [Launch.of(found) for call in calls for found in primitives(vars(METAL)[name], *call)]
+
+
+@pytest.mark.parametrize("shapes", [QWEN, TINY], ids=["device", "constant"])
+@pytest.mark.parametrize("name", vars(METAL))
+def test_clang_has_no_complaint(name, shapes):
+    assert {complaints(launch) for launch in launches(name, shapes)} == {""}
+
+
+def test_a_pointer_into_the_wrong_space_is_caught():
+    (launch,) = launches("walk", QWEN)
+    planted = "const device float* heat = temperature; const int lane"
+    source = launch.source.replace("const int lane", planted)
+    assert "cannot initialize a variable" in complaints(replace(launch, source=source))
