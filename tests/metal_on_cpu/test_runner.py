@@ -70,7 +70,7 @@ def test_16_bit_floats_convert_as_in_mlx(name, dtype):
         (f"{FILL_TILE} {BARRIER} y[i] = tile[i + 1];", "index 64 is out of bounds"),
         ("((device float*)x)[i] = 0; y[i] = 0;", "the input x is written to"),
         ("if (i != 9) y[i] = x[i];", r"y\[9\] is never written"),
-        ("y[i] += x[i];", r"y\[0\] is read before it is written"),
+        ("y[i] = y[63 - i];", r"y\[63\] is read before it is written"),
         (f"{FILL_TILE} y[i] = tile[63 - i];", r"tile\[63\] is read before it is written"),
         ("y[i / 2] = 1;", r"race on y\[0\]"),
         (f"{FILL_TILE} y[i] = tile[0];", r"race on tile\[0\]"),
