@@ -1,0 +1,41 @@
+"""Checks of one value, for options and for config keys alike."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from .errors import DFlashError
+
+MAX_BLOCK_SIZE = 256
+
+
+def whole_number(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise DFlashError(f"{name} must be a whole number{_range(low, high)}, not {value!r:.60}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    # 1e38 keeps the value finite in float32; NaN fails the comparison.
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not abs(value) < 1e38:
+        raise DFlashError(f"{name} must be a finite number, not {value!r:.60}.")
+    if not low <= float(value) <= high:
+        raise DFlashError(f"{name} must be a number{_range(low, high)}, not {value!r}.")
+    return float(value)
+
+
+def check_utf8(name: str, text: str) -> None:
+    """Python hands on undecodable bytes as lone surrogates, which tokenizers crash on."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DFlashError(
+            f"{name} is not UTF-8 text, at character {error.start}. Convert it, with iconv say."
+        ) from None
+
+
+def _range(low: float, high: float) -> str:
+    if high < math.inf:
+        return f" from {low} to {high}"
+    return f" of at least {low}" if low > -math.inf else ""

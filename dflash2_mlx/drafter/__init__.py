@@ -1,0 +1,1 @@
+"""The drafter: its config, checkpoint, network and context cache."""

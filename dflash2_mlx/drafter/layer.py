@@ -1,0 +1,57 @@
+"""One drafter layer: Qwen3's, with each sublayer wrapped in a dynamic convolution."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.qwen3 import MLP
+
+from ..kernels.choice import Kernels
+from .attention import Attention
+from .config import DrafterConfig
+from .context import LayerContext
+
+
+class DynamicConvolution(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        taps, groups = config.conv_kernel_size, config.hidden_size // config.conv_group_size
+        self.base_kernel = mx.zeros((2, taps, config.hidden_size))  # [side, tap, channel]
+        self.kernel_projection = nn.Linear(config.hidden_size, 2 * taps * groups, bias=False)
+
+    def __call__(
+        self,
+        sublayer: Callable[[mx.array], mx.array],
+        x: mx.array,
+        residual: mx.array,
+        kernels: Kernels,
+    ) -> mx.array:
+        """`residual + conv(1, sublayer(conv(0, x)))`"""
+        dynamic = self.kernel_projection(x)
+        inner = sublayer(kernels.convolve(x, dynamic, self.base_kernel))
+        return kernels.convolve(inner, dynamic, self.base_kernel, residual)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DrafterConfig, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.self_attn = Attention(config, index)
+        self.attention_conv = DynamicConvolution(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mlp = MLP(config.hidden_size, config.intermediate_size)
+        self.mlp_conv = DynamicConvolution(config)
+
+    def __call__(
+        self,
+        block: mx.array,
+        new_context: mx.array,
+        position: int,
+        cache: LayerContext,
+        kernels: Kernels,
+    ) -> mx.array:
+        def attend(x: mx.array) -> mx.array:
+            return self.self_attn(x, new_context, position, cache)
+
+        block = self.attention_conv(attend, self.input_layernorm(block), block, kernels)
+        return self.mlp_conv(self.mlp, self.post_attention_layernorm(block), block, kernels)

@@ -1,0 +1,75 @@
+"""The drafter's network. Attributes are named as the checkpoint's tensors."""
+
+import copy
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..kernels.choice import Kernels
+from .config import DrafterConfig
+from .context import ContextCache
+from .layer import Layer
+from .selector import Selector
+
+
+class Drafter(nn.Module):
+    """Holds no sequence's state, and no embedding or head: those are the target's."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        feature_width = len(config.target_layer_ids) * config.hidden_size
+        self.fc = nn.Linear(feature_width, config.hidden_size, bias=False)
+        self.hidden_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.layers = [Layer(config, index) for index in range(len(config.windows))]
+        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.candidate_selector = Selector(config)
+
+    def __call__(
+        self, block: mx.array, features: mx.array, context: ContextCache, kernels: Kernels
+    ) -> mx.array:
+        """Adds `features` to the context, and runs the embedded block that follows them.
+
+        Gives `[rows - 1, hidden]`: the anchor's row is dropped, each other predicts its own token.
+        """
+        new_context = self._project(features)
+        block = block.astype(self.dtype)
+        for layer, cache in zip(self.layers, context.layers, strict=True):
+            block = layer(block, new_context, context.position, cache, kernels)
+        context.position += len(features)
+        return self.norm(block[1:])
+
+    def read(self, features: mx.array, context: ContextCache, upcoming: int = 0) -> None:
+        """Adds `features`, `[rows, taps * hidden]`; `upcoming` more precede the next block."""
+        features = context.skip_unseen(features, upcoming)
+        if len(features) == 0:
+            return
+        new_context = self._project(features)
+        for layer, cache in zip(self.layers, context.layers, strict=True):
+            cache.append(*layer.self_attn.keys_and_values(new_context, context.position))
+        context.position += len(features)
+
+    def _project(self, features: mx.array) -> mx.array:
+        return self.hidden_norm(self.fc(features.astype(self.dtype)))
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.norm.weight.dtype
+
+    def computing_in(self, dtype: mx.Dtype) -> "Drafter":
+        """This drafter, or a cast copy that is made once and shares its packed weights."""
+        if dtype == self.dtype:
+            return self
+        # Kept outside the module's tree, or it would count among the parameters.
+        cast = vars(self).get("_cast")
+        if cast is None or cast.dtype != dtype:
+            cast = copy.deepcopy(self)
+            cast.set_dtype(dtype)
+            mx.eval(cast.parameters())
+            vars(self)["_cast"] = cast
+        return cast
+
+
+def drafter_dtype(dtype: mx.Dtype) -> mx.Dtype:
+    """Float32 stays. Never float16: it overflows, and then nothing is accepted."""
+    return mx.float32 if dtype == mx.float32 else mx.bfloat16

@@ -1,0 +1,42 @@
+"""The selector: each row's best candidates, and a score for every step between them."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..kernels.choice import Kernels
+from .config import DrafterConfig
+
+
+@dataclass(frozen=True)
+class Lattice:
+    candidates: mx.array  # [drafts, k] token ids
+    scores: mx.array  # [drafts, predecessor, candidate], float32
+
+
+class Selector(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.hidden_projection = nn.Linear(config.hidden_size, config.selector_rank, bias=False)
+        # Never quantized in memory: a cycle reads only the candidates' rows.
+        self.predecessor_codebook = mx.zeros((config.vocab_size, config.selector_rank))
+        self.successor_codebook = mx.zeros((config.vocab_size, config.selector_rank))
+
+    def __call__(
+        self, hidden: mx.array, logits: mx.array, anchor: int, kernels: Kernels
+    ) -> Lattice:
+        """`hidden` is `[drafts, hidden]`, and `logits` the target's bare head on it."""
+        best, candidates = kernels.top_k(logits, self.config.selector_top_k)
+        scores = kernels.pair_scores(
+            best,
+            candidates,
+            mx.array([anchor], mx.uint32),
+            self.hidden_projection(hidden),
+            self.predecessor_codebook,
+            self.successor_codebook,
+            mx.array([self.config.output_multiplier]),
+            mx.array([self.config.final_logit_softcapping]),
+        )
+        return Lattice(candidates, scores)

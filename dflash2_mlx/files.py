@@ -1,0 +1,79 @@
+"""Reading a checkpoint's files, with errors that name the file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from .errors import DFlashError
+
+_LFS_POINTER = b"version https://git-lfs"
+# The largest real ones, the indexes of mixture-of-experts models, are near 15 MB.
+_MAX_JSON_BYTES = 64 * 2**20
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, which may start with a byte-order mark."""
+    check_present(path)
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise DFlashError(f"{path} is over 64 MiB, too large for a config. Download it again.")
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DFlashError(
+            f"{path} is not valid JSON ({error}). Repair it or download it again."
+        ) from None
+    if not isinstance(value, dict):
+        raise DFlashError(f"{path} must hold a JSON object. Repair it or download it again.")
+    return value
+
+
+def check_present(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        raise DFlashError(f"{path} is missing. Check the path, or download it again.") from None
+    except OSError as error:
+        raise DFlashError(f"{path} cannot be read: {error.strerror}.") from None
+    if start == _LFS_POINTER:
+        raise DFlashError(
+            f"{path} is a Git LFS pointer, not the file itself. "
+            f"Run `git lfs pull` in {path.parent}."
+        )
+
+
+def check_safetensors(path: Path) -> None:
+    """Reads the header alone. MLX would fail later and less clearly on a cut-off file."""
+    check_present(path)
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except (SafetensorError, OSError) as error:
+        raise DFlashError(
+            f"{path} is cut off or damaged ({path.stat().st_size:,} bytes; {error}). "
+            "Delete it and download it again."
+        ) from None
+
+
+def weight_files(folder: Path, pattern: str) -> list[Path]:
+    """The folder's weight files, each checked to be whole."""
+    paths = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+    for path in paths or [folder / "model.safetensors"]:
+        check_safetensors(path)
+        for shard in _sibling_shards(path):
+            check_present(shard)
+    return paths
+
+
+def _sibling_shards(path: Path) -> list[Path]:
+    """All the shards that a name like `model-00001-of-00003.safetensors` implies."""
+    shard = re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", path.name)
+    if shard is None:
+        return []
+    # A few checkpoints count from 0, and some of those end one short of the total.
+    first = 0 if path.with_name(f"{shard[1]}00000{shard[3]}").exists() else 1
+    numbers = range(first, first + int(shard[4]))
+    return [path.with_name(f"{shard[1]}{number:05}{shard[3]}") for number in numbers]
