@@ -1,1 +1,48 @@
-"""DFlash 2 speculative decoding for Apple Silicon."""
+"""DFlash 2 speculative decoding for Apple Silicon.
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import DFlashError
+
+if TYPE_CHECKING:
+    from .decoding.processors import make_logits_processors
+    from .decoding.responses import GenerationResponse
+    from .decoding.sampling import make_sampler
+    from .generation import generate, stream_generate
+    from .loading import load, load_drafter
+
+__all__ = [
+    "DFlashError",
+    "GenerationResponse",
+    "generate",
+    "load",
+    "load_drafter",
+    "make_logits_processors",
+    "make_sampler",
+    "stream_generate",
+]
+
+# Imported on first use, so that `dflash2 --help` does not wait for MLX.
+_HOMES = {
+    "GenerationResponse": ".decoding.responses",
+    "generate": ".generation",
+    "load": ".loading",
+    "load_drafter": ".loading",
+    "make_logits_processors": ".decoding.processors",
+    "make_sampler": ".decoding.sampling",
+    "stream_generate": ".generation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The cycle: propose, verify, accept, commit."""

@@ -1,0 +1,91 @@
+"""A sequence's tokens as mlx-lm's responses: text, rates and counts, one token at a time."""
+
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import mlx.core as mx
+from mlx_lm.generate import GenerationResponse as _MlxLmResponse
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from .sequence import Sequence
+
+# (prompt tokens read, prompt tokens to read)
+Progress = Callable[[int, int], None]
+
+
+@dataclass
+class GenerationResponse(_MlxLmResponse):
+    """mlx-lm's fields, plus the cycles so far and the mean number of tokens that one gave.
+
+    The first token belongs to no cycle, and both are 0 in its response.
+    """
+
+    cycles: int = 0
+    acceptance_length: float = 0.0
+
+
+def responses(
+    sequence: Sequence,
+    tokenizer: TokenizerWrapper,
+    progress: Progress | None = None,
+    stream: mx.Stream | None = None,
+) -> Generator[GenerationResponse, None, None]:
+    """However this ends, the prefix holds no token that was not yielded."""
+    detokenizer = tokenizer.detokenizer
+    report = progress or (lambda *_: None)
+    cached = len(sequence.prefix.tokens)
+    prompt_tokens = sequence.prompt_length - cached
+
+    def advance() -> list:
+        # Not held across a yield, where it would capture the caller's own operations.
+        with mx.stream(stream or mx.default_device()):
+            return sequence.advance()
+
+    count = 0
+    try:
+        started = time.perf_counter()
+        report(0, prompt_tokens)
+        while not (block := advance()):
+            report(len(sequence.prefix.tokens) - cached, prompt_tokens)
+        report(prompt_tokens, prompt_tokens)
+        first_token_at = time.perf_counter()
+
+        while True:
+            for token in block:
+                finish_reason = sequence.finish_reason if token is block[-1] else None
+                if finish_reason != "stop":
+                    detokenizer.add_token(token.id)
+                if finish_reason:
+                    detokenizer.finalize()
+                count += 1
+                yield GenerationResponse(
+                    text=detokenizer.last_segment,
+                    token=token.id,
+                    logprobs=token.logprobs,
+                    from_draft=token.from_draft,
+                    prompt_tokens=prompt_tokens,
+                    prompt_tps=prompt_tokens / (first_token_at - started),
+                    generation_tokens=count,
+                    generation_tps=count / max(time.perf_counter() - first_token_at, 1e-9),
+                    peak_memory=mx.get_peak_memory() / 1e9,
+                    finish_reason=finish_reason,
+                    cycles=sequence.cycles,
+                    acceptance_length=sequence.acceptance_length,
+                )
+            if sequence.finish_reason:
+                return
+            block = advance()
+    finally:
+        sequence.stop_after(count)
+
+
+def summary(last: GenerationResponse) -> str:
+    """One line on a whole reply."""
+    parts = [f"{last.generation_tokens} tokens"]
+    if last.cycles:  # a single token has no rate
+        parts[0] += f" at {last.generation_tps:.1f} tokens/s"
+        parts.append(f"acceptance length {last.acceptance_length:.2f}")
+    parts.append(f"prompt {last.prompt_tokens} tokens at {last.prompt_tps:.1f} tokens/s")
+    parts.append(f"peak memory {last.peak_memory:.2f} GB")
+    return " | ".join(parts)

@@ -1,0 +1,74 @@
+"""The options of one generation, checked once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ..checks import MAX_BLOCK_SIZE, whole_number
+from ..errors import DFlashError
+from .acceptance import SamplerFunction
+from .processors import Processor, StatelessProcessor
+from .sampling import Sampler
+
+
+@dataclass(frozen=True)
+class Settings:
+    block_size: int = 1
+    max_tokens: int = -1  # -1 for no limit
+    sampler: SamplerFunction | None = None
+    processors: Sequence[Processor] = ()
+    end_tokens: frozenset[int] = frozenset()
+    prefill_step_size: int = 2048
+
+    def __post_init__(self) -> None:
+        whole_number("prefill_step_size", self.prefill_step_size)
+        if self.max_tokens != -1:
+            whole_number("max_tokens, unless -1 for no limit,", self.max_tokens)
+        if self.sampler is not None and not callable(self.sampler):
+            raise DFlashError("sampler must be callable, like the result of `make_sampler`.")
+        if not all(map(callable, self.processors)):
+            raise DFlashError("logits_processors must be a list of callables.")
+
+    def within(self, context_limit: int | None, used: int) -> "Settings":
+        """With `max_tokens` cut to what the context has left after `used` tokens."""
+        if context_limit is None:
+            return self
+        left = context_limit - used
+        if left < 1:
+            raise DFlashError(
+                f"The prompt has {used:,} tokens, and the model's context holds "
+                f"{context_limit:,}, reply included. Shorten the prompt."
+            )
+        return replace(self, max_tokens=left if self.max_tokens < 0 else min(self.max_tokens, left))
+
+    def check_vocabulary(self, prompt: list[int], vocab_size: int) -> None:
+        """MLX does not check indices: an id past the vocabulary would read stray memory."""
+        _check_ids("The prompt", prompt, vocab_size)
+        if isinstance(self.sampler, Sampler):
+            _check_ids("xtc_special_tokens", self.sampler.xtc_special_tokens, vocab_size)
+        for processor in self.processors:
+            if isinstance(processor, StatelessProcessor):
+                _check_ids("logit_bias", processor.named_tokens, vocab_size)
+
+
+def requested_block_size(block_size: int | None, num_draft_tokens: int | None) -> int | None:
+    """The block that either option asks for, or None if neither does."""
+    if num_draft_tokens is None:
+        if block_size is None:
+            return None
+        return whole_number("block_size", block_size, 1, MAX_BLOCK_SIZE)
+    rows = 1 + whole_number("num_draft_tokens", num_draft_tokens, 0, MAX_BLOCK_SIZE - 1)
+    if block_size not in (None, rows):
+        raise DFlashError(
+            f"num_draft_tokens {num_draft_tokens} means a block of {rows}, "
+            f"but block_size is {block_size}. Give only one of them."
+        )
+    return rows
+
+
+def _check_ids(name: str, tokens: Iterable[int], vocab_size: int) -> None:
+    for token in tokens:
+        if not 0 <= token < vocab_size:
+            raise DFlashError(
+                f"{name} has token id {token}, but the model's ids are 0 to {vocab_size - 1}. "
+                "Use the model's own tokenizer."
+            )

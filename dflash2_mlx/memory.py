@@ -1,0 +1,67 @@
+"""Staying within the working set that macOS recommends."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from .errors import warn
+
+# The rest is for the KV cache and the activations.
+_SHARE_FOR_WEIGHTS = 0.9
+
+
+def recommended_bytes() -> int | None:
+    """None where the device has no such limit."""
+    size = mx.device_info().get("max_recommended_working_set_size")
+    return None if size is None else int(size)
+
+
+def weight_bytes(*models: nn.Module | None) -> int:
+    trees = [model.parameters() for model in models if model is not None]
+    return sum(array.nbytes for array in dict(tree_flatten(trees)).values())
+
+
+def warn_if_too_large(size: int) -> None:
+    limit = recommended_bytes()
+    if limit is not None and size > _SHARE_FOR_WEIGHTS * limit:
+        warn(
+            f"The weights take {size / 1e9:.1f} GB, and this Mac's recommended working set is "
+            f"{limit / 1e9:.1f} GB. Generation may be very slow; use a smaller quantization."
+        )
+
+
+class _WiredLimit:
+    """The limit is the process's, and generations overlap: the last one out restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._previous = 0
+
+    @contextmanager
+    def __call__(self, *models: nn.Module | None) -> Iterator[None]:
+        """Keeps the weights resident, up to the recommended size and never more."""
+        limit = recommended_bytes()
+        if limit is None:
+            yield
+            return
+        warn_if_too_large(weight_bytes(*models))
+        with self._lock:
+            if self._users == 0:
+                self._previous = mx.set_wired_limit(limit)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    mx.synchronize()  # the limit must not change under running work
+                    mx.set_wired_limit(self._previous)
+
+
+wired_limit = _WiredLimit()

@@ -1,0 +1,81 @@
+"""The target's caches for one sequence: mlx-lm's own list, and the kind of each entry."""
+
+from typing import Any
+
+import mlx.nn as nn
+from mlx_lm.generate import maybe_quantize_kv_cache
+from mlx_lm.models.cache import (
+    ArraysCache,
+    KVCache,
+    QuantizedKVCache,
+    RotatingKVCache,
+    make_prompt_cache,
+)
+
+from .attention import Attention
+from .cache_options import CacheOptions, check_cache
+from .kind import CacheKind
+from .recurrent import GatedDelta, gated_delta_of
+from .rotating import Rotating
+from .view import Tape
+
+
+class TargetCache:
+    def __init__(
+        self, model: nn.Module, options: CacheOptions, entries: list | None = None
+    ) -> None:
+        """`entries` is a caller's `prompt_cache`, which is updated in place."""
+        check_cache(model, options, entries)
+        self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
+        self._options = options
+        # Layers that share another's keys have no entry, and come last.
+        self._kinds = [_kind_of(*pair) for pair in zip(self.entries, model.layers, strict=False)]
+        self._kinds += [CacheKind()] * (len(self.entries) - len(self._kinds))
+        self.drops_rows = all(kind.drops_rows for kind in self._kinds)
+
+        offsets = [entry.offset for entry in self.entries if isinstance(entry, KVCache)]
+        # How many rows from here on are read before the cache is quantized.
+        self.unquantized_rows = (
+            options.quantized_kv_start - offsets[0] if options.kv_bits and offsets else 0
+        )
+
+    def recorded_modules(self) -> list[nn.Module]:
+        return [module for kind in self._kinds for module in kind.recorded_modules()]
+
+    def for_block(self) -> list[Any]:
+        return [kind.for_block(entry) for kind, entry in self._each()]
+
+    def save(self) -> list[Any]:
+        return [kind.save(entry) for kind, entry in self._each()]
+
+    def restore(self, saved: list[Any]) -> None:
+        for (kind, entry), state in zip(self._each(), saved, strict=True):
+            kind.restore(entry, state)
+
+    def keep(self, saved: list[Any], tape: Tape, kept: int, dropped: int) -> None:
+        for (kind, entry), state in zip(self._each(), saved, strict=True):
+            kind.keep(entry, state, tape, kept, dropped)
+
+    def quantize_when_due(self) -> None:
+        options = self._options
+        maybe_quantize_kv_cache(
+            self.entries, options.quantized_kv_start, options.kv_group_size, options.kv_bits
+        )
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [entry.state for entry in self.entries]
+
+    def _each(self) -> list[tuple[CacheKind, Any]]:
+        return list(zip(self._kinds, self.entries, strict=True))
+
+
+def _kind_of(entry: Any, layer: nn.Module) -> CacheKind:
+    # Exact types: a subclass may hold state that we do not know of.
+    if type(entry) in (KVCache, QuantizedKVCache):
+        return Attention()
+    if type(entry) is RotatingKVCache:
+        return Rotating()
+    if type(entry) is ArraysCache and (mixer := gated_delta_of(layer)):
+        return GatedDelta(mixer)
+    return CacheKind()

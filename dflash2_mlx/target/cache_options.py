@@ -1,0 +1,83 @@
+"""mlx-lm's options for the KV cache, and the models that cannot honour them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache, make_prompt_cache
+
+from ..checks import whole_number
+from ..errors import DFlashError
+from .parts import model_name
+
+# mlx-lm's rotating cache pins this many rows.
+_PINNED_ROWS = 4
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    max_kv_size: int | None = None
+    kv_bits: int | None = None
+    kv_group_size: int = 64
+    quantized_kv_start: int = 5000
+
+    def __post_init__(self) -> None:
+        if self.max_kv_size is not None:
+            whole_number("max_kv_size", self.max_kv_size, _PINNED_ROWS + 1)
+        if self.kv_bits not in (None, 2, 3, 4, 5, 6, 8):
+            raise DFlashError(f"kv_bits must be 2, 3, 4, 5, 6 or 8, not {self.kv_bits!r}.")
+        if self.kv_group_size not in (32, 64, 128):
+            raise DFlashError(f"kv_group_size must be 32, 64 or 128, not {self.kv_group_size!r}.")
+        whole_number("quantized_kv_start", self.quantized_kv_start, 0)
+
+
+def check_cache(model: nn.Module, options: CacheOptions, given: Any = None) -> None:
+    """`given` is a caller's `prompt_cache`. No weight is read, so the model may be lazy."""
+    if options.max_kv_size is not None and hasattr(model, "make_cache"):
+        raise DFlashError(
+            f"max_kv_size cannot be honoured: {model_name(model)} makes its own cache. Drop it."
+        )
+    fresh = make_prompt_cache(model, options.max_kv_size)
+    if given is not None:
+        _check_given(given, len(fresh), options)
+    if options.kv_bits is not None:
+        _check_quantizable(model, fresh, fresh if given is None else given, options)
+
+
+def _check_given(given: Any, length: int, options: CacheOptions) -> None:
+    if not isinstance(given, list) or [hasattr(e, "state") for e in given] != [True] * length:
+        raise DFlashError(
+            f"prompt_cache must be a list of {length} caches, from `make_prompt_cache(model)` "
+            "for this model. The drafter needs no entries in it."
+        )
+    size = options.max_kv_size
+    if size is not None and any(getattr(entry, "max_size", None) != size for entry in given):
+        raise DFlashError(
+            f"max_kv_size is {size}, but prompt_cache was made otherwise. "
+            "Give the size to `make_prompt_cache` instead."
+        )
+
+
+def _check_quantizable(model: Any, fresh: list, entries: list, options: CacheOptions) -> None:
+    if any(isinstance(entry, RotatingKVCache) for entry in entries):
+        raise DFlashError(
+            "kv_bits cannot be honoured: mlx-lm cannot quantize the rotating caches of sliding "
+            "layers or of max_kv_size. Drop it."
+        )
+    if not any(isinstance(entry, KVCache | QuantizedKVCache) for entry in entries):
+        raise DFlashError(f"kv_bits cannot be honoured: {model_name(model)} has no plain KV cache.")
+    wanted = (options.kv_bits, options.kv_group_size)
+    for entry in entries:
+        if isinstance(entry, QuantizedKVCache) and (entry.bits, entry.group_size) != wanted:
+            raise DFlashError(
+                f"kv_bits and kv_group_size are {wanted}, but the prompt cache is already "
+                f"quantized with {(entry.bits, entry.group_size)}. Use those, or drop both."
+            )
+    model(mx.array([[0]]), cache=fresh)  # never evaluated; it gives the caches their shapes
+    for entry in fresh:
+        if isinstance(entry, KVCache) and (width := entry.state[0].shape[-1]) % wanted[1]:
+            raise DFlashError(
+                f"kv_group_size {wanted[1]} does not divide the model's head size, {width}. "
+                "Choose one that does, or drop kv_bits."
+            )

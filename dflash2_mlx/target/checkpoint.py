@@ -1,0 +1,111 @@
+"""A target's files: checked by us, loaded by mlx-lm."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm
+from mlx.utils import tree_map_with_path
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
+
+from .. import small_pair
+from ..errors import DFlashError
+from ..files import check_present, read_json, weight_files
+from ..hub import Repository
+
+_SIZE_KEYS = ("hidden_size", "vocab_size", "num_hidden_layers")
+
+
+def read_target_config(repository: Repository) -> dict[str, Any]:
+    """`config.json`, with the language model's keys at the top level."""
+    path = repository.file("config.json")
+    config = read_json(path)
+    if "DFlash" in str(config.get("architectures")):
+        raise DFlashError(f"{path} describes a drafter. Give it as the draft model, not the model.")
+    text_config = config.get("text_config")
+    return config | text_config if isinstance(text_config, dict) else config
+
+
+def stated_sizes(config: dict[str, Any]) -> list[int | None]:
+    """Hidden size, vocabulary and layers, each None if the config has no such number."""
+    return [size if isinstance(size := config.get(key), int) else None for key in _SIZE_KEYS]
+
+
+def context_limit(config: dict[str, Any]) -> int | None:
+    limit = config.get("max_position_embeddings")
+    if not isinstance(limit, int) or limit < 1:
+        return None
+    # Switching YaRN on stretches the context, and configs keep the old limit beside it.
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if "yarn" in (rope.get("type"), rope.get("rope_type")):
+        stretched = rope.get("factor", 1) * rope.get("original_max_position_embeddings", limit)
+        return max(limit, int(stretched))
+    return limit
+
+
+def empty_target(repository: Repository) -> nn.Module | None:
+    """The architecture from its config alone; None if the checkpoint brings its own code."""
+    path = repository.file("config.json")
+    with _explained(path):
+        config = load_config(path.parent)
+        if "model_file" in config:
+            return None
+        model_class, arguments_class = _get_classes(config)
+        return model_class(arguments_class.from_dict(config))
+
+
+def fetch_target(repository: Repository) -> Path:
+    """The target's folder, with its weights known to be whole."""
+    if repository.name == small_pair.MODEL:
+        for name in small_pair.MODEL_FILES:
+            folder = repository.file(name).parent
+    else:
+        folder = repository.download(DEFAULT_ALLOW_PATTERNS)
+    weight_files(folder, "model*.safetensors")
+    for tokenizer_file in folder.glob("tokenizer*"):
+        if tokenizer_file.is_file():
+            check_present(tokenizer_file)
+    return folder
+
+
+def open_target(
+    folder: Path,
+    tokenizer_config: dict[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> tuple[nn.Module, TokenizerWrapper]:
+    """Lazy: the weights are read when they are evaluated. The options are `mlx_lm.load`'s."""
+    # Left unsaid, transformers would ask on the terminal whether to run the checkpoint's code.
+    tokenizer_config = {"trust_remote_code": trust_remote_code} | (tokenizer_config or {})
+    with _explained(folder):
+        model, tokenizer, *_ = mlx_lm.load(
+            str(folder), tokenizer_config, lazy=True, trust_remote_code=trust_remote_code, **options
+        )
+    return model, tokenizer
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # mlx-lm and transformers raise many kinds for a bad checkpoint
+        cause = " ".join(str(error).split())[:400]
+        raise DFlashError(
+            f"mlx-lm cannot load {path} ({type(error).__name__}: {cause}). "
+            "Check that the checkpoint is whole, and of a model that mlx-lm supports."
+        ) from error
+
+
+def cast_target(model: nn.Module, dtype: mx.Dtype) -> None:
+    # A model may name parameters that must keep their precision.
+    may_cast = getattr(getattr(model, "language_model", model), "cast_predicate", lambda _: True)
+
+    def cast(path: str, array: mx.array) -> mx.array:
+        floating = mx.issubdtype(array.dtype, mx.floating)
+        return array.astype(dtype) if floating and may_cast(path) else array
+
+    model.update(tree_map_with_path(cast, model.parameters()))

@@ -1,0 +1,33 @@
+"""What we need of each kind of cache, and the answers that hold for any kind."""
+
+import copy
+from typing import Any
+
+import mlx.nn as nn
+
+from .view import Tape
+
+
+class CacheKind:
+    """For an unknown cache. Refused rows cost it a snapshot and a second pass over the model."""
+
+    drops_rows = False
+
+    def save(self, cache: Any) -> Any:
+        # Copies handles, not data; MLX copies an array only if it is then written to.
+        return copy.deepcopy(vars(cache))
+
+    def restore(self, cache: Any, saved: Any) -> None:
+        vars(cache).update(copy.deepcopy(saved))
+
+    def recorded_modules(self) -> list[nn.Module]:
+        """Whose calls `keep` needs on the tape."""
+        return []
+
+    def for_block(self, cache: Any) -> Any:
+        """What the model gets as its cache in a pass that must equal single steps."""
+        return cache
+
+    def keep(self, cache: Any, saved: Any, tape: Tape, kept: int, dropped: int) -> None:
+        """Leaves the first `kept` rows of the last pass. Both counts are at least 1."""
+        raise NotImplementedError("only for kinds that drop rows")

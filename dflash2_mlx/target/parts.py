@@ -1,0 +1,75 @@
+"""The parts of a target that the drafter borrows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..errors import DFlashError
+
+_EMBEDDING_NAMES = ("embed_tokens", "tok_embeddings", "wte", "word_embeddings", "embed_in")
+_HEAD_NAMES = ("lm_head", "output", "embed_out")
+
+
+@dataclass(frozen=True)
+class TargetParts:
+    embed: Callable[[mx.array], mx.array]  # raw rows, without the scale
+    embedding_scale: float
+    head: Callable[[mx.array], mx.array]  # bare: no multiplier, no soft cap
+    dtype: mx.Dtype
+    logits_dtype: mx.Dtype
+    hidden_size: int
+    vocab_size: int
+    layers: int
+
+
+def find_parts(model: nn.Module) -> TargetParts:
+    if not isinstance(model, nn.Module) or not hasattr(model, "layers"):
+        raise DFlashError(
+            f"model must be what `load` or `mlx_lm.load` returned, not a {type(model).__name__}."
+        )
+    trunk = list(_outside_layers(model))
+    embeddings = _named(trunk, _EMBEDDING_NAMES) or [
+        (owner, module) for owner, _, module in trunk if hasattr(module, "as_linear")
+    ]
+    if not embeddings:
+        raise DFlashError(
+            f"{model_name(model)} has no token embedding that we can find. Run it with mlx-lm."
+        )
+    owner, embed = embeddings[0]
+    heads = _named(trunk, _HEAD_NAMES)
+    head = heads[0][1] if heads else embed.as_linear
+
+    # Never evaluated: the graph alone tells shapes and types, of quantized layers too.
+    row = embed(mx.array([[0]]))
+    logits = head(row)
+    return TargetParts(
+        embed=embed,
+        embedding_scale=float(getattr(owner, "embed_scale", 1.0)),
+        head=head,
+        dtype=row.dtype,
+        logits_dtype=logits.dtype,
+        hidden_size=row.shape[-1],
+        vocab_size=logits.shape[-1],
+        layers=len(model.layers),
+    )
+
+
+def model_name(model: nn.Module) -> str:
+    return f"the {getattr(model, 'model_type', type(model).__module__)} model"
+
+
+def _outside_layers(owner: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
+    """(owner, name, module) for each module that is not in a list."""
+    for name, module in owner.items():
+        if isinstance(module, nn.Module):
+            yield owner, name, module
+            yield from _outside_layers(module)
+
+
+def _named(
+    trunk: list[tuple[nn.Module, str, Any]], names: tuple[str, ...]
+) -> list[tuple[Any, Any]]:
+    return [(owner, module) for wanted in names for owner, name, module in trunk if name == wanted]

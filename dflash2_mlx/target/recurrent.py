@@ -1,0 +1,43 @@
+"""Gated-delta layers, whose state cannot be cut back and is replayed over the kept rows."""
+
+import copy
+from typing import Any
+
+import mlx.nn as nn
+from mlx_lm.models.qwen3_5 import GatedDeltaNet
+from mlx_lm.models.qwen3_next import Qwen3NextGatedDeltaNet
+
+from .kind import CacheKind
+from .view import Tape
+
+
+def gated_delta_of(layer: nn.Module) -> nn.Module | None:
+    mixer = layer.get("linear_attn")
+    return mixer if isinstance(mixer, GatedDeltaNet | Qwen3NextGatedDeltaNet) else None
+
+
+class GatedDelta(CacheKind):
+    drops_rows = True
+
+    def __init__(self, mixer: nn.Module) -> None:
+        self._mixer = mixer
+        self._projections = {name: m for name, m in mixer.items() if name.startswith("in_proj")}
+
+    def save(self, cache: Any) -> list[Any]:
+        return list(cache.cache)  # [conv, state]; the layer replaces them, never writes to them
+
+    def restore(self, cache: Any, saved: list[Any]) -> None:
+        cache.cache = list(saved)
+
+    def recorded_modules(self) -> list[nn.Module]:
+        return list(self._projections.values())
+
+    def keep(self, cache: Any, saved: list[Any], tape: Tape, kept: int, dropped: int) -> None:
+        """Reads no weight matrix: the projections come from the tape, and nothing evaluates the
+        replica's output, so `out_proj` never runs."""
+        replica: Any = copy.copy(self._mixer)
+        for name, projection in self._projections.items():
+            call = tape[id(projection)]
+            replica[name] = lambda _, rows=call.output[:, :kept]: rows
+        self.restore(cache, saved)
+        replica(call.input[:, :kept], cache=cache)
