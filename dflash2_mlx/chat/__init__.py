@@ -1,0 +1,1 @@
+"""Messages to a prompt, and a conversation that keeps its caches."""

@@ -1,0 +1,1 @@
+"""The `dflash2` command: argument parsing and printing."""

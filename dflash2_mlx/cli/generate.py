@@ -1,0 +1,106 @@
+"""`dflash2 generate`"""
+
+import sys
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..chat.template import ChatTemplate, opening_messages
+from ..checks import check_utf8
+from ..errors import DFlashError
+from ..generation import stream_generate
+from ..target.cache_file import CacheFile, read_cache_file
+from .options import (
+    cache_options,
+    check_flags,
+    generation_settings,
+    refuse_typed,
+    spelled_as_flags,
+)
+from .output import print_reply, prompt_progress
+from .pair import load_from_flags
+
+# Several times the longest context of any model.
+_MAX_PROMPT_BYTES = 32 * 2**20
+_NEED_A_TEMPLATE = [
+    "system_prompt",
+    "prefill_response",
+    "chat_template_config",
+    "use_default_chat_template",
+]
+
+
+def run(args: Namespace) -> None:
+    check_flags(args)
+    if args.ignore_chat_template:
+        refuse_typed(args, _NEED_A_TEMPLATE, "has no use with --ignore-chat-template")
+    text = _prompt_text(args.prompt)
+    cached = _cache_file(args)
+    caching = cache_options(args)
+    loaded = load_from_flags(args, caching, cached.tokenizer_config if cached else None)
+
+    prompt = _prompt_tokens(args, loaded.tokenizer, text)
+    used = len(prompt) + (cached.length if cached else 0)
+    settings = generation_settings(args, loaded).within(loaded.context_limit, used)
+    with prompt_progress(args) as progress, spelled_as_flags(args):
+        reply = stream_generate(
+            loaded.model,
+            loaded.tokenizer,
+            prompt,
+            max_tokens=settings.max_tokens,
+            draft_model=loaded.drafter,
+            block_size=settings.block_size,
+            sampler=settings.sampler,
+            logits_processors=settings.processors,
+            prefill_step_size=settings.prefill_step_size,
+            prompt_cache=cached.entries if cached else None,
+            prompt_progress_callback=progress,
+            **asdict(caching),
+        )
+        with closing(reply):
+            print_reply(args, reply)
+
+
+def _prompt_text(prompt: str) -> str:
+    if prompt == "-":
+        data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
+        if len(data) > _MAX_PROMPT_BYTES:
+            raise DFlashError("Standard input is over 32 MiB, more than any context. Shorten it.")
+        prompt = data.decode("utf-8-sig", errors="surrogateescape")
+    if not prompt:
+        raise DFlashError("The prompt is empty. Give --prompt some text.")
+    check_utf8("The prompt", prompt)
+    return prompt
+
+
+def _cache_file(args: Namespace) -> CacheFile | None:
+    """Also settles `--model`, which the file names."""
+    if args.prompt_cache_file is None:
+        return None
+    refuse_typed(args, ["system_prompt"], "cannot come before a cached prompt")
+    cached = read_cache_file(Path(args.prompt_cache_file).expanduser())
+    if args.model not in (None, cached.model):
+        raise DFlashError(
+            f"{args.prompt_cache_file} is for {cached.model}, not {args.model}. Drop --model."
+        )
+    args.model = cached.model
+    return cached
+
+
+def _prompt_tokens(args: Namespace, tokenizer: TokenizerWrapper, text: str) -> list[int]:
+    continues = args.prompt_cache_file is not None
+    if args.ignore_chat_template or not tokenizer.has_chat_template:
+        refuse_typed(args, _NEED_A_TEMPLATE, "needs a chat template, and this model has none")
+        return tokenizer.encode(text, add_special_tokens=not continues)
+
+    # A cache file ends inside the user's message, so the template's text before that is cut.
+    marker = "<end of the cached prompt>" if continues else ""
+    messages = [*opening_messages(args.system_prompt), {"role": "user", "content": marker + text}]
+    if args.prefill_response is not None:
+        messages.append({"role": "assistant", "content": args.prefill_response})
+    template = ChatTemplate(tokenizer, args.chat_template_config or {})
+    rendered = template.render(messages)
+    return template.encode(rendered.partition(marker)[2] if continues else rendered)

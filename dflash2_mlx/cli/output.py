@@ -1,0 +1,68 @@
+"""The reply goes to stdout; everything else goes to stderr."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ..decoding import responses
+from ..decoding.responses import GenerationResponse, summary
+
+_LONG_PROMPT = 1000
+
+
+def note(args: Namespace, text: str) -> None:
+    if vars(args).get("verbose", True):
+        print(text, file=sys.stderr)
+
+
+def print_reply(args: Namespace, reply: Iterable[GenerationResponse]) -> None:
+    last = None
+    try:
+        for last in reply:
+            print(last.text, end="", flush=True)
+    finally:
+        if last is not None:
+            print(flush=True)
+    if last is None:
+        return
+    if last.finish_reason == "length" and last.generation_tokens != args.max_tokens:
+        note(args, "The reply stopped at the model's context limit.")
+    note(args, summary(last))
+
+
+def progress_bar(auto_refresh: bool = True) -> Progress:
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        auto_refresh=auto_refresh,
+    )
+
+
+@contextmanager
+def prompt_progress(args: Namespace) -> Iterator[responses.Progress]:
+    """A callback that shows a bar while a long prompt is read."""
+    bar = progress_bar()
+    task = bar.add_task("Reading the prompt")
+
+    def stop() -> None:
+        if bar.live.is_started:
+            bar.stop()
+
+    def report(done: int, total: int) -> None:
+        if args.verbose and total >= _LONG_PROMPT:
+            bar.update(task, completed=done, total=total)
+            if done < total:
+                bar.start()
+            else:
+                stop()
+
+    try:
+        yield report
+    finally:
+        stop()

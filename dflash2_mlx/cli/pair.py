@@ -1,0 +1,62 @@
+"""Loading the models that the flags name, and saying what was chosen."""
+
+from argparse import Namespace
+from typing import Any
+
+import mlx.nn as nn
+
+from .. import small_pair
+from ..drafter.checkpoint import Bits
+from ..errors import DFlashError
+from ..loading import Loaded, load_pair
+from ..target.cache_options import CacheOptions, check_cache
+from .options import refuse_typed, spelled_as_flags
+from .output import note
+
+_BITS: dict[str | None, Bits] = {None: "auto", "4": 4, "8": 8, "none": None}
+_REAL_PAIR = "--model mlx-community/Qwen3.8-27B-4bit --draft-model incoai/Qwen3.8-27B-DFlash2"
+
+
+def load_from_flags(
+    args: Namespace,
+    cache_options: CacheOptions | None = None,
+    tokenizer_config: dict[str, Any] | None = None,
+) -> Loaded:
+    model, draft_model = small_pair.MODEL if args.model is None else args.model, args.draft_model
+    if args.model is None:
+        note(
+            args,
+            f"Using the small pair, {model} and its drafter. "
+            f"For the real one: dflash2 {args.command} {_REAL_PAIR}",
+        )
+    if vars(args).get("no_draft"):
+        draft_model = None
+    elif draft_model is None and model == small_pair.MODEL:
+        draft_model = small_pair.DRAFTER
+    elif draft_model is None:
+        _explain_no_drafter(args)
+
+    def check_model(empty: nn.Module) -> None:
+        with spelled_as_flags(args):
+            check_cache(empty, cache_options or CacheOptions())
+
+    return load_pair(
+        model,
+        draft_model,
+        draft_bits=_BITS[args.draft_bits],
+        dtype=args.dtype,
+        check_model=check_model,
+        adapter_path=args.adapter_path,
+        tokenizer_config=tokenizer_config,
+        model_config={"quantize_activations": True} if args.quantize_activations else None,
+        trust_remote_code=args.trust_remote_code,
+    )
+
+
+def _explain_no_drafter(args: Namespace) -> None:
+    if args.command == "bench":
+        raise DFlashError("The benchmark needs a drafter. Name one with --draft-model.")
+    drafting = (args.block_size or 1) > 1 or args.num_draft_tokens
+    unusable = ["draft_bits", "block_size", "num_draft_tokens"] if drafting else ["draft_bits"]
+    refuse_typed(args, unusable, "needs a drafter, named with --draft-model")
+    note(args, "Decoding plainly. To go faster, name the model's drafter with --draft-model.")

@@ -1,0 +1,158 @@
+"""Every command's flags. Names are mlx-lm's; a flag that was not typed is None."""
+
+import argparse
+import json
+from importlib.metadata import version
+from typing import Any
+
+Parser = argparse.ArgumentParser
+
+_PENALTIES = {
+    "repetition": "divide the logits of recent tokens by this",
+    "presence": "subtract this from the logits of recent tokens",
+    "frequency": "subtract this for each recent use of a token",
+}
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="dflash2", description="DFlash 2 speculative decoding on MLX.")
+    parser.add_argument("--version", action="version", version=version("dflash2-mlx"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> Parser:
+        # Abbreviations would break whenever a release adds a flag.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    generate = command("generate", "Reply to one prompt.")
+    _add_prompt_flags(generate)
+    _add_generation_flags(generate)
+    _add_generation_flags(command("chat", "Hold a conversation. Ctrl-C stops a reply; q quits."))
+    _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
+    return parser
+
+
+def _add_generation_flags(parser: Parser) -> None:
+    _add_model_flags(parser)
+    _add_drafting_flags(parser)
+    _add_reply_flags(parser)
+    _add_sampling_flags(parser)
+    _add_cache_flags(parser)
+    # mlx-lm's, and parsed only to be refused with a reason.
+    parser.add_argument("--image", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--pipeline", action="store_true", help=argparse.SUPPRESS)
+
+
+def _add_model_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", help="folder or hub id (default: a small pair that runs anywhere)")
+    add("--draft-model", help="folder or hub id of the model's DFlash drafter")
+    add(
+        "--draft-bits",
+        choices=["4", "8", "none"],
+        help="quantize the drafter as it loads; none is as stored (default: 4 on a Mac)",
+    )
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="the model's precision (default: as stored; float32 for a small one on a CPU)",
+    )
+    add("--adapter-path", help="folder of LoRA weights")
+    add("--trust-remote-code", action="store_true", help="run code from the model's checkpoint")
+    add("--quantize-activations", "-qa", action="store_true", help="for nvfp4 and mxfp8 models")
+
+
+def _add_drafting_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("drafting").add_mutually_exclusive_group().add_argument
+    add(
+        "--block-size",
+        type=int,
+        metavar="N",
+        help="rows verified in a cycle, 1 to 256 (default: the drafter's own)",
+    )
+    add("--num-draft-tokens", type=int, metavar="N", help="a block of N + 1")
+    add("--no-draft", action="store_true", help="decode plainly, and load no drafter")
+
+
+def _add_prompt_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("prompt").add_argument
+    add("--prompt", "-p", required=True, help="the message; - reads it from standard input")
+    add("--prefill-response", metavar="TEXT", help="the start of the reply")
+    add("--ignore-chat-template", action="store_true", help="give the model the bare prompt")
+    add("--use-default-chat-template", action="store_true", help="insist on the model's template")
+    add("--prompt-cache-file", metavar="FILE", help="continue from mlx_lm.cache_prompt's file")
+
+
+def _add_reply_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("reply").add_argument
+    add("--system-prompt", metavar="TEXT", help="the system message")
+    add(
+        "--chat-template-config",
+        type=_json_object,
+        metavar="JSON",
+        help="the template's variables, such as '{\"enable_thinking\": false}'",
+    )
+    add(
+        "--max-tokens",
+        "-m",
+        type=int,
+        metavar="N",
+        help="(default: until the end token or the context limit)",
+    )
+    add("--extra-eos-token", nargs="+", metavar="TOKEN", help="more end tokens, as text or ids")
+    add(
+        "--verbose",
+        type=_boolean,
+        default=True,
+        metavar="BOOL",
+        help="false leaves out notes, prompt progress and the closing line",
+    )
+
+
+def _add_sampling_flags(parser: Parser) -> None:
+    description = "Defaults come from the model's generation_config.json; without one, greedy."
+    add = parser.add_argument_group("sampling", description).add_argument
+    add("--temp", type=float, metavar="X", help="temperature; 0 is greedy")
+    add("--top-p", type=float, metavar="X", help="keep the likeliest tokens up to this mass")
+    add("--top-k", type=int, metavar="N", help="keep this many tokens; 0 keeps all")
+    add("--min-p", type=float, metavar="X", help="drop tokens under this share of the best")
+    add("--min-tokens-to-keep", type=int, metavar="N", help="the fewest that --min-p leaves")
+    add("--xtc-probability", type=float, metavar="X", help="chance to exclude the top choices")
+    add("--xtc-threshold", type=float, metavar="X", help="what makes a top choice (default: 0.1)")
+    add("--seed", type=int, metavar="N", help="repeat a sampled reply")
+    for name, meaning in _PENALTIES.items():
+        add(f"--{name}-penalty", type=float, metavar="X", help=meaning)
+        add(f"--{name}-context-size", type=int, metavar="N", help="tokens that count (default: 20)")
+
+
+def _add_cache_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("cache").add_argument
+    add("--prefill-step-size", type=int, metavar="N", help="prompt tokens a pass (default: 2048)")
+    add("--max-kv-size", type=int, metavar="N", help="forget tokens older than this")
+    add("--kv-bits", type=int, metavar="N", help="quantize the KV cache")
+    add("--kv-group-size", type=int, metavar="N", help="for --kv-bits (default: 64)")
+    add("--quantized-kv-start", type=int, metavar="N", help="from this token on (default: 5000)")
+
+
+def _add_bench_flags(parser: Parser) -> None:
+    _add_model_flags(parser)
+    add = parser.add_argument_group("benchmark").add_argument
+    add("--block-size", type=int, metavar="N", help="(default: the drafter's own)")
+    add("--tasks", nargs="+", choices=["code", "arithmetic", "chat"], help="(default: all)")
+    add("--max-tokens", "-m", type=int, default=128, metavar="N", help="a reply (default: 128)")
+    add("--repeats", type=int, default=2, metavar="N", help="runs of each prompt (default: 2)")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('must be a JSON object, such as {"key": "value"}')
+    return value
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "t", "1", "false", "f", "0"):
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
+    return text.lower() in ("true", "t", "1")

@@ -1,0 +1,1 @@
+"""Tools built on the engine. Installed as `dflash2_mlx.tools`."""

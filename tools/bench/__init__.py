@@ -1,0 +1,1 @@
+"""`dflash2 bench`: several loops on the same prompts, interleaved."""

@@ -1,0 +1,59 @@
+"""z-lab's `dflash` package as an arm, where it is installed. It is never a dependency."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from importlib.util import find_spec
+from typing import Any
+
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.loading import Loaded
+
+from .arms import Arm, Step
+
+
+def official_arm(loaded: Loaded, block_size: int) -> Arm | None:
+    if find_spec("dflash") is None or loaded.drafter is None or block_size < 2:
+        return None
+    from dflash import model_mlx
+
+    drafter = _with_our_weights(model_mlx, loaded.drafter)
+    model = copy.deepcopy(loaded.model)  # shares the arrays; their loop swaps layers for good
+
+    def run(prompt: list[int], max_tokens: int) -> Iterator[Step]:
+        stream = model_mlx.stream_generate(
+            model, drafter, loaded.tokenizer, prompt, block_size, max_tokens
+        )
+        return ((step.tokens, cycles) for cycles, step in enumerate(stream) if step.tokens)
+
+    return Arm(f"official, block {block_size}", run)
+
+
+def _with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
+    """Their loader takes no folder and no quantized file, and both arms must draft alike."""
+    config = ours.config
+    values = asdict(config) | {
+        "num_hidden_layers": len(config.windows),
+        "layer_types": tuple(
+            "sliding_attention" if w else "full_attention" for w in config.windows
+        ),
+        "sliding_window": max(filter(None, config.windows), default=None),
+        "is_causal": config.causal[0] if len(set(config.causal)) == 1 else None,
+        "max_position_embeddings": None,
+    }
+    known = {field.name for field in fields(model_mlx.DFlashConfig)}
+    theirs = model_mlx.DFlash2DraftModel(
+        model_mlx.DFlashConfig(**{name: values[name] for name in known & values.keys()})
+    )
+    packings = {
+        path: {"bits": module.bits, "group_size": module.group_size, "mode": module.mode}
+        for path, module in ours.named_modules()
+        if isinstance(module, nn.QuantizedLinear)
+    }
+    nn.quantize(theirs, class_predicate=lambda path, _: packings.get(path, False))
+    weights = dict(tree_flatten(ours.parameters())).items()
+    theirs.load_weights([(f"{n}.weight" if n.endswith("codebook") else n, w) for n, w in weights])
+    return theirs
