@@ -10,6 +10,7 @@ import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .blas import use_openblas
+from .checks import check_utf8
 from .decoding.acceptance import SamplerFunction
 from .decoding.pair import make_pair
 from .decoding.prefix import Prefix
@@ -121,6 +122,7 @@ def _block_size(drafter: Drafter | None, requested: int | None) -> int:
 
 def _prompt_tokens(prompt: Prompt, tokenizer: TokenizerWrapper) -> list[int]:
     if isinstance(prompt, str):
+        check_utf8("The prompt", prompt)
         has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         prompt = tokenizer.encode(prompt, add_special_tokens=not has_start)
     try:

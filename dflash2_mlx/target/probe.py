@@ -41,7 +41,8 @@ def probe(model: nn.Module, parts: TargetParts, layer_ids: Sequence[int]) -> Non
 
 def _fault(model: Any, parts: TargetParts, layer_ids: Sequence[int]) -> str | None:
     # Ordinary tokens, away from the special ones at both ends of a vocabulary.
-    tokens = parts.vocab_size // 8 + mx.arange(9) * max(1, parts.vocab_size // 200)
+    vocab = parts.vocab_size
+    tokens = (vocab // 8 + mx.arange(9) * (1 + vocab // 200)) % vocab
     prompt, kept, following, dropped = tokens[:2], tokens[2:4], tokens[4:5], tokens[5:]
 
     def after_dropping(rows: mx.array) -> mx.array:

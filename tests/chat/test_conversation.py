@@ -1,0 +1,62 @@
+from itertools import islice
+
+import pytest
+
+from dflash2_mlx import load_drafter, small_pair, stream_generate
+from dflash2_mlx.chat.conversation import Conversation
+from dflash2_mlx.chat.template import ChatTemplate
+from dflash2_mlx.decoding.pair import make_pair
+from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.target.cache import TargetCache
+from dflash2_mlx.target.cache_options import CacheOptions
+from tests.support.scripted import assert_same_reply, plain_reply
+from tests.support.tiny import FAMILIES, tiny_drafter, tiny_target, tiny_tokenizer
+
+
+def converse(model, template, drafter):
+    pair = make_pair(model, drafter)
+    settings = Settings(8, max_tokens=20, end_tokens=frozenset(template.tokenizer.eos_token_ids))
+    return Conversation(
+        template, lambda: Prefix(model, TargetCache(model, CacheOptions()), pair), settings
+    )
+
+
+def last_prompt(conversation, template):
+    return template.encode(template.render(conversation.messages[:-1]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "variables", [{}, {"preserve_thinking": False}, {"enable_thinking": False}]
+)
+def test_each_turn_equals_a_cold_one_and_reads_only_its_end(family, variables):
+    model, template = tiny_target(family), ChatTemplate(tiny_tokenizer(), variables)
+    conversation, earlier = converse(model, template, tiny_drafter()), 0
+    for text, taken in [("one", 20), ("two", 3), ("three", 20)]:
+        reply = conversation.reply(text)
+        got = list(islice(reply, taken))
+        reply.close()
+        prompt = last_prompt(conversation, template)
+        assert_same_reply(got, plain_reply(model, prompt, taken))
+        assert got[0].prompt_tokens <= len(prompt) - earlier
+        earlier = len(template.encode(template.render(conversation.messages[:-1], False)))
+
+
+def test_the_drafter_remembers_earlier_turns(small_target):
+    model, tokenizer = small_target
+    template, drafter = ChatTemplate(tokenizer), load_drafter(small_pair.DRAFTER)
+    conversation = converse(model, template, drafter)
+    list(conversation.reply("Write a Python function that adds two numbers."))
+    warm = list(conversation.reply("Again, please."))
+    cold = list(stream_generate(model, tokenizer, last_prompt(conversation, template), 20, drafter))
+    assert [(r.token, r.cycles) for r in warm] == [(r.token, r.cycles) for r in cold]
+    assert warm[0].prompt_tokens < 20
+
+
+def test_a_reply_with_reasoning_renders_back_as_it_was_written():
+    template, question = ChatTemplate(tiny_tokenizer()), {"role": "user", "content": "Why?"}
+    prompt, reply = template.render([question]), "Let me see.\n</think>\n\nBecause."
+    message = template.reply_message(prompt, reply)
+    assert (message["reasoning_content"], message["content"]) == ("Let me see.", "Because.")
+    assert template.render([question, message, question]).startswith(prompt + reply)

@@ -1,0 +1,44 @@
+import re
+import signal
+
+import pytest
+
+from dflash2_mlx.decoding.sequence import Sequence
+
+
+def counts(err):
+    """(tokens generated, prompt tokens read) of each reply."""
+    return [(int(a), int(b)) for a, b in re.findall(r"^(\d+) tokens.*prompt (\d+)", err, re.M)]
+
+
+def test_turns_share_the_cache_until_a_reset(dflash2, pair_flags):
+    code, _, err = dflash2("chat", *pair_flags, "-m", 5, stdin=b"one\ntwo\nr\none\nq\nunread\n")
+    (_, first), (_, second), (_, after_reset) = counts(err)
+    assert code == 0
+    assert second < first / 2  # the template's long system turn is not read again
+    assert after_reset == first
+
+
+@pytest.mark.parametrize(("at_call", "begun"), [(1, 0), (12, 1)], ids=["in prompt", "in reply"])
+def test_ctrl_c_stops_the_reply_and_not_the_chat(dflash2, pair_flags, monkeypatch, at_call, begun):
+    real, calls = Sequence.advance, iter(range(1000))
+
+    def advance(self):
+        if next(calls) == at_call:
+            signal.raise_signal(signal.SIGINT)
+        return real(self)
+
+    monkeypatch.setattr(Sequence, "advance", advance)
+    flags = ["-m", 40, "--prefill-step-size", 64]
+    code, _, err = dflash2("chat", *pair_flags, *flags, stdin=b"one\ntwo\n")
+    *stopped, whole = [generated for generated, _ in counts(err)]
+    assert (code, len(stopped), whole) == (0, begun, 40)
+    assert all(1 < generated < 20 for generated in stopped)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_message_past_the_context_does_not_end_the_chat(dflash2, pair_flags):
+    code, _, err = dflash2("chat", *pair_flags, "-m", 3, stdin=b"x" * 9000 + b"\nhi\n")
+    assert code == 0
+    assert "context holds 8,192" in err
+    assert [generated for generated, _ in counts(err)] == [3]

@@ -1,0 +1,204 @@
+import json
+import subprocess
+import sys
+from importlib import import_module
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache
+from mlx_lm.sample_utils import make_logits_processors
+
+from dflash2_mlx.cli import generate as command
+from tests.support import CHECKPOINTS, edit_json
+from tests.support.tiny import save_target
+
+
+@pytest.fixture
+def received(monkeypatch):
+    """The arguments that the command hands to the library."""
+    arguments, real = {}, command.stream_generate
+
+    def recording(model, tokenizer, prompt, **options):
+        arguments.update(options, prompt=tokenizer.decode(prompt), model=model)
+        return real(model, tokenizer, prompt, **options | {"max_tokens": 2})
+
+    monkeypatch.setattr(command, "stream_generate", recording)
+    return arguments
+
+
+def test_stdout_is_mlx_lms_text_and_nothing_else(dflash2, pair_flags, target_folder):
+    code, out, err = dflash2("generate", *pair_flags, "-p", "hi", "-m", 20, "--presence-penalty", 2)
+    model, tokenizer = mlx_lm.load(str(target_folder))
+    messages = [{"role": "user", "content": "hi"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    processors = make_logits_processors(presence_penalty=2)
+    text = mlx_lm.generate(model, tokenizer, prompt, max_tokens=20, logits_processors=processors)
+    assert (code, out) == (0, f"{text}\n")
+    assert all(part in err for part in ("20 tokens at", "acceptance length", "peak memory"))
+    assert dflash2("generate", *pair_flags, "-p", "hi", "-m", 2, "--verbose", "F")[2] == ""
+
+
+def test_help_does_not_load_mlx():
+    for name in ([], ["generate"], ["chat"], ["bench"]):
+        python = [sys.executable, "-X", "importtime", "-m", "dflash2_mlx"]
+        result = subprocess.run([*python, *name, "--help"], capture_output=True, text=True)
+        imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+        assert result.stdout.startswith("usage: dflash2")
+        assert "argparse" in imported
+        assert not imported & {"mlx", "mlx_lm", "numpy"}
+
+
+@pytest.mark.parametrize("name", ["generate", "chat"])
+def test_we_know_every_flag_of_mlx_lm(dflash2, name):
+    theirs = import_module(f"mlx_lm.{name}").setup_arg_parser()._option_string_actions
+    usage = dflash2(name, "--help")[1].replace(",", " ").split()
+    assert set(theirs) - set(usage) <= {"--image", "--pipeline"}
+
+
+def test_the_prompt_reaches_the_template_as_typed(dflash2, pair_flags, received):
+    flags = ["--system-prompt", "Be brief.", "--chat-template-config", '{"enable_thinking": false}']
+    text = 'é print("a\\n") {{ x }}'
+    assert (
+        dflash2("generate", *pair_flags, *flags, "-p", "-", stdin=text.encode("utf-8-sig"))[0] == 0
+    )
+    assert received["prompt"] == (
+        f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+    dflash2("generate", *pair_flags, "-p", text, "--ignore-chat-template")
+    assert received["prompt"] == text
+    dflash2("generate", *pair_flags, "-p", text, "--prefill-response", "Sure")
+    assert received["prompt"].endswith("</think>\n\nSure")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], (1.0, 0.95, 20)),
+        (["--top-k", "5"], (1.0, 0.95, 5)),
+        (["--temp", "0", "--top-p", "1", "--top-k", "0"], (0.0, 1.0, 0)),
+    ],
+)
+def test_only_typed_flags_override_the_models_sampling(
+    dflash2, pair_flags, target_folder, received, flags, expected
+):
+    config = CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit" / "generation_config.json"
+    (target_folder / config.name).write_bytes(config.read_bytes())
+    dflash2("generate", *pair_flags, "-p", "hi", *flags)
+    sampler = received["sampler"]
+    assert (sampler.temp, sampler.top_p, sampler.top_k) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "block_size"),
+    [([], 4), (["--block-size", 9], 9), (["--num-draft-tokens", 2], 3)],
+)
+def test_block_size(dflash2, pair_flags, received, flags, block_size):
+    dflash2("generate", *pair_flags, "-p", "hi", "--draft-bits", 8, *flags)
+    assert (received["block_size"], received["draft_model"].fc.bits) == (block_size, 8)
+
+
+def test_plain_decoding(dflash2, pair_flags, received):
+    assert dflash2("generate", *pair_flags, "-p", "hi", "--no-draft")[0] == 0
+    assert (received["block_size"], received["draft_model"]) == (1, None)
+    code, _, err = dflash2("generate", *pair_flags[:2], "-p", "hi")
+    assert code == 0
+    assert "Decoding plainly" in err
+
+
+def test_a_reply_runs_to_the_context_limit(dflash2, tmp_path):
+    folder = save_target(tmp_path / "short", max_position_embeddings=320)
+    (folder / "generation_config.json").write_text("{}")
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+    flags = ["generate", "--model", folder, "--ignore-chat-template", "-p"]
+    code, _, err = dflash2(*flags, "x" * 20)
+    assert code == 0
+    assert "context limit.\n300 tokens at" in err
+    code, _, err = dflash2(*flags, "x" * 320)
+    assert code == 1
+    assert "320 tokens, and the model's context holds 320" in err
+
+
+def test_a_long_prompt_shows_progress_on_stderr(dflash2, pair_flags):
+    flags = ["--ignore-chat-template", "-m", 1, "--prefill-step-size", 400]
+    _, out, err = dflash2("generate", *pair_flags, *flags, "-p", "x" * 1100)
+    assert "1100/1100" in err
+    assert len(out) < 20
+
+
+def test_seed_and_extra_end_tokens(dflash2, pair_flags):
+    def text(*flags):
+        return dflash2("generate", *pair_flags, "-p", "hi", "-m", 30, "--temp", 1, *flags)[1]
+
+    first = text("--seed", 2)
+    assert first == text("--seed", 2) != text("--seed", 1)
+    letter = next(char for char in first[3:] if char.isascii() and char.isalpha())
+    assert text("--seed", 2, "--extra-eos-token", letter) == f"{first.partition(letter)[0]}\n"
+
+
+def test_a_prompt_cache_file(dflash2, pair_flags, target_folder, tmp_path):
+    model, tokenizer = mlx_lm.load(str(target_folder))
+    start = [{"role": "user", "content": "A long text."}]
+    tokens = tokenizer.apply_chat_template(start, continue_final_message=True)
+    cache, file = make_prompt_cache(model), str(tmp_path / "cache.safetensors")
+    model(mx.array([tokens]), cache=cache)
+    metadata = {"model": str(target_folder), "tokenizer_config": json.dumps({})}
+    save_prompt_cache(file, cache, metadata)
+
+    cached = dflash2(
+        "generate", *pair_flags[2:], "-p", " Why?", "-m", 9, "--prompt-cache-file", file
+    )
+    assert cached[:2] == dflash2("generate", *pair_flags, "-p", "A long text. Why?", "-m", 9)[:2]
+    code, _, err = dflash2("generate", "--model", "a/b", "-p", "x", "--prompt-cache-file", file)
+    assert code == 1
+    assert f"is for {target_folder}, not a/b" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--image", "cat.png"], "--image is not supported"),
+        (["--pipeline"], "--pipeline is not supported"),
+        (["--max-kv-size", 512], "--max-kv-size cannot be honoured"),
+        (["--kv-bits", 8, "--kv-group-size", 32], "--kv-bits cannot be honoured"),
+        (["--kv-group-size", 32], "--kv-group-size needs --kv-bits"),
+        (["--block-size", 0], "--block-size must be a whole number from 1 to 256, not 0"),
+        (["--block-size", "many"], "--block-size: invalid"),
+        (["--num-draft-tokens", -1], "--num-draft-tokens must be"),
+        (["--block-size", 4, "--no-draft"], "not allowed with"),
+        (["--draft-bits", 4, "--no-draft"], "--draft-bits has no use"),
+        (["--max-tokens", 0], "--max-tokens"),
+        (["--temp", -1], "--temp must be"),
+        (["--repetition-penalty", "nan"], "--repetition-penalty must be"),
+        (["--chat-template-config", "{"], "not valid JSON"),
+        (["--system-prompt", "x", "--ignore-chat-template"], "--system-prompt has no use"),
+        (["--prompt", ""], "prompt is empty"),
+        (["--prompt", "-"], "not UTF-8"),
+        (["--prompt-cache-file", "nowhere.safetensors"], "nowhere.safetensors is missing"),
+    ],
+)
+def test_refused_before_any_weights_are_downloaded(
+    dflash2, hub, tmp_path, drafter_folder, flags, message
+):
+    hub.repositories = {"a/t": save_target(tmp_path / "t", "llama"), "a/d": drafter_folder}
+    pair = ["--model", "a/t", "--draft-model", "a/d"]
+    code, out, err = dflash2("generate", *pair, "-p", "hi", *flags, stdin=b"caf\xe9")
+    assert code != 0
+    assert message in err
+    assert (out, hub.weights_downloaded) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--chat-template-config", '{"reasoning_effort": "high"}'], "chat template refused"),
+        (["--extra-eos-token", "two words"], "is not one token"),
+        (["--block-size", 5], "--block-size needs a drafter"),
+        (["--adapter-path", "/nowhere"], "/nowhere"),
+    ],
+)
+def test_refused_for_this_model(dflash2, target_folder, flags, message):
+    code, _, err = dflash2("generate", "--model", target_folder, "-p", "hi", *flags)
+    assert code == 1
+    assert message in err

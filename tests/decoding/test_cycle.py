@@ -1,0 +1,103 @@
+"""What a cycle costs, and what the drafter is fed."""
+
+import gc
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models.cache import make_prompt_cache
+
+from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
+from dflash2_mlx.drafter.context import ContextCache
+from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.target.cache import TargetCache
+from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.target.passes import Target
+from tests.support.graphs import counted_waits
+from tests.support.scripted import plain_reply, scripted_drafts, tokens_of
+from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+
+PROMPT = random_prompt(40)
+
+
+@pytest.fixture
+def drafted(monkeypatch):
+    """Each drafter pass, as (block, position of its anchor, kernels, hidden rows)."""
+    passes, real = [], Drafter.__call__
+
+    def recording(self, block, features, context, kernels):
+        hidden = real(self, block, features, context, kernels)
+        passes.append((block, context.position, kernels, hidden))
+        return hidden
+
+    monkeypatch.setattr(Drafter, "__call__", recording)
+    return passes
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sampler": make_sampler(1.0, top_p=0.9, top_k=20, xtc_probability=0.5)},
+        {"sampler": make_sampler(1.0), "logits_processors": make_logits_processors({1: 1.0}, 1.2)},
+    ],
+)
+def test_the_host_waits_once_in_a_cycle(family, options):
+    model, drafter = tiny_target(family), tiny_drafter()
+    stream = stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, **options)
+    next(stream)
+    with counted_waits() as waits:
+        *_, last = stream
+    assert waits == ["eval"] * last.cycles
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize("step", [7, 2048])
+def test_the_drafter_sees_the_features_of_exactly_the_kept_rows(family, step, drafted):
+    model, drafter = tiny_target(family), tiny_drafter()
+    reply = tokens_of(plain_reply(model, PROMPT, 25))
+    with scripted_drafts(reply, [3, 0, 1, 2]) as offered:
+        list(stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, prefill_step_size=step))
+
+    target = Target(model, TargetCache(model, CacheOptions()), drafter.config.target_layer_ids)
+    features = target.read(mx.array(PROMPT + reply))
+    positions = len(PROMPT) + np.cumsum([0] + [right + 1 for right in offered[:-1]])
+    assert [position for _, position, *_ in drafted] == positions.tolist()
+    for block, position, kernels, hidden in list(drafted):
+        fresh = drafter(block, features[:position], ContextCache(drafter.config.windows), kernels)
+        np.testing.assert_allclose(hidden, fresh, atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [(mx.float32, mx.float32), (mx.bfloat16, mx.bfloat16), (mx.float16, mx.bfloat16)],
+    ids=str,
+)
+@pytest.mark.parametrize("stored", [mx.float32, mx.bfloat16], ids=str)
+def test_the_drafter_never_computes_in_float16(target, expected, stored, drafted):
+    model, drafter = tiny_target("qwen3_5"), tiny_drafter(bits=4)
+    model.set_dtype(target)
+    drafter.set_dtype(stored)
+    list(stream_generate(model, tiny_tokenizer(), PROMPT, 5, drafter))
+    assert {hidden.dtype for *_, hidden in drafted} == {expected}
+    assert drafter.dtype == stored
+
+
+def test_memory_is_the_same_after_5000_tokens_as_after_500():
+    # Hot, and with most of the vocabulary in the lattice: blocks of every length are kept.
+    model, drafter = tiny_target("qwen3_5", vocab_size=18), tiny_drafter(vocab_size=18)
+    cache = make_prompt_cache(model)
+    options = {"sampler": make_sampler(50.0, seed=0), "prompt_cache": cache, "block_size": 8}
+    stream = stream_generate(model, tiny_tokenizer(), [1, 2], -1, drafter, **options)
+
+    def bytes_after(count):
+        for _ in islice(stream, count):
+            pass
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory() - sum(entry.nbytes for entry in cache)
+
+    early = bytes_after(500)
+    assert bytes_after(4500) - early < 100_000  # a leak of 23 bytes a token would show

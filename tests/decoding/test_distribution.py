@@ -1,0 +1,120 @@
+"""Sampled output has the target's joint distribution, by seeded chi-square tests."""
+
+from itertools import product
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm import sample_utils
+
+from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
+from tests.support.scripted import tokens_of
+from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
+
+VOCAB, LENGTH, PROMPT = 4, 4, [1, 2]
+
+
+def chi_square_z(counts, probabilities):
+    """Pearson's statistic as a standard normal (Wilson and Hilferty), rare outcomes pooled."""
+    assert counts[probabilities == 0].sum() == 0, "an impossible outcome was sampled"
+    expected = probabilities * counts.sum()
+    rare = expected < 5
+    counts, expected = (np.append(x[~rare], x[rare].sum()) for x in (counts, expected))
+    counts, expected = counts[expected > 0], expected[expected > 0]
+    freedom = len(counts) - 1
+    assert freedom >= 3
+    statistic = ((counts - expected) ** 2 / expected).sum()
+    spread = 2 / (9 * freedom)
+    return ((statistic / freedom) ** (1 / 3) - 1 + spread) / spread**0.5
+
+
+def exact_joint(model, temp, top_k, penalties):
+    """Of every reply, from whole passes without a cache and mlx-lm's own functions."""
+    processors = sample_utils.make_logits_processors(**penalties)
+    replies = list(product(range(VOCAB), repeat=LENGTH))
+    logits = model(mx.array([[*PROMPT, *reply] for reply in replies]))
+    joint = np.ones(len(replies))
+    for (index, reply), step in product(enumerate(replies), range(LENGTH)):
+        row = logits[index, len(PROMPT) - 1 + step][None]
+        for processor in processors:
+            row = processor(mx.array([*PROMPT, *reply[:step]]), row)
+        row = sample_utils.apply_top_k(row, top_k) if top_k else row
+        joint[index] *= mx.softmax(row / temp, axis=-1)[0, reply[step]].item()
+    return joint
+
+
+@pytest.mark.parametrize(
+    ("ours", "family", "top_k", "penalties"),
+    [
+        (True, "qwen3", 0, {}),
+        (True, "qwen3_5", 3, {"presence_penalty": 0.7, "presence_context_size": 2}),
+        (False, "qwen3", 3, {}),
+    ],
+)
+def test_joint_distribution(ours, family, top_k, penalties):
+    shape = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    model = tiny_target(family, vocab_size=VOCAB, **shape)
+    # Three candidates of four, so that some tokens can only come from the target.
+    drafter = tiny_drafter(
+        vocab_size=VOCAB,
+        selector_top_k=3,
+        target_layer_ids=[0],
+        num_target_layers=2,
+        num_hidden_layers=1,
+        layer_types=["full_attention"],
+    )
+    options = {
+        "sampler": (make_sampler if ours else sample_utils.make_sampler)(temp=1.3, top_k=top_k),
+        "logits_processors": make_logits_processors(**penalties),
+        "block_size": 3,
+    }
+    tokenizer, counts, drafted = tiny_tokenizer(), np.zeros((VOCAB,) * LENGTH), 0
+    mx.random.seed(0)
+    for _ in range(1500):
+        reply = list(stream_generate(model, tokenizer, PROMPT, LENGTH, drafter, **options))
+        counts[tuple(tokens_of(reply))] += 1
+        drafted += sum(response.from_draft for response in reply)
+
+    assert 0.15 < drafted / (1500 * (LENGTH - 1)) < 0.7  # both acceptance and refusal were common
+    joint = exact_joint(model, 1.3, top_k, penalties).reshape(counts.shape)
+    assert chi_square_z(counts.ravel(), joint.ravel()) < 3.5
+    for others in [(0, 1), (0, 3), (2, 3)]:  # pairs of tokens have fuller cells
+        assert chi_square_z(counts.sum(others).ravel(), joint.sum(others).ravel()) < 3.5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temp": 0.6},
+        {"temp": 2.0, "top_p": 0.8},
+        {"temp": 1.5, "min_p": 0.2},
+        {"temp": 1.0, "min_p": 0.9, "min_tokens_to_keep": 4},
+        {"temp": 0.7, "top_p": 0.95, "min_p": 0.02, "top_k": 5},
+        {"temp": 1.2, "top_k": 5, "xtc_probability": 0.4, "xtc_special_tokens": [1]},
+    ],
+)
+def test_our_sampler_has_mlx_lms_distribution(options):
+    logprobs = mx.log(mx.array([[0.3, 0.2, 0.15, 0.12, 0.08, 0.06, 0.04, 0.03, 0.015, 0.005]]))
+    ours = make_sampler(**options, seed=0)
+    p = np.array(ours.probabilities(logprobs))[0].astype(np.float64)
+    mx.random.seed(0)
+    for sampler in (sample_utils.make_sampler(**options), ours):
+        draws = [sampler(logprobs).item() for _ in range(3000)]
+        assert chi_square_z(np.bincount(draws, minlength=10), p) < 3.5
+
+
+def test_seeds():
+    model, drafter = tiny_target(), tiny_drafter()
+
+    def reply(sampler):
+        return tokens_of(
+            stream_generate(model, tiny_tokenizer(), [1], 12, drafter, sampler=sampler)
+        )
+
+    seeded, unseeded = make_sampler(1.0, seed=5), make_sampler(1.0)
+    assert reply(seeded) == reply(seeded) != reply(make_sampler(1.0, seed=6))
+    assert reply(unseeded) != reply(unseeded)
+    mx.random.seed(1)
+    first = reply(unseeded)
+    mx.random.seed(1)
+    assert reply(unseeded) == first

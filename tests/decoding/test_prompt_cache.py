@@ -1,0 +1,108 @@
+"""A caller's cache holds exactly the prompt and the tokens yielded."""
+
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models.cache import make_prompt_cache
+
+from dflash2_mlx import stream_generate
+from tests.support.graphs import primitives
+from tests.support.scripted import assert_same_reply, plain_reply, scripted_drafts, tokens_of
+from tests.support.tiny import FAMILIES, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+
+PROMPT = random_prompt(14)
+
+
+class Case:
+    def __init__(self, family):
+        self.model, self.drafter = tiny_target(family), tiny_drafter()
+        self.reply = tokens_of(plain_reply(self.model, PROMPT, 30))
+
+    def start(self, max_tokens=30, end_tokens=(), prompt=PROMPT, cache=None, **options):
+        self.cache = cache or make_prompt_cache(self.model)
+        options |= {"draft_model": self.drafter, "block_size": 6, "prompt_cache": self.cache}
+        return stream_generate(
+            self.model, tiny_tokenizer(end_tokens), prompt, max_tokens, **options
+        )
+
+    def assert_cache_holds(self, tokens):
+        assert {entry.offset for entry in self.cache if hasattr(entry, "offset")} == {len(tokens)}
+        assert not primitives([entry.state for entry in self.cache])
+        got = self.model(mx.array([[9]]), cache=self.cache)[0, -1]
+        np.testing.assert_allclose(got, self.model(mx.array([[*tokens, 9]]))[0, -1], atol=2e-4)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(request):
+    return Case(request.param)
+
+
+def test_closed_after_any_token(case):
+    for count in range(1, 13):
+        with scripted_drafts(case.reply, [5, 2, 0]):
+            stream = case.start()
+            assert tokens_of(islice(stream, count)) == case.reply[:count]
+            stream.close()
+        case.assert_cache_holds(PROMPT + case.reply[:count])
+
+
+def test_max_tokens_anywhere_in_a_block(case):
+    for count in range(1, 10):
+        with scripted_drafts(case.reply, [5]):
+            stream = case.start(max_tokens=count)
+            got = list(islice(stream, count))  # the generator is neither exhausted nor closed
+        assert [response.finish_reason for response in got] == [None] * (count - 1) + ["length"]
+        case.assert_cache_holds(PROMPT + case.reply[:count])
+        assert list(stream) == []
+
+
+def test_an_end_token_anywhere_in_a_block(case):
+    for end in set(case.reply[:9]):
+        expected = case.reply[: case.reply.index(end) + 1]
+        with scripted_drafts(case.reply, [5]):
+            got = list(case.start(end_tokens=[end]))
+        assert (tokens_of(got), got[-1].finish_reason) == (expected, "stop")
+        case.assert_cache_holds(PROMPT + expected)
+
+
+def test_a_processor_that_raises_in_the_middle_of_a_block(case):
+    def processor(tokens, logits):
+        if len(tokens) == len(PROMPT) + 10:
+            raise KeyError("from the caller")
+        return logits
+
+    got = []
+    with scripted_drafts(case.reply, [5]), pytest.raises(KeyError, match="from the caller"):
+        got.extend(case.start(logits_processors=[processor]))
+    assert len(got) == 7
+    case.assert_cache_holds(PROMPT + tokens_of(got))
+
+
+def test_an_interrupt_between_two_layers(case, monkeypatch):
+    with scripted_drafts(case.reply, [5]):
+        stream = case.start()
+        got = list(islice(stream, 7))
+        layer_class = type(case.model.layers[0])
+        real, calls = layer_class.__call__, iter(range(1000))
+
+        def interrupted(*args, **kwargs):
+            if next(calls) == 2:
+                raise KeyboardInterrupt
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(layer_class, "__call__", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            next(stream)
+    case.assert_cache_holds(PROMPT + tokens_of(got))
+
+
+@pytest.mark.parametrize("added", [1, 5])
+def test_a_cache_that_mlx_lm_filled(case, added):
+    cache = make_prompt_cache(case.model)
+    first = tokens_of(plain_reply(case.model, PROMPT, 6, prompt_cache=cache))
+    more = random_prompt(added, seed=3)
+    expected = plain_reply(case.model, PROMPT + first + more, 20)
+    with scripted_drafts(tokens_of(expected), [1, 5, 0]):
+        assert_same_reply(list(case.start(20, prompt=more, cache=cache)), expected)

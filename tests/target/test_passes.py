@@ -1,0 +1,82 @@
+import copy
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx_lm.models import cache as caches
+
+from dflash2_mlx import DFlashError, generate
+from dflash2_mlx.target.cache import TargetCache
+from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.target.passes import Target
+from dflash2_mlx.target.recurrent import GatedDelta
+from tests.support.graphs import primitives
+from tests.support.scripted import assert_equals_mlx_lm
+from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+
+
+def new_target(model, layer_ids=()):
+    return Target(model, TargetCache(model, CacheOptions()), layer_ids)
+
+
+def test_features_are_the_outputs_of_the_named_layers_in_order():
+    model, tokens = tiny_target("qwen3"), mx.array(random_prompt(6))
+    outputs = [model.model.embed_tokens(tokens[None])]
+    for layer in model.layers:
+        outputs.append(layer(outputs[-1], "causal"))
+    expected = mx.concatenate([outputs[3], outputs[1]], axis=-1)[0]
+    np.testing.assert_allclose(new_target(model, [2, 0]).read(tokens), expected, atol=1e-5)
+
+
+def test_keeping_recurrent_rows_reads_no_weight_matrix():
+    model = tiny_target("qwen3_5")
+    nn.quantize(model, bits=4)
+    target = new_target(model)
+    verified = target.verify(mx.array(random_prompt(6)))
+    assert primitives(verified.logits)["QuantizedMatmul"] > 0
+    mx.eval(verified.logits)
+    verified.keep(3)
+    replay = primitives(target.cache.arrays)
+    assert replay
+    assert not [name for name in replay if "Matmul" in name]
+
+
+def test_the_callers_model_is_left_as_it_was():
+    model = tiny_target("qwen3_5")
+
+    def anatomy():
+        return [(n, id(m), type(m).__call__, sorted(vars(m))) for n, m in model.named_modules()]
+
+    before = anatomy()
+    generate(model, tiny_tokenizer(), [1, 2, 3], max_tokens=9, draft_model=tiny_drafter())
+    assert anatomy() == before
+
+
+def test_an_unknown_kind_of_cache_gets_a_second_pass(monkeypatch):
+    class Unknown(caches.ArraysCache):
+        pass
+
+    model = tiny_target("qwen3_5")
+    entries = [Unknown(2), Unknown(2), Unknown(2), caches.KVCache()]
+    monkeypatch.setattr(type(model), "make_cache", lambda _: copy.deepcopy(entries))
+    assert not new_target(model).cache.drops_rows
+    assert_equals_mlx_lm(model, random_prompt(9))
+
+
+def test_the_probe_refuses_a_model_that_remembers_refused_rows(monkeypatch):
+    monkeypatch.setattr(GatedDelta, "keep", lambda *_: None)
+    with pytest.raises(DFlashError, match=r"qwen3_5 model .* refused drafts leave a trace"):
+        generate(tiny_target("qwen3_5"), tiny_tokenizer(), [1], draft_model=tiny_drafter())
+
+
+def test_the_probe_refuses_a_model_whose_blocks_differ_from_its_steps(monkeypatch):
+    model = tiny_target("qwen3")
+    real = type(model).__call__
+
+    def by_rows(self, tokens, cache):
+        return real(self, tokens, cache) * tokens.shape[1]
+
+    monkeypatch.setattr(type(model), "__call__", by_rows)
+    with pytest.raises(DFlashError, match="several rows at once give other logits"):
+        generate(model, tiny_tokenizer(), [1], draft_model=tiny_drafter())

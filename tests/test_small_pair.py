@@ -1,0 +1,72 @@
+"""The real small pair against replies recorded from the official loop."""
+
+import json
+from itertools import groupby
+
+import pytest
+
+from dflash2_mlx import load_drafter, small_pair, stream_generate
+from tests.support import DATA, SMALL_DRAFTER
+from tests.support.scripted import plain_reply, tokens_of
+
+RECORDED = json.loads((DATA / "small-pair.json").read_text())
+WINDOW = 256
+
+
+def reply_to(target, prompt, drafter, max_tokens=96, **options):
+    return list(stream_generate(*target, prompt, max_tokens, drafter, **options))
+
+
+def emitted_per_cycle(reply):
+    return [len(list(group)) for _, group in groupby(response.cycles for response in reply[1:])]
+
+
+def cycles_before_the_official_mask_slips(prompt_length, emitted):
+    """With a full window, the official loop writes a lone context row over the oldest one, yet
+    masks as if the cache were in time order. Its next block then misses the newest row."""
+    context = prompt_length
+    for cycle, count in enumerate(emitted, start=1):
+        context += count
+        if count == 1 and context >= WINDOW:
+            return cycle
+    return len(emitted)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return load_drafter(SMALL_DRAFTER, bits=None)
+
+
+@pytest.mark.parametrize("block_size", [8, 5])
+@pytest.mark.parametrize("index", range(len(RECORDED)))
+def test_the_official_loops_tokens_and_cycles(small_target, trained, index, block_size):
+    recorded = RECORDED[index]
+    reply = reply_to(small_target, recorded["prompt_tokens"], trained, block_size=block_size)
+    assert tokens_of(reply) == recorded["tokens"]
+    ours, official = emitted_per_cycle(reply), recorded["emitted_per_cycle"][f"block{block_size}"]
+    sound = cycles_before_the_official_mask_slips(len(recorded["prompt_tokens"]), official)
+    assert ours[:sound] == official[:sound]
+    assert sound >= len(official) - 2
+    assert len(ours) <= len(official)
+
+
+def test_the_shipped_4_bit_drafter_keeps_the_acceptance(small_target):
+    drafter, cycles = load_drafter(small_pair.DRAFTER), 0
+    for recorded in RECORDED:
+        reply = reply_to(small_target, recorded["prompt_tokens"], drafter)
+        assert tokens_of(reply) == recorded["tokens"]
+        cycles += reply[-1].cycles
+    assert sum(len(r["emitted_per_cycle"]["block8"]) for r in RECORDED) / cycles >= 0.95
+
+
+def test_a_prompt_past_the_window_drafts_the_same_in_chunks(small_target, trained):
+    model, tokenizer = small_target
+    text = "".join(f"def times_{n}(x):\n    return x * {n}\n\n" for n in range(2, 24))
+    assert len(tokenizer.encode(text)) > WINDOW
+    whole = reply_to(small_target, text, trained, 24)
+    chunked = reply_to(small_target, text, trained, 24, prefill_step_size=50)
+    assert (
+        tokens_of(whole) == tokens_of(chunked) == tokens_of(plain_reply(model, text, 24, tokenizer))
+    )
+    assert emitted_per_cycle(whole) == emitted_per_cycle(chunked)
+    assert whole[-1].acceptance_length > 2
