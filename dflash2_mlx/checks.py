@@ -25,6 +25,12 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise DFlashError(f"{name} must be true or false, not {value!r:.60}.")
+    return value
+
+
 def check_utf8(name: str, text: str) -> None:
     """Python hands on undecodable bytes as lone surrogates, which tokenizers crash on."""
     try:

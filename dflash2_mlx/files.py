@@ -58,22 +58,12 @@ def check_safetensors(path: Path) -> None:
         ) from None
 
 
-def weight_files(folder: Path, pattern: str) -> list[Path]:
-    """The folder's weight files, each checked to be whole."""
-    paths = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
-    for path in paths or [folder / "model.safetensors"]:
-        check_safetensors(path)
-        for shard in _sibling_shards(path):
-            check_present(shard)
-    return paths
-
-
-def _sibling_shards(path: Path) -> list[Path]:
-    """All the shards that a name like `model-00001-of-00003.safetensors` implies."""
-    shard = re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", path.name)
-    if shard is None:
-        return []
-    # A few checkpoints count from 0, and some of those end one short of the total.
-    first = 0 if path.with_name(f"{shard[1]}00000{shard[3]}").exists() else 1
-    numbers = range(first, first + int(shard[4]))
-    return [path.with_name(f"{shard[1]}{number:05}{shard[3]}") for number in numbers]
+def shard_names(names: list[str]) -> list[str]:
+    """`names`, and all the shards that one like `model-00001-of-00003.safetensors` implies."""
+    implied = set(names)
+    for name in names:
+        if shard := re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)", name):
+            # A few checkpoints count from 0, and some of those end one short of the total.
+            first = 0 if f"{shard[1]}00000{shard[2]}" in names else 1
+            implied |= {f"{shard[1]}{first + n:05}{shard[2]}" for n in range(int(shard[3]))}
+    return sorted(implied)

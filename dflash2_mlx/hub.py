@@ -1,9 +1,9 @@
-"""A checkpoint by name: a folder on this machine, or a repository of the Hugging Face hub."""
+"""A checkpoint by name: a local path, or `owner/name[/subfolder][@revision]` on the hub."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -12,30 +12,82 @@ from .errors import DFlashError
 
 
 class Repository:
+    """`folder` is set for a local one. `gguf` is set if the name ends in such a file."""
+
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
         if not isinstance(name, str | Path) or not str(name).strip():
             raise DFlashError(f"Expected a folder or a hub id, not {name!r:.80}.")
         self.name = str(name)
-        self.revision = revision
-        self.folder = _local_folder(name)
-        if self.folder and revision:
-            raise DFlashError(f"{name} is a folder, so it has no revision {revision!r}. Drop it.")
+        self.folder: Path | None = None
+        self.gguf: str | None = None
+        if path := _local_path(name):
+            if revision:
+                raise DFlashError(f"{name} is local, so it has no revision {revision!r}. Drop it.")
+            self.folder, self.gguf = (path, None) if path.is_dir() else (path.parent, path.name)
+            return
+
+        location, _, named_revision = self.name.partition("@")
+        if revision and named_revision not in ("", revision):
+            raise DFlashError(f"{name} names a revision, and so does {revision!r}. Give only one.")
+        parts = location.strip("/").split("/")
+        if ".." in parts:
+            raise DFlashError(f"The folder {name} does not exist. Check the path.")
+        if len(parts) > 2 and parts[-1].endswith(".gguf"):
+            self.gguf = parts.pop()
+        self._id, self._subfolder = "/".join(parts[:2]), PurePosixPath(*parts[2:])
+        self._revision = revision or named_revision or None
 
     def file(self, name: str) -> Path:
         if self.folder:
             return self.folder / name
-        with self._explained(name):
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
+        remote = str(self._subfolder / name)
+        with self._explained(remote):
+            return Path(huggingface_hub.hf_hub_download(self._id, remote, revision=self._revision))
+
+    def find(self, name: str) -> Path | None:
+        """The file, or None if there is none; offline, if the hub's cache has none."""
+        try:
+            path = self.file(name)
+        except DFlashError as error:
+            if isinstance(error.__cause__, errors.EntryNotFoundError):
+                return None
+            raise
+        return path if os.path.lexists(path) else None
+
+    def names(self, suffix: str) -> list[str]:
+        """Of the files with this suffix, subfolders aside; offline, of those in the cache."""
+        if self.folder:
+            names = [path.name for path in self.folder.glob("*")]
+        else:
+            paths = map(PurePosixPath, self._listing())
+            names = [path.name for path in paths if path.parent == self._subfolder]
+        return sorted(name for name in names if name.endswith(suffix) and not name.startswith("."))
 
     def download(self, patterns: Sequence[str]) -> Path:
         """The folder that holds the files matching `patterns`."""
         if self.folder:
             return self.folder
+        wanted = [str(self._subfolder / pattern) for pattern in patterns]
         with self._explained("its files"):
-            folder = huggingface_hub.snapshot_download(
-                self.name, revision=self.revision, allow_patterns=list(patterns)
+            root = huggingface_hub.snapshot_download(
+                self._id, revision=self._revision, allow_patterns=wanted
             )
-        return Path(folder)
+        return Path(root, self._subfolder)
+
+    def _listing(self) -> list[str]:
+        try:
+            return huggingface_hub.list_repo_files(self._id, revision=self._revision)
+        except Exception:  # offline, or a mirror that lists nothing; a missing file is named later
+            return self._cached_listing()
+
+    def _cached_listing(self) -> list[str]:
+        try:
+            root = huggingface_hub.snapshot_download(
+                self._id, revision=self._revision, allow_patterns=[], local_files_only=True
+            )
+        except (OSError, ValueError):
+            return []
+        return [str(path.relative_to(root)) for path in Path(root).rglob("*")]
 
     @contextmanager
     def _explained(self, wanted: str) -> Iterator[None]:
@@ -48,8 +100,8 @@ class Repository:
         match error:
             case errors.GatedRepoError():
                 return (
-                    f"{self.name} is gated. Accept its terms at "
-                    f"https://huggingface.co/{self.name}, then run `hf auth login`."
+                    f"{self._id} is gated. Accept its terms at "
+                    f"https://huggingface.co/{self._id}, then run `hf auth login`."
                 )
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
                 return (
@@ -57,25 +109,25 @@ class Repository:
                     "Check the name; for a private repository, run `hf auth login`."
                 )
             case errors.RevisionNotFoundError():
-                return f"{self.name} has no revision {self.revision!r}. Check its branches."
+                return f"{self._id} has no revision {self._revision!r}. Check its branches."
             case errors.LocalEntryNotFoundError():
                 return (
                     f"{self.name} is not a folder here, and the hub did not deliver {wanted}. "
                     "Check the name, the connection and HF_HUB_OFFLINE."
                 )
             case errors.EntryNotFoundError():
-                return f"{self.name} has no {wanted} on the hub. Check the name."
+                return f"{self._id} has no {wanted} on the hub. Check the name and the subfolder."
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return f"Downloading {wanted} from {self.name} failed: {cause}. Run again to resume."
+        return f"Downloading {wanted} from {self._id} failed: {cause}. Run again to resume."
 
 
-def _local_folder(name: str | Path) -> Path | None:
+def _local_path(name: str | Path) -> Path | None:
     # Unlike Path's methods, these answer for any string, such as an overlong one.
     path = os.path.expanduser(name)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
+    if os.path.isdir(path) or (path.endswith(".gguf") and os.path.lexists(path)):  # noqa: PTH112
         return Path(path)
     if os.path.lexists(path):
         raise DFlashError(f"{path} is a file. Name the folder that holds it and config.json.")
     if isinstance(name, Path) or name.startswith(("/", ".", "~")):
-        raise DFlashError(f"The folder {path} does not exist. Check the path.")
+        raise DFlashError(f"{path} does not exist. Check the path.")
     return None

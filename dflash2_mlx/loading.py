@@ -1,9 +1,10 @@
 """`load` and `load_drafter`. Whatever can be refused is refused before the weights move."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,14 +13,14 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from . import small_pair
 from .blas import use_openblas
 from .decoding.pair import make_pair
-from .drafter.checkpoint import Bits, check_bits, open_checkpoint, read_drafter
-from .drafter.config import read_config
-from .drafter.fit import TargetShape, check_fit
+from .drafter.checkpoint import Bits, Checkpoint, check_bits
 from .drafter.model import Drafter, drafter_dtype
+from .drafter.source import DrafterSource
 from .errors import DFlashError
 from .hub import Repository
 from .kernels.launch import on_metal
 from .memory import warn_if_too_large, weight_bytes
+from .pairing import find_drafter, named_drafter
 from .target.checkpoint import (
     cast_target,
     context_limit,
@@ -27,10 +28,13 @@ from .target.checkpoint import (
     fetch_target,
     open_target,
     read_target_config,
-    stated_sizes,
 )
 from .target.parts import find_parts
 
+# A name, None to find one, or False for no drafter.
+DraftModel = str | Path | Literal[False] | None
+
+_log = logging.getLogger("dflash2_mlx")
 _DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 # A CPU has a fast matrix product only in float32. Larger models are not worth twice the memory.
 _WIDEN_ON_CPU_UP_TO = 4 * 10**9
@@ -47,7 +51,7 @@ class Loaded:
 
 def load(
     model: str | Path | None = None,
-    draft_model: str | Path | None = None,
+    draft_model: DraftModel = None,
     *,
     draft_bits: Bits = "auto",
     dtype: str | mx.Dtype | None = None,
@@ -61,17 +65,16 @@ def load(
 
     Args:
         model: With none, the small pair.
-        draft_model: With none, the third result is None and decoding is plain.
+        draft_model: With None, a known drafter for the model. If there is none, or with False,
+            the third result is None.
         draft_bits: As `bits` of `load_drafter`.
         dtype: "float32", "bfloat16" or "float16". By default the model stays as stored,
             except that a small unquantized one runs in float32 on a CPU.
 
     The other arguments are `mlx_lm.load`'s, and apply to the model.
     """
-    if model is None:
-        model, draft_model = small_pair.MODEL, draft_model or small_pair.DRAFTER
     loaded = load_pair(
-        model,
+        small_pair.MODEL if model is None else model,
         draft_model,
         draft_bits=draft_bits,
         dtype=dtype,
@@ -84,65 +87,60 @@ def load(
     return loaded.model, loaded.tokenizer, loaded.drafter
 
 
-def load_drafter(path: str | Path, bits: Bits = "auto") -> Drafter:
+def load_drafter(path: str | Path, bits: Bits = "auto", *, revision: str | None = None) -> Drafter:
     """Loads a DFlash drafter from a folder or the hub, quantizing it as it is read.
 
     Args:
+        path: A folder, a GGUF file, or `owner/name[/subfolder or file.gguf][@revision]`.
         bits: 4, 8, or None for as stored. By default 4 on Metal, where a quantized drafter
             stays as stored, and unpacked float32 on a CPU, which is faster there.
     """
     check_bits(bits)
-    repository = Repository(path)
-    read_config(repository.file("config.json"))
-    return read_drafter(_fetch_drafter(repository), bits)
+    return Checkpoint(DrafterSource(path, revision)).load(bits)
 
 
 def load_pair(
     model: str | Path,
-    draft_model: str | Path | None,
+    draft_model: DraftModel,
     *,
     draft_bits: Bits = "auto",
     dtype: str | mx.Dtype | None = None,
     revision: str | None = None,
-    check_model: Callable[[nn.Module], None] = lambda _: None,
+    announce: Callable[[str], None] = _log.info,
+    check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
     **mlx_lm_options: Any,
 ) -> Loaded:
-    """`check_model` may refuse the architecture; it gets a model that has no weights yet."""
+    """`check_choice` may refuse before any weights are fetched. It gets the model without its
+    weights, if that can be built, and whether there is a drafter."""
     check_bits(draft_bits)
     wanted_dtype = _parse_dtype(dtype)
     target = Repository(model, revision)
-    draft = None if draft_model is None else Repository(draft_model)
-
     config = read_target_config(target)
-    if draft:
-        draft_config = read_config(draft.file("config.json"))
-        check_fit(draft_config, TargetShape(*stated_sizes(config)), draft.name, target.name)
-    if (empty := empty_target(target)) is not None:
-        check_model(empty)
+    source = None
+    if draft_model is None:
+        source = find_drafter(target, config, announce)
+    elif draft_model is not False:
+        source = named_drafter(draft_model, target, config)
+    check_choice(empty_target(target), source is not None)
     if target.folder:
         fetch_target(target)  # a damaged folder is refused before the drafter is downloaded
-    draft_folder = _fetch_drafter(draft) if draft else None
+    checkpoint = Checkpoint(source) if source else None
     folder = fetch_target(target)
 
     use_openblas()
     network, tokenizer = open_target(folder, **mlx_lm_options)
     if wanted_dtype := wanted_dtype or _fastest_dtype(network):
         cast_target(network, wanted_dtype)
-    drafter = None
-    if draft_folder:
-        drafter = read_drafter(draft_folder, draft_bits, drafter_dtype(find_parts(network).dtype))
-    warn_if_too_large(weight_bytes(network, drafter))
+    precision = drafter_dtype(find_parts(network).dtype)
+    drafter_bytes = checkpoint.bytes_in_memory(draft_bits, precision) if checkpoint else 0
+    warn_if_too_large(weight_bytes(network) + drafter_bytes)
+    # The drafter first, so that its unquantized tensors never sit on top of the model.
+    drafter = checkpoint.load(draft_bits, precision) if checkpoint else None
     mx.eval(network.parameters())
     mx.clear_cache()
     if drafter is not None:
         make_pair(network, drafter)  # runs the probe and the kernels' check now
     return Loaded(network, tokenizer, drafter, folder, context_limit(config))
-
-
-def _fetch_drafter(repository: Repository) -> Path:
-    folder = repository.download(["config.json", "*.safetensors"])
-    open_checkpoint(folder)
-    return folder
 
 
 def _parse_dtype(dtype: str | mx.Dtype | None) -> mx.Dtype | None:

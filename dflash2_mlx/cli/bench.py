@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import mlx.core as mx
 from rich.console import Console
@@ -31,7 +32,7 @@ def run(args: Namespace) -> None:
     arms = [plain_arm(loaded), our_arm(loaded, block_size)]
     if official := official_arm(loaded, block_size):
         arms.append(official)
-    else:
+    elif find_spec("dflash") is None:
         note(args, "To time the official loop too: pip install --no-deps dflash==0.1.0")
     prompts = bundled_prompts(loaded.tokenizer, args.tasks)
 

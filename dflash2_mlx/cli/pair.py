@@ -22,30 +22,25 @@ def load_from_flags(
     cache_options: CacheOptions | None = None,
     tokenizer_config: dict[str, Any] | None = None,
 ) -> Loaded:
-    model, draft_model = small_pair.MODEL if args.model is None else args.model, args.draft_model
     if args.model is None:
-        note(
-            args,
-            f"Using the small pair, {model} and its drafter. "
-            f"For the real one: dflash2 {args.command} {_REAL_PAIR}",
-        )
-    if vars(args).get("no_draft"):
-        draft_model = None
-    elif draft_model is None and model == small_pair.MODEL:
-        draft_model = small_pair.DRAFTER
-    elif draft_model is None:
-        _explain_no_drafter(args)
+        command = f"dflash2 {args.command} {_REAL_PAIR}"
+        note(args, f"Using the small pair, {small_pair.MODEL}. For the real one: {command}")
+    plain = vars(args).get("no_draft", False)
 
-    def check_model(empty: nn.Module) -> None:
-        with spelled_as_flags(args):
-            check_cache(empty, cache_options or CacheOptions())
+    def check_choice(empty: nn.Module | None, has_drafter: bool) -> None:
+        if empty is not None:
+            with spelled_as_flags(args):
+                check_cache(empty, cache_options or CacheOptions())
+        if not has_drafter and not plain:
+            _explain_no_drafter(args)
 
     return load_pair(
-        model,
-        draft_model,
+        small_pair.MODEL if args.model is None else args.model,
+        False if plain else args.draft_model,
         draft_bits=_BITS[args.draft_bits],
         dtype=args.dtype,
-        check_model=check_model,
+        announce=lambda choice: note(args, choice) if args.model else None,
+        check_choice=check_choice,
         adapter_path=args.adapter_path,
         tokenizer_config=tokenizer_config,
         model_config={"quantize_activations": True} if args.quantize_activations else None,
@@ -59,4 +54,4 @@ def _explain_no_drafter(args: Namespace) -> None:
     drafting = (args.block_size or 1) > 1 or args.num_draft_tokens
     unusable = ["draft_bits", "block_size", "num_draft_tokens"] if drafting else ["draft_bits"]
     refuse_typed(args, unusable, "needs a drafter, named with --draft-model")
-    note(args, "Decoding plainly. To go faster, name the model's drafter with --draft-model.")
+    note(args, "Decoding plainly. Name a drafter with --draft-model; `dflash2 models` lists some.")

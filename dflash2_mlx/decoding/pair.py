@@ -11,6 +11,7 @@ from ..kernels.choice import Kernels, choose_kernels
 from ..kernels.examples import Shapes
 from ..target.parts import TargetParts, find_parts, model_name
 from ..target.probe import probe
+from .record import Record, record_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Pair:
     target: TargetParts
     drafter: Drafter  # in the precision that suits the target
     kernels: Kernels
+    record: Record
 
 
 def make_pair(model: nn.Module, drafter: Drafter) -> Pair:
@@ -31,16 +33,17 @@ def make_pair(model: nn.Module, drafter: Drafter) -> Pair:
     shape = TargetShape(target.hidden_size, target.vocab_size, target.layers)
     check_fit(config, shape, "The drafter", model_name(model))
     probe(model, target, config.target_layer_ids)
+    record = record_of(model, drafter)
     drafter = drafter.computing_in(drafter_dtype(target.dtype))
     shapes = Shapes(
         rows=config.block_size,
         width=config.hidden_size,
         taps=config.conv_kernel_size,
         group=config.conv_group_size,
-        vocab=config.vocab_size,
+        vocab=config.draft_vocab_size or target.vocab_size,
         top_k=config.selector_top_k,
         rank=config.selector_rank,
         dtype=drafter.dtype,
-        logits_dtype=target.logits_dtype,
+        logits_dtype=drafter.dtype if config.draft_vocab_size else target.logits_dtype,
     )
-    return Pair(target, drafter, choose_kernels(shapes))
+    return Pair(target, drafter, choose_kernels(shapes), record)

@@ -31,6 +31,7 @@ class Prefix:
 
     def __init__(self, model: nn.Module, cache: TargetCache, pair: Pair | None) -> None:
         self.tokens: list[int] = []
+        self.pair = pair
         self._target = Target(model, cache, pair.drafter.config.target_layer_ids if pair else ())
         self._proposer = Proposer(pair) if pair else None
         self._block: Verified | None = None  # the last pass, until the target has kept its rows

@@ -18,10 +18,10 @@ class Proposal:
     q: mx.array  # [drafts, k] float32: their probabilities; any other token's is zero
 
     @classmethod
-    def certain(cls, tokens: list[int]) -> "Proposal":
+    def certain(cls, tokens: mx.array | list[int]) -> "Proposal":
         """Drafts that were not sampled. With no tokens, a plain step."""
-        drafts = mx.array(tokens, mx.uint32)
-        return cls(drafts, drafts[:, None], mx.ones((len(tokens), 1)))
+        drafts = mx.array(tokens, mx.uint32) if isinstance(tokens, list) else tokens
+        return cls(drafts, drafts[:, None], mx.array(np.ones((len(tokens), 1), np.float32)))
 
 
 class Proposer:
@@ -39,20 +39,20 @@ class Proposer:
     ) -> Proposal:
         """`features` are the context's newest rows, which have not been read yet."""
         target, drafter, kernels = self._pair.target, self._pair.drafter, self._pair.kernels
-        block = target.embed(mx.array([anchor] + [drafter.config.mask_token_id] * drafts))
+        block = target.embed(mx.array(drafter.block_ids(anchor, drafts)))
         if (scale := target.embedding_scale * drafter.config.input_embedding_scale) != 1:
             block = block.astype(drafter.dtype) * scale
         hidden = drafter(block, features, self.context, kernels)
-        # In the head's own type, or MLX would promote all its weights on every call.
-        logits = target.head(hidden.astype(target.dtype))
-        lattice = drafter.candidate_selector(hidden, logits, anchor, kernels)
+        lattice = drafter.lattice(hidden, target.logits, anchor, kernels)
 
+        # Without a selector, rows sampled alone rarely fit together: the best token does better.
+        sampled = temperature > 0 and drafter.config.selector_rank > 0
         shape = lattice.candidates.shape
-        gumbel = noise.gumbel(shape) if temperature else mx.array(np.zeros(shape, np.float32))
+        gumbel = noise.gumbel(shape) if sampled else mx.array(np.zeros(shape, np.float32))
         path, q = kernels.walk(
-            lattice.scores, lattice.candidates, gumbel, mx.array([temperature or 1.0])
+            lattice.scores, lattice.candidates, gumbel, mx.array([temperature if sampled else 1.0])
         )
-        return Proposal(path, lattice.candidates, q)
+        return Proposal(path, lattice.candidates, q) if sampled else Proposal.certain(path)
 
     def copy(self) -> "Proposer":
         other = copy.copy(self)

@@ -74,7 +74,10 @@ class Sequence:
         anchor, rule = self.tokens[-1], self._rule
         proposal = self.prefix.propose(anchor, self._drafts(), rule.draft_temperature, self._noise)
         logits = self.prefix.verify(anchor, proposal.tokens)
-        return self._commit(rule.accept(self.tokens, proposal, logits))
+        emitted = self._commit(rule.accept(self.tokens, proposal, logits))
+        if self.prefix.pair and len(proposal.tokens):
+            self.prefix.pair.record.count_cycle(len(emitted))
+        return emitted
 
     def _drafts(self) -> int:
         if self.generated == 0:

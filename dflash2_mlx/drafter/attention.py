@@ -18,13 +18,14 @@ class Attention(nn.Module):
         self.causal = config.causal[index]
         query_width = config.num_attention_heads * config.head_dim
         key_width = config.num_key_value_heads * config.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, query_width, bias=False)
-        self.k_proj = nn.Linear(config.hidden_size, key_width, bias=False)
-        self.v_proj = nn.Linear(config.hidden_size, key_width, bias=False)
-        self.o_proj = nn.Linear(query_width, config.hidden_size, bias=False)
+        self.q_proj = nn.Linear(config.hidden_size, query_width, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, key_width, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, key_width, bias=config.attention_bias)
+        self.o_proj = nn.Linear(query_width, config.hidden_size, bias=config.attention_bias)
         self.q_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
-        self.rope = nn.RoPE(config.head_dim, base=config.rope_theta)
+        self.rope = config.rope
+        self.scale = config.head_dim**-0.5 * config.rope.attention_factor**2
 
     def __call__(
         self, block: mx.array, new_context: mx.array, position: int, cache: LayerContext
@@ -38,7 +39,7 @@ class Attention(nn.Module):
         queries = self.rope(queries, offset=position + len(new_context))
         mask = _mask(keys.shape[2] - rows, rows, self.window, self.causal)
         mixed = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self.head_dim**-0.5, mask=mask
+            queries, keys, values, scale=self.scale, mask=mask
         )
         return self.o_proj(mixed.swapaxes(1, 2).reshape(rows, -1))
 

@@ -1,7 +1,7 @@
-"""From a drafter's folder to a drafter in memory, quantized as it is read."""
+"""From a drafter's files to a drafter in memory, quantized as it is read."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Literal
 
 import mlx.core as mx
@@ -10,12 +10,13 @@ from mlx.utils import tree_flatten
 
 from ..errors import DFlashError, warn
 from ..kernels.launch import on_metal
-from .config import read_config
 from .model import Drafter, drafter_dtype
-from .quantization import GROUP_SIZE, Matrix, Packing
-from .tensors import read_tensors
+from .quantization import Matrix, Packing
+from .source import DrafterSource
+from .tensors import match_tensors
 
 Bits = Literal[4, 8, "auto"] | None
+Plan = dict[str, Packing | None]  # how each linear layer's weight is to be held
 
 
 def check_bits(bits: Bits) -> None:
@@ -23,46 +24,77 @@ def check_bits(bits: Bits) -> None:
         raise DFlashError(f"A drafter's bits must be 4, 8 or None (as stored), not {bits!r}.")
 
 
-def open_checkpoint(folder: Path) -> tuple[Drafter, dict[str, Matrix]]:
-    """An empty drafter and its stored tensors, checked against each other; nothing is read yet."""
-    drafter = Drafter(read_config(folder / "config.json"))
-    shapes = {name: array.shape for name, array in dict(tree_flatten(drafter.parameters())).items()}
-    return drafter, read_tensors(folder, shapes)
+class Checkpoint:
+    """A drafter's tensors, checked against its config and not yet read. They are read once."""
 
+    def __init__(self, source: DrafterSource) -> None:
+        self.source = source
+        self._files = source.tensors()
+        empty = Drafter(source.config)
+        expected = dict(tree_flatten(empty.parameters()))
+        self.stored = match_tensors(self._files, expected, source.config.copies_target)
+        self.sizes = {name: array.size for name, array in expected.items()}
+        self.linear_widths = {
+            f"{path}.weight": module.weight.shape[1]
+            for path, module in empty.named_modules()
+            if isinstance(module, nn.Linear)
+        }
+        self.dtype = drafter_dtype(self._files.outlines[self.stored["norm.weight"].names[0]].dtype)
 
-def read_drafter(folder: Path, bits: Bits, dtype: mx.Dtype | None = None) -> Drafter:
-    drafter, stored = open_checkpoint(folder)
-    if dtype is None:
-        unpacking = bits == "auto" and not on_metal()
-        dtype = mx.float32 if unpacking else drafter_dtype(stored["norm.weight"].arrays[0].dtype)
-    linears = {
-        f"{path}.weight": module.weight.shape[1]
-        for path, module in drafter.named_modules()
-        if isinstance(module, nn.Linear)
-    }
-    packings = {
-        name: _packing(stored[name].packing, width, bits) for name, width in linears.items()
-    }
-    if isinstance(bits, int) and any(p and p.bits < bits for p in packings.values()):
-        warn(f"{folder} is stored in fewer than {bits} bits, and stays so: more would add nothing.")
+    def matrices(self) -> Iterator[tuple[str, Matrix]]:
+        """One at a time, so that the unquantized drafter is never in memory whole."""
+        for name, stored in self.stored.items():
+            matrix = Matrix(tuple(map(self._files.read, stored.names)), stored.packing)
+            self._check_values(name, matrix)
+            yield name, matrix
+            del matrix
+            mx.clear_cache()
 
-    weights: dict[str, mx.array] = {}
-    for name in list(stored):
-        # One tensor at a time, so that the unquantized drafter is never in memory whole.
-        matrix = stored.pop(name).repacked(packings.get(name), dtype)
-        mx.eval(matrix.arrays)
-        mx.clear_cache()
-        module = name.removesuffix(".weight")
-        weights |= matrix.named(module) if matrix.packing else {name: matrix.arrays[0]}
+    def _check_values(self, name: str, matrix: Matrix) -> None:
+        if name == "d2t":
+            ids = matrix.arrays[0].astype(mx.int64) + mx.arange(self.sizes[name])
+            if ids.min() < 0 or ids.max() >= (self.source.config.vocab_size or 0):
+                raise self._damaged("d2t maps to ids outside the vocabulary")
+        for array in matrix.arrays:
+            if mx.issubdtype(array.dtype, mx.floating) and not mx.isfinite(array).all():
+                raise self._damaged(f"tensor {name} holds NaN or infinity")
 
-    def quantization_of(path: str, _: nn.Module) -> dict | bool:
-        packing = packings.get(f"{path}.weight")
-        return asdict(packing) if packing else False
+    def _damaged(self, fault: str) -> DFlashError:
+        return DFlashError(f"{self._files.path}: {fault}. Delete it and download it again.")
 
-    nn.quantize(drafter, class_predicate=quantization_of)
-    drafter.load_weights(list(weights.items()))
-    drafter.eval()
-    return drafter
+    def plan(self, bits: Bits) -> Plan:
+        widths = self.linear_widths.items()
+        return {name: _packing(self.stored[name].packing, width, bits) for name, width in widths}
+
+    def bytes_in_memory(self, bits: Bits, dtype: mx.Dtype) -> int:
+        def per_weight(packing: Packing | None) -> float:
+            return packing.bits / 8 + 2 * dtype.size / packing.group_size if packing else dtype.size
+
+        plan = self.plan(bits)
+        return int(sum(size * per_weight(plan.get(name)) for name, size in self.sizes.items()))
+
+    def load(self, bits: Bits, dtype: mx.Dtype | None = None) -> Drafter:
+        dtype = dtype or (mx.float32 if bits == "auto" and not on_metal() else self.dtype)
+        plan = self.plan(bits)
+        if isinstance(bits, int) and any(p and p.bits < bits for p in plan.values()):
+            warn(
+                f"{self.source.repository.name} is stored in fewer than {bits} bits, "
+                "and stays so: more would add nothing."
+            )
+        weights: dict[str, mx.array] = {}
+        for name, matrix in self.matrices():
+            weights |= (packed := matrix.repacked(plan.get(name), dtype)).named(name)
+            mx.eval(packed.arrays)
+
+        def quantization_of(path: str, _: nn.Module) -> dict | bool:
+            packing = plan.get(f"{path}.weight")
+            return asdict(packing) if packing else False
+
+        drafter = Drafter(self.source.config)
+        nn.quantize(drafter, class_predicate=quantization_of)
+        drafter.load_weights(list(weights.items()))
+        drafter.eval()
+        return drafter
 
 
 def _packing(stored: Packing | None, width: int, bits: Bits) -> Packing | None:
@@ -71,6 +103,6 @@ def _packing(stored: Packing | None, width: int, bits: Bits) -> Packing | None:
         if not on_metal():
             return None  # a CPU pays for packed weights again on every row
         bits = None if stored else 4
-    if bits is None or width % GROUP_SIZE or (stored and stored.bits <= bits):
+    if bits is None or (stored and stored.bits <= bits) or width % Packing(bits).group_size:
         return stored
     return Packing(bits)

@@ -1,103 +1,156 @@
-"""A drafter's `config.json`, settled into one frozen dataclass."""
+"""A drafter's configuration, in whatever dialect, settled into one frozen dataclass."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checks import MAX_BLOCK_SIZE, number, whole_number
+from ..checks import MAX_BLOCK_SIZE, flag, number, whole_number
 from ..errors import DFlashError
 from ..files import read_json
+from .dialects import Keys, flatten
+from .rope import Rope, parse_rope
 
-_MAX_LAYERS = 1024
-_MAX_SIZE = 2**24
+_MAX_LAYERS = 256
+_MAX_SIZE = 2**21
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+# DFlash 1 has no selector to name a number of candidates.
+_DFLASH1_CANDIDATES = 16
 
 
 @dataclass(frozen=True)
 class DrafterConfig:
     hidden_size: int
     intermediate_size: int
-    vocab_size: int
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
+    attention_bias: bool
     rms_norm_eps: float
-    rope_theta: float
+    rope: Rope
     windows: tuple[int | None, ...]  # one for each layer; None sees the whole context
     causal: tuple[bool, ...]  # one for each layer: whether rows of a block see only earlier ones
-    block_size: int
+
+    block_size: int  # the trained number of drafts, plus the anchor
     mask_token_id: int
+    sample_from_anchor: bool  # each row, the anchor's too, predicts the token after its own
+
     target_layer_ids: tuple[int, ...]
     num_target_layers: int | None
+    vocab_size: int | None  # the target's; DFlash 1 need not state it
+    draft_vocab_size: int | None  # set if the drafter has a head of its own, for fewer tokens
+    copies_target: bool  # the file may repeat the target's embedding and head
     input_embedding_scale: float
     output_multiplier: float
     final_logit_softcapping: float  # 0 for none
-    conv_kernel_size: int
-    conv_group_size: int
-    selector_rank: int
+
     selector_top_k: int
+    # 0 in DFlash 1, which has neither convolution nor selector.
+    conv_kernel_size: int = 0
+    conv_group_size: int = 0
+    selector_rank: int = 0
 
 
 def read_config(path: Path) -> DrafterConfig:
-    raw = read_json(path)
+    return parse_config(read_json(path), path)
+
+
+def parse_config(raw: Keys, path: Path) -> DrafterConfig:
     try:
-        return _parse(raw)
+        return _parse(flatten(raw))
     except DFlashError as error:
         raise DFlashError(f"{path}: {error}") from None
 
 
-def _parse(raw: dict[str, Any]) -> DrafterConfig:
-    architectures = raw.get("architectures")
-    if "dflash_config" not in raw or "DFlash2DraftModel" not in str(architectures):
-        raise DFlashError(
-            f"this is not a DFlash 2 drafter in z-lab's layout (architectures: {architectures}). "
-            "Name the drafter trained for your model, such as incoai/Qwen3.8-27B-DFlash2; "
-            "an ordinary language model cannot draft."
-        )
-    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-    sections = (raw, rope, raw["dflash_config"])
-    if not all(isinstance(section, dict) for section in sections):
-        raise DFlashError("dflash_config and rope_parameters must be JSON objects.")
-    keys = {key: v for section in sections for key, v in section.items() if v is not None}
-    for key, supported in {"hidden_act": "silu", "rope_type": "default", "type": "default"}.items():
-        if keys.get(key, supported) != supported:
-            raise DFlashError(f"{key} is {keys[key]!r}; only {supported!r} is supported.")
-
-    def size(key: str, low: int = 1, high: int = _MAX_SIZE) -> int:
-        return whole_number(key, keys.get(key), low, high)
-
-    layers = size("num_hidden_layers", high=_MAX_LAYERS)
-    kinds = keys.get("layer_types", ["full_attention"] * layers)
-    known = ("full_attention", "sliding_attention")
-    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
-        raise DFlashError(f"layer_types must list one of {known} for each of {layers} layers.")
-    windows = [size("sliding_window", 2) if k == "sliding_attention" else None for k in kinds]
-    taps = keys.get("target_layer_ids")
-    if not isinstance(taps, list) or not taps:
-        raise DFlashError("target_layer_ids must be a list of layer numbers.")
-    vocab_size = size("vocab_size")
-
+def _parse(keys: Keys) -> DrafterConfig:
+    windows = _windows(keys)
+    causal = keys.get("is_causal", keys.get("causal"))
+    from_anchor = flag("sample_from_anchor", keys.get("sample_from_anchor", False))
     return DrafterConfig(
-        hidden_size=size("hidden_size"),
-        intermediate_size=size("intermediate_size"),
-        vocab_size=vocab_size,
-        num_attention_heads=size("num_attention_heads"),
-        num_key_value_heads=size("num_key_value_heads"),
-        head_dim=size("head_dim"),
-        rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 0),
-        rope_theta=number("rope_theta", keys.get("rope_theta"), 1),
-        windows=tuple(windows),
-        causal=tuple(bool(keys.get("is_causal", window is not None)) for window in windows),
-        block_size=size("block_size", high=MAX_BLOCK_SIZE),
-        mask_token_id=size("mask_token_id", 0, vocab_size - 1),
-        target_layer_ids=tuple(whole_number("target_layer_ids", i, 0, _MAX_LAYERS) for i in taps),
-        num_target_layers=size("num_target_layers") if "num_target_layers" in keys else None,
+        **_widths(keys),
+        **_vocabulary_and_selector(keys),
+        attention_bias=flag("attention_bias", keys.get("attention_bias", False)),
+        rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 0, 1),
+        windows=windows,
+        causal=tuple(
+            w is not None if causal is None else flag("is_causal", causal) for w in windows
+        ),
+        block_size=_size(keys, "block_size", high=MAX_BLOCK_SIZE - from_anchor) + from_anchor,
+        sample_from_anchor=from_anchor,
+        target_layer_ids=_layer_ids(keys),
+        num_target_layers=_size(keys, "num_target_layers") if "num_target_layers" in keys else None,
+        copies_target=keys["copies_target"],
         input_embedding_scale=number("input_embedding_scale", keys.get("input_embedding_scale", 1)),
         output_multiplier=number("output_multiplier", keys.get("output_multiplier", 1), 1e-9),
         final_logit_softcapping=number(
             "final_logit_softcapping", keys.get("final_logit_softcapping", 0)
         ),
-        conv_kernel_size=size("conv_kernel_size", high=16),
-        conv_group_size=size("conv_group_size"),
-        selector_rank=size("selector_rank"),
-        selector_top_k=size("selector_top_k", high=min(vocab_size, 256)),
     )
+
+
+def _widths(keys: Keys) -> dict[str, Any]:
+    hidden, heads = _size(keys, "hidden_size"), _size(keys, "num_attention_heads", high=1024)
+    keys = {"head_dim": hidden // heads, "num_key_value_heads": heads} | keys
+    head_dim, key_heads = _size(keys, "head_dim", high=4096), _size(keys, "num_key_value_heads")
+    if heads % key_heads or head_dim % 2:
+        raise DFlashError(
+            f"num_key_value_heads ({key_heads}) must divide num_attention_heads ({heads}), "
+            f"and head_dim ({head_dim}) must be even."
+        )
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": _size(keys, "intermediate_size"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": head_dim,
+        "rope": parse_rope(keys, head_dim),
+    }
+
+
+def _vocabulary_and_selector(keys: Keys) -> dict[str, Any]:
+    dflash2 = keys["dflash2"] or any(keys.get(key) for key in _DFLASH2_KEYS)
+    stated = dflash2 or "vocab_size" in keys or "draft_vocab_size" in keys
+    vocab = _size(keys, "vocab_size") if stated else _MAX_SIZE
+    drafted = _size({"draft_vocab_size": vocab} | keys, "draft_vocab_size", high=vocab)
+    values = {
+        "vocab_size": vocab if stated else None,
+        "draft_vocab_size": drafted if drafted < vocab else None,
+        "mask_token_id": _size(keys, "mask_token_id", 0, vocab - 1),
+        "selector_top_k": min(drafted, _DFLASH1_CANDIDATES),
+    }
+    if not dflash2:
+        return values
+    group = _size(keys, "conv_group_size")
+    if _size(keys, "hidden_size") % group:
+        raise DFlashError(f"conv_group_size ({group}) must divide hidden_size.")
+    return values | {
+        "conv_kernel_size": _size(keys, "conv_kernel_size", high=16),
+        "conv_group_size": group,
+        "selector_rank": _size(keys, "selector_rank"),
+        "selector_top_k": _size(keys, "selector_top_k", high=min(drafted, 256)),
+    }
+
+
+def _windows(keys: Keys) -> tuple[int | None, ...]:
+    layers = _size(keys, "num_hidden_layers", high=_MAX_LAYERS)
+    known = ("full_attention", "sliding_attention")
+    kinds = keys.get("layer_types", [known[0]] * layers)
+    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
+        raise DFlashError(f"layer_types must list one of {known} for each of {layers} layers.")
+    sliding = [kind == "sliding_attention" for kind in kinds]
+    if flag("use_swa", keys.get("use_swa", False)) and not any(sliding):
+        sliding = [True] * layers
+    key = "swa_window_size" if "swa_window_size" in keys else "sliding_window"
+    return tuple(_size(keys, key, 2, 2**30) if slides else None for slides in sliding)
+
+
+def _layer_ids(keys: Keys) -> tuple[int, ...]:
+    ids = keys.get("target_layer_ids")
+    if not isinstance(ids, list) or not 0 < len(ids) <= _MAX_LAYERS:
+        raise DFlashError(f"target_layer_ids must list 1 to {_MAX_LAYERS} layer numbers.")
+    return tuple(whole_number("target_layer_ids", index, 0, _MAX_SIZE) for index in ids)
+
+
+def _size(keys: Keys, key: str, low: int = 1, high: int = _MAX_SIZE) -> int:
+    if key not in keys:
+        raise DFlashError(f"{key} is missing. Download the file again.")
+    return whole_number(key, keys[key], low, high)

@@ -1,5 +1,6 @@
 """Whether a drafter was made for a target."""
 
+import math
 from dataclasses import dataclass
 
 from ..errors import DFlashError
@@ -30,6 +31,11 @@ def mismatches(config: DrafterConfig, target: TargetShape) -> list[str]:
         found.append(
             f"layer ids: the drafter reads {list(config.target_layer_ids)}, "
             f"the model has {target.layers} layers (0 to {target.layers - 1})"
+        )
+    if config.vocab_size is None and config.mask_token_id >= (target.vocab_size or math.inf):
+        found.append(
+            f"vocabulary: the drafter's mask is token {config.mask_token_id}, "
+            f"the model has {target.vocab_size} tokens"
         )
     return found
 

@@ -1,4 +1,4 @@
-"""One drafter layer: Qwen3's, with each sublayer wrapped in a dynamic convolution."""
+"""One drafter layer: Qwen3's, and in DFlash 2 a dynamic convolution around each sublayer."""
 
 from collections.abc import Callable
 
@@ -32,15 +32,23 @@ class DynamicConvolution(nn.Module):
         return kernels.convolve(inner, dynamic, self.base_kernel, residual)
 
 
+def _plain_residual(
+    sublayer: Callable[[mx.array], mx.array], x: mx.array, residual: mx.array, _: Kernels
+) -> mx.array:
+    return residual + sublayer(x)
+
+
 class Layer(nn.Module):
     def __init__(self, config: DrafterConfig, index: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.self_attn = Attention(config, index)
-        self.attention_conv = DynamicConvolution(config)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.mlp = MLP(config.hidden_size, config.intermediate_size)
-        self.mlp_conv = DynamicConvolution(config)
+        self.attention_conv, self.mlp_conv = (
+            DynamicConvolution(config) if config.conv_kernel_size else _plain_residual
+            for _ in range(2)
+        )
 
     def __call__(
         self,

@@ -1,6 +1,7 @@
 """The drafter's network. Attributes are named as the checkpoint's tensors."""
 
 import copy
+from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,11 +10,11 @@ from ..kernels.choice import Kernels
 from .config import DrafterConfig
 from .context import ContextCache
 from .layer import Layer
-from .selector import Selector
+from .selector import Lattice, Selector, independent_scores
 
 
 class Drafter(nn.Module):
-    """Holds no sequence's state, and no embedding or head: those are the target's."""
+    """Holds no sequence's state. The embedding, and as a rule the head, are the target's."""
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -23,21 +24,45 @@ class Drafter(nn.Module):
         self.hidden_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.layers = [Layer(config, index) for index in range(len(config.windows))]
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.candidate_selector = Selector(config)
+        if config.selector_rank:
+            self.candidate_selector = Selector(config)
+        if config.draft_vocab_size:
+            self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
+            self.d2t = mx.zeros(config.draft_vocab_size, mx.int64)  # target id minus draft id
+
+    def block_ids(self, anchor: int, drafts: int) -> list[int]:
+        return [anchor] + [self.config.mask_token_id] * (drafts - self.config.sample_from_anchor)
 
     def __call__(
         self, block: mx.array, features: mx.array, context: ContextCache, kernels: Kernels
     ) -> mx.array:
         """Adds `features` to the context, and runs the embedded block that follows them.
 
-        Gives `[rows - 1, hidden]`: the anchor's row is dropped, each other predicts its own token.
+        Gives `[drafts, hidden]`.
         """
         new_context = self._project(features)
         block = block.astype(self.dtype)
         for layer, cache in zip(self.layers, context.layers, strict=True):
             block = layer(block, new_context, context.position, cache, kernels)
         context.position += len(features)
-        return self.norm(block[1:])
+        return self.norm(block if self.config.sample_from_anchor else block[1:])
+
+    def lattice(
+        self,
+        hidden: mx.array,
+        target_head: Callable[[mx.array], mx.array],
+        anchor: int,
+        kernels: Kernels,
+    ) -> Lattice:
+        config = self.config
+        head = self.lm_head if config.draft_vocab_size else target_head
+        logits, candidates = kernels.top_k(head(hidden), config.selector_top_k)
+        if config.draft_vocab_size:
+            candidates = (candidates + self.d2t[candidates]).astype(mx.uint32)
+        if not config.selector_rank:
+            return Lattice(candidates, independent_scores(logits, config))
+        scores = self.candidate_selector(hidden, logits, candidates, anchor, kernels)
+        return Lattice(candidates, scores)
 
     def read(self, features: mx.array, context: ContextCache, upcoming: int = 0) -> None:
         """Adds `features`, `[rows, taps * hidden]`; `upcoming` more precede the next block."""

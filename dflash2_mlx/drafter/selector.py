@@ -18,6 +18,7 @@ class Lattice:
 class Selector(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
+        assert config.vocab_size is not None
         self.config = config
         self.hidden_projection = nn.Linear(config.hidden_size, config.selector_rank, bias=False)
         # Never quantized in memory: a cycle reads only the candidates' rows.
@@ -25,12 +26,16 @@ class Selector(nn.Module):
         self.successor_codebook = mx.zeros((config.vocab_size, config.selector_rank))
 
     def __call__(
-        self, hidden: mx.array, logits: mx.array, anchor: int, kernels: Kernels
-    ) -> Lattice:
-        """`hidden` is `[drafts, hidden]`, and `logits` the target's bare head on it."""
-        best, candidates = kernels.top_k(logits, self.config.selector_top_k)
-        scores = kernels.pair_scores(
-            best,
+        self,
+        hidden: mx.array,
+        logits: mx.array,
+        candidates: mx.array,
+        anchor: int,
+        kernels: Kernels,
+    ) -> mx.array:
+        """The lattice's scores. `logits` are the bare head's, for the candidates alone."""
+        return kernels.pair_scores(
+            logits,
             candidates,
             mx.array([anchor], mx.uint32),
             self.hidden_projection(hidden),
@@ -39,4 +44,11 @@ class Selector(nn.Module):
             mx.array([self.config.output_multiplier]),
             mx.array([self.config.final_logit_softcapping]),
         )
-        return Lattice(candidates, scores)
+
+
+def independent_scores(logits: mx.array, config: DrafterConfig) -> mx.array:
+    """DFlash 1's lattice: a candidate scores the same after every predecessor."""
+    logits = logits * config.output_multiplier
+    if (cap := config.final_logit_softcapping) > 0:
+        logits = cap * mx.tanh(logits / cap)
+    return mx.repeat(logits[:, None], logits.shape[1], axis=1)

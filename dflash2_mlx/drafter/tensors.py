@@ -1,65 +1,85 @@
 """A checkpoint's tensors, matched by name and shape to the ones a drafter needs."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import mlx.core as mx
 
 from ..errors import DFlashError
-from ..files import weight_files
-from .quantization import Matrix, Packing
+from .quantization import PACKINGS, Packing
 
-Shape = tuple[int, ...]
+_META_NAMES = {"encoder.fc.": "fc.", "encoder.output_norm_enc.": "hidden_norm."}
+# Copies of the target's tensors, and the inverse of `d2t`.
+_NOT_NEEDED = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "d2t", "t2d")
 
 
-def read_tensors(folder: Path, expected: dict[str, Shape]) -> dict[str, Matrix]:
-    """One entry for each expected name. Lazy: no weight is read until it is evaluated."""
-    paths = weight_files(folder, "*.safetensors")
-    stored: dict[str, mx.array] = {}
-    for path in paths:
-        stored |= cast(dict[str, mx.array], mx.load(str(path)))
+@dataclass(frozen=True)
+class TensorFiles:
+    path: Path
+    outlines: dict[str, mx.array]  # for shapes and types; never evaluated
+    read: Callable[[str], mx.array]  # once for each name
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where one of the drafter's parameters is."""
+
+    names: tuple[str, ...]  # weight, then scales and biases if packed
+    packing: Packing | None = None
+
+
+def match_tensors(
+    files: TensorFiles, expected: dict[str, mx.array], copies_target: bool
+) -> dict[str, Stored]:
+    unclaimed = {_our_name(name): name for name in files.outlines}
     try:
-        found = {name: _take(stored, name, shape) for name, shape in expected.items()}
-        if stored:
-            raise DFlashError(f"tensor {min(stored)} is not part of the drafter")
+        if len(unclaimed) < len(files.outlines):
+            raise DFlashError("a tensor has both Meta's name and z-lab's in the drafter")
+        found = {name: _claim(files, unclaimed, name, like) for name, like in expected.items()}
+        for name in unclaimed:
+            if not (copies_target and name.startswith(_NOT_NEEDED)):
+                raise DFlashError(f"tensor {name!s:.100} is not part of the drafter")
     except DFlashError as error:
         raise DFlashError(
-            f"{paths[0] if len(paths) == 1 else folder}: {error} that config.json describes. "
+            f"{files.path}: {error} that the config describes. "
             "Download both again, from the same repository."
         ) from None
     return found
 
 
-def _take(stored: dict[str, mx.array], name: str, shape: Shape) -> Matrix:
+def _our_name(name: str) -> str:
+    for theirs, ours in _META_NAMES.items():
+        if name.startswith(theirs):
+            return ours + name.removeprefix(theirs)
+    return name
+
+
+def _claim(files: TensorFiles, unclaimed: dict[str, str], name: str, like: mx.array) -> Stored:
     # z-lab stores the codebooks without `.weight`, and converters add it.
     module = name.removesuffix(".weight")
-    key = name if name in stored else f"{module}.weight"
-    if key not in stored:
+    keys = [name if name in unclaimed else f"{module}.weight"]
+    if keys[0] not in unclaimed:
         raise DFlashError(f"tensor {name} is missing from the drafter")
-    weight = stored.pop(key)
-    if f"{module}.scales" in stored and len(shape) == 2:
-        return _take_packed(stored, module, weight, shape)
-    if weight.shape != shape or not mx.issubdtype(weight.dtype, mx.floating):
-        raise DFlashError(f"tensor {key} is {_describe(weight)}, but {list(shape)} in the drafter")
-    return Matrix((weight,))
+    packed = f"{module}.scales" in unclaimed and like.ndim == 2
+    if packed:
+        keys += [key for key in (f"{module}.scales", f"{module}.biases") if key in unclaimed]
+    names = tuple(unclaimed.pop(key) for key in keys)
+    arrays = [files.outlines[key] for key in names]
+    found = ", ".join(map(_describe, arrays))
 
-
-def _take_packed(
-    stored: dict[str, mx.array], module: str, weight: mx.array, shape: Shape
-) -> Matrix:
-    """The packing follows from the shapes, so it need not be declared or be the same throughout."""
-    parts = [stored.pop(key) for key in (f"{module}.scales", f"{module}.biases") if key in stored]
-    rows, width = shape
-    if weight.dtype == mx.uint32 and len(parts) == 2:
-        for packing in (Packing(b, g) for b in (2, 3, 4, 5, 6, 8) for g in (32, 64, 128)):
-            if weight.shape == (rows, width * packing.bits / 32) and all(
-                part.shape == (rows, width / packing.group_size)
-                and mx.issubdtype(part.dtype, mx.floating)
-                for part in parts
-            ):
-                return Matrix((weight, *parts), packing)
-    found = ", ".join(map(_describe, [weight, *parts]))
-    raise DFlashError(f"quantized {module} ({found}) is no packing of {list(shape)} in the drafter")
+    if packed:
+        # The packing follows from the shapes, so it need not be declared or be the same throughout.
+        for packing in PACKINGS:
+            if packing.explains(arrays, like.shape):
+                return Stored(names, packing)
+        raise DFlashError(
+            f"quantized {module} ({found}) is no packing of {list(like.shape)} in the drafter"
+        )
+    kind = mx.floating if mx.issubdtype(like.dtype, mx.floating) else mx.integer
+    if arrays[0].shape != like.shape or not mx.issubdtype(arrays[0].dtype, kind):
+        raise DFlashError(f"tensor {names[0]} is {found}, but {list(like.shape)} in the drafter")
+    return Stored(names)
 
 
 def _describe(array: mx.array) -> str:

@@ -31,9 +31,6 @@ def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
     def normal(*shape: int, dtype: mx.Dtype = shapes.dtype) -> mx.array:
         return mx.array(random.standard_normal(shape, np.float32)).astype(dtype)
 
-    u, base = normal(rows, width), normal(2, shapes.taps, width)
-    dynamic = normal(rows, 2 * shapes.taps * width // shapes.group)
-
     # Whole numbers far above the rest: exact in 16 bits, so the winners never tie.
     logits = random.uniform(-8, 0, (rows, shapes.vocab)).astype(np.float32)
     for row in logits:
@@ -45,10 +42,14 @@ def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
     scores, noise = normal(rows, k, k, dtype=mx.float32), normal(rows, k, dtype=mx.float32)
 
     calls: dict[str, list[tuple[Any, ...]]] = {
-        "convolve": [(u, dynamic, base), (u, dynamic, base, normal(rows, width))],
         "top_k": [(mx.array(logits).astype(shapes.logits_dtype), k)],
-        "pair_scores": [(*lattice, *selector, mx.array([0.5]), mx.array([c])) for c in (0.0, 2.0)],
         "walk": [(scores, candidates, noise, mx.array([0.5]))],
     }
+    if shapes.taps:  # DFlash 1 needs neither of these
+        u, base = normal(rows, width), normal(2, shapes.taps, width)
+        dynamic = normal(rows, 2 * shapes.taps * width // shapes.group)
+        calls["convolve"] = [(u, dynamic, base), (u, dynamic, base, normal(rows, width))]
+        caps = [mx.array([cap]) for cap in (0.0, 2.0)]
+        calls["pair_scores"] = [(*lattice, *selector, mx.array([0.5]), cap) for cap in caps]
     mx.eval(calls)
     return calls

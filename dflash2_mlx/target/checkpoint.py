@@ -14,7 +14,7 @@ from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
 
 from .. import small_pair
 from ..errors import DFlashError
-from ..files import check_present, read_json, weight_files
+from ..files import check_present, check_safetensors, read_json, shard_names
 from ..hub import Repository
 
 _SIZE_KEYS = ("hidden_size", "vocab_size", "num_hidden_layers")
@@ -22,6 +22,8 @@ _SIZE_KEYS = ("hidden_size", "vocab_size", "num_hidden_layers")
 
 def read_target_config(repository: Repository) -> dict[str, Any]:
     """`config.json`, with the language model's keys at the top level."""
+    if repository.gguf:
+        raise DFlashError(f"mlx-lm cannot run {repository.name}. Use an MLX conversion of it.")
     path = repository.file("config.json")
     config = read_json(path)
     if "DFlash" in str(config.get("architectures")):
@@ -65,7 +67,9 @@ def fetch_target(repository: Repository) -> Path:
             folder = repository.file(name).parent
     else:
         folder = repository.download(DEFAULT_ALLOW_PATTERNS)
-    weight_files(folder, "model*.safetensors")
+    shards = [path.name for path in folder.glob("model*.safetensors")]
+    for name in shard_names(shards) or ["model.safetensors"]:
+        check_safetensors(folder / name)
     for tokenizer_file in folder.glob("tokenizer*"):
         if tokenizer_file.is_file():
             check_present(tokenizer_file)

@@ -24,6 +24,10 @@ class TargetParts:
     vocab_size: int
     layers: int
 
+    def logits(self, hidden: mx.array) -> mx.array:
+        # In the head's own type, or MLX would promote all its weights on every call.
+        return self.head(hidden.astype(self.dtype))
+
 
 def find_parts(model: nn.Module) -> TargetParts:
     if not isinstance(model, nn.Module) or not hasattr(model, "layers"):

@@ -18,6 +18,11 @@ from .arms import Arm, Step
 def official_arm(loaded: Loaded, block_size: int) -> Arm | None:
     if find_spec("dflash") is None or loaded.drafter is None or block_size < 2:
         return None
+    config = loaded.drafter.config
+    if config.attention_bias or config.draft_vocab_size or config.sample_from_anchor:
+        return None  # their MLX port has none of these
+    if config.rope.kind != "default":
+        return None
     from dflash import model_mlx
 
     drafter = _with_our_weights(model_mlx, loaded.drafter)
@@ -43,9 +48,10 @@ def _with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
         "sliding_window": max(filter(None, config.windows), default=None),
         "is_causal": config.causal[0] if len(set(config.causal)) == 1 else None,
         "max_position_embeddings": None,
+        "rope_theta": config.rope.theta,
     }
     known = {field.name for field in fields(model_mlx.DFlashConfig)}
-    theirs = model_mlx.DFlash2DraftModel(
+    theirs = (model_mlx.DFlash2DraftModel if config.selector_rank else model_mlx.DFlashDraftModel)(
         model_mlx.DFlashConfig(**{name: values[name] for name in known & values.keys()})
     )
     packings = {
