@@ -1,9 +1,10 @@
 """The reply goes to stdout; everything else goes to stderr."""
 
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -45,17 +46,17 @@ def progress_bar(auto_refresh: bool = True) -> Progress:
 
 
 @contextmanager
-def prompt_progress(args: Namespace) -> Iterator[responses.Progress]:
-    """A callback that shows a bar while a long prompt is read."""
+def lazy_progress(label: str, shown_from: float = 0) -> Iterator[responses.Progress]:
+    """A callback for (done, total). Its bar lasts from the first call until the work is done."""
     bar = progress_bar()
-    task = bar.add_task("Reading the prompt")
+    task = bar.add_task(label)
 
     def stop() -> None:
         if bar.live.is_started:
             bar.stop()
 
     def report(done: int, total: int) -> None:
-        if args.verbose and total >= _LONG_PROMPT:
+        if total >= shown_from:
             bar.update(task, completed=done, total=total)
             if done < total:
                 bar.start()
@@ -66,3 +67,7 @@ def prompt_progress(args: Namespace) -> Iterator[responses.Progress]:
         yield report
     finally:
         stop()
+
+
+def prompt_progress(args: Namespace) -> AbstractContextManager[responses.Progress]:
+    return lazy_progress("Reading the prompt", _LONG_PROMPT if args.verbose else math.inf)

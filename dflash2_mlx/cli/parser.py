@@ -28,6 +28,8 @@ def build_parser() -> Parser:
     _add_generation_flags(generate)
     _add_generation_flags(command("chat", "Hold a conversation. Ctrl-C stops a reply; q quits."))
     _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
+    _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
+    command("models", "List the models whose drafter is found by itself.")
     return parser
 
 
@@ -45,7 +47,10 @@ def _add_generation_flags(parser: Parser) -> None:
 def _add_model_flags(parser: Parser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="folder or hub id (default: a small pair that runs anywhere)")
-    add("--draft-model", help="folder or hub id of the model's DFlash drafter")
+    add(
+        "--draft-model",
+        help="folder, GGUF file or owner/name[/subfolder][@revision] (default: a known drafter)",
+    )
     add(
         "--draft-bits",
         choices=["4", "8", "none"],
@@ -140,6 +145,19 @@ def _add_bench_flags(parser: Parser) -> None:
     add("--tasks", nargs="+", choices=["code", "arithmetic", "chat"], help="(default: all)")
     add("--max-tokens", "-m", type=int, default=128, metavar="N", help="a reply (default: 128)")
     add("--repeats", type=int, default=2, metavar="N", help="runs of each prompt (default: 2)")
+
+
+def _add_quantize_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--hf-path", required=True, help="the drafter, named as for --draft-model")
+    add("--mlx-path", default="mlx_model", help="the folder to write (default: mlx_model)")
+    add("--q-bits", type=int, metavar="N", help="(default: 4; 8 for mxfp8)")
+    add("--q-group-size", type=int, metavar="N", help="(default: 64, or the mode's own)")
+    add("--q-mode", default="affine", choices=["affine", "mxfp4", "nvfp4", "mxfp8"])
+    add("--quantize", "-q", action="store_true", help="implied; accepted as in mlx_lm.convert")
+    add("--force", action="store_true", help="replace a drafter that is already at --mlx-path")
+    add("--model", metavar="TARGET", help="also measure acceptance on it, before and after")
+    add("--max-tokens", "-m", type=int, metavar="N", help="a reply, for --model (default: 128)")
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -1,0 +1,79 @@
+"""`dflash2 quantize`"""
+
+import signal
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from ..checks import whole_number
+from ..drafter.checkpoint import Bits
+from ..drafter.source import DrafterSource
+from ..hub import Repository
+from ..kernels.launch import on_metal
+from ..loading import Loaded, load_drafter, load_pair
+from ..pairing import named_drafter
+from ..target.checkpoint import read_target_config
+from ..tools.bench.arms import our_arm
+from ..tools.bench.prompts import bundled_prompts
+from ..tools.quantize_drafter import Report, choose_packing, quantize_drafter
+from .options import refuse_typed
+from .output import lazy_progress, progress_bar
+
+_MEASURED_TOKENS = 128
+
+
+def run(args: Namespace) -> None:
+    packing = choose_packing(args.q_mode, args.q_bits, args.q_group_size)
+    if args.model is None:
+        refuse_typed(args, ["max_tokens"], "needs --model")
+        source = DrafterSource(args.hf_path)
+    else:
+        target = Repository(args.model)
+        source = named_drafter(args.hf_path, target, read_target_config(target))
+    max_tokens = _MEASURED_TOKENS if args.max_tokens is None else args.max_tokens
+    whole_number("--max-tokens", max_tokens, 2)
+
+    # Being terminated unwinds as Ctrl-C does, which removes the unfinished folder.
+    previous = {
+        s: signal.signal(s, signal.default_int_handler) for s in (signal.SIGTERM, signal.SIGHUP)
+    }
+    try:
+        with lazy_progress("Quantizing") as progress:
+            report = quantize_drafter(source, Path(args.mlx_path), packing, args.force, progress)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    _print_report(args, report)
+    if args.model is not None:
+        _compare_acceptance(args, max_tokens)
+
+
+def _print_report(args: Namespace, report: Report) -> None:
+    worst = max(report.errors, key=report.errors.__getitem__)
+    print(f"Wrote {args.mlx_path}")
+    before, after = report.bytes_before / 1e6, report.bytes_after / 1e6
+    print(f"Size: {before:,.1f} MB before, {after:,.1f} MB after")
+    print(f"Worst layer error: {report.errors[worst]:.1%} in {worst}", flush=True)
+    if report.skipped:
+        print(f"Left as stored, as groups do not divide their width: {', '.join(report.skipped)}")
+
+
+def _compare_acceptance(args: Namespace, max_tokens: int) -> None:
+    # Both keep the stored values; a CPU runs them faster unpacked.
+    bits: Bits = None if on_metal() else "auto"
+    loaded = load_pair(args.model, args.hf_path, draft_bits=bits)
+    before = _acceptance(loaded, max_tokens, "Measuring before")
+    loaded = replace(loaded, drafter=load_drafter(Path(args.mlx_path), bits))
+    after = _acceptance(loaded, max_tokens, "Measuring after")
+    print(f"Acceptance length: {before:.2f} before, {after:.2f} after ({after / before:.3f} of it)")
+
+
+def _acceptance(loaded: Loaded, max_tokens: int, label: str) -> float:
+    assert loaded.drafter is not None
+    arm = our_arm(loaded, loaded.drafter.config.block_size)
+    tokens = cycles = 0
+    with progress_bar() as bar:
+        for prompt in bar.track(bundled_prompts(loaded.tokenizer), description=label):
+            steps = list(arm.run(prompt.tokens, max_tokens))
+            tokens, cycles = tokens + len(steps) - 1, cycles + steps[-1][1]
+    return tokens / cycles if cycles else 1.0

@@ -1,0 +1,147 @@
+"""A quantized copy of a drafter. docs/quantize.md describes the format, which is a stored one."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from dflash2_mlx.drafter.checkpoint import Checkpoint
+from dflash2_mlx.drafter.dialects import FORMAT_KEY, FORMAT_VERSION
+from dflash2_mlx.drafter.quantization import PACKINGS, Matrix, Packing
+from dflash2_mlx.drafter.source import DrafterSource
+from dflash2_mlx.errors import DFlashError
+
+from .model_card import model_card
+from .whole_folder import whole_folder
+
+_LICENCE_FILES = ("LICENSE", "NOTICE")
+_OWN_FILES = {"config.json", "model.safetensors", "README.md", ".DS_Store", *_LICENCE_FILES}
+# The error is measured in float32, so on a slice of a large matrix at a time.
+_ROWS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Report:
+    bytes_before: int
+    bytes_after: int
+    errors: dict[str, float]  # of each quantized layer, relative, in the Frobenius norm
+    skipped: list[str]  # linear layers whose width does not divide into groups
+
+
+def choose_packing(mode: str, bits: int | None, group_size: int | None) -> Packing:
+    of_mode = [packing for packing in PACKINGS if packing.mode == mode]
+    for packing in of_mode:
+        if bits in (None, packing.bits) and group_size in (None, packing.group_size):
+            return packing
+    all_bits, groups = sorted({p.bits for p in of_mode}), sorted({p.group_size for p in of_mode})
+    raise DFlashError(f"--q-mode {mode} takes --q-bits in {all_bits}, --q-group-size in {groups}.")
+
+
+def check_destination(source: DrafterSource, destination: Path, force: bool) -> None:
+    if not destination.exists():
+        return
+    origin = source.config_path.parent.resolve()
+    if any(destination.samefile(folder) for folder in (origin, *origin.parents)):
+        raise DFlashError(f"{destination} holds the source. Choose another --mlx-path.")
+    if not destination.is_dir():
+        raise DFlashError(f"{destination} is a file. Choose another --mlx-path.")
+    present = list(destination.iterdir())
+    if any(
+        path.resolve().parent == destination for path in [source.config_path, *origin.iterdir()]
+    ):
+        raise DFlashError(f"The source links into {destination}. Choose another --mlx-path.")
+    if foreign := [path.name for path in present if path.name not in _OWN_FILES]:
+        raise DFlashError(
+            f"{destination} already exists, and holds {min(foreign)}, which even --force does not "
+            "delete. Choose another --mlx-path."
+        )
+    if present and not force:
+        raise DFlashError(f"{destination} already exists. Add --force to replace it.")
+
+
+def quantize_drafter(
+    source: DrafterSource,
+    destination: Path,
+    packing: Packing,
+    force: bool = False,
+    progress: Callable[[int, int], None] = lambda *_: None,
+) -> Report:
+    """`progress` gets the weights converted and their total."""
+    try:
+        destination = destination.expanduser().resolve()
+        check_destination(source, destination, force)
+        checkpoint = Checkpoint(source)
+        widths = checkpoint.linear_widths
+        skipped = sorted(name for name, width in widths.items() if width % packing.group_size)
+        if len(skipped) == len(widths):
+            raise DFlashError(f"No layer divides into groups of {packing.group_size}. Use smaller.")
+        with whole_folder(destination) as folder:
+            tensors, errors = _convert(checkpoint, widths.keys() - skipped, packing, progress)
+            _write(folder, source, tensors, packing)
+            check_destination(source, destination, force)  # converting takes a while
+    except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter
+        raise DFlashError(
+            f"Writing {destination} failed, and nothing was changed: {error}. "
+            "Check the free space and the permissions."
+        ) from None
+    before = sum(path.stat().st_size for path in source.weight_paths)
+    return Report(before, (destination / "model.safetensors").stat().st_size, errors, skipped)
+
+
+def _convert(
+    checkpoint: Checkpoint, chosen: set[str], packing: Packing, progress: Callable[[int, int], None]
+) -> tuple[dict[str, Matrix], dict[str, float]]:
+    converted, errors, done = {}, {}, 0
+    for name, matrix in checkpoint.matrices():
+        converted[name] = matrix.repacked(
+            packing if name in chosen else matrix.packing, checkpoint.dtype
+        )
+        mx.eval(converted[name].arrays)
+        if name in chosen:
+            errors[name.removesuffix(".weight")] = _relative_error(matrix, converted[name])
+        done += checkpoint.sizes[name]
+        progress(done, sum(checkpoint.sizes.values()))
+    return converted, errors
+
+
+def _relative_error(original: Matrix, packed: Matrix) -> float:
+    error = norm = 0.0
+    for start in range(0, len(original.arrays[0]), _ROWS_AT_ONCE):
+        before, after = (
+            matrix.rows(start, start + _ROWS_AT_ONCE).cast(mx.float32).unpacked().astype(mx.float32)
+            for matrix in (original, packed)
+        )
+        error += float(mx.square(after - before).sum())
+        norm += float(mx.square(before).sum())
+    return (error / norm) ** 0.5 if norm else 0.0
+
+
+def _write(
+    folder: Path, source: DrafterSource, tensors: dict[str, Matrix], packing: Packing
+) -> None:
+    arrays = {key: a for name, matrix in tensors.items() for key, a in matrix.named(name).items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), arrays, metadata={"format": "mlx"})
+
+    # As MLX does it: the common packing, and under its own path each module that differs.
+    quantization = asdict(packing) | {
+        name.removesuffix(".weight"): asdict(matrix.packing)
+        for name, matrix in tensors.items()
+        if matrix.packing and matrix.packing != packing
+    }
+    config = {key: value for key, value in source.raw_config.items() if key != "auto_map"} | {
+        "quantization": quantization,
+        "quantization_config": quantization,
+        FORMAT_KEY: FORMAT_VERSION,
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    (folder / "README.md").write_text(model_card(source.repository, packing), encoding="utf-8")
+    for name in _LICENCE_FILES:
+        if path := source.repository.find(name):
+            shutil.copyfile(path, folder / name)
+    try:
+        Checkpoint(DrafterSource(folder))
+    except DFlashError as error:
+        raise OSError("the files did not read back whole") from error
