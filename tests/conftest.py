@@ -8,12 +8,14 @@ import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 from hypothesis import settings
 
-from dflash2_mlx import DFlashError, load, small_pair
+from dflash2_mlx import DFlashError, load, load_drafter, small_pair
 from dflash2_mlx.blas import use_openblas
 from dflash2_mlx.cli.main import main
 from dflash2_mlx.hub import Repository
 from dflash2_mlx.target.checkpoint import fetch_target
+from tests.support import SMALL_DRAFTER
 from tests.support.hub import FakeHub
+from tests.support.replay import Replay
 from tests.support.tiny import save_drafter, save_target
 
 use_openblas()
@@ -71,3 +73,13 @@ def dflash2(capsys, monkeypatch):
 @pytest.fixture
 def pair_flags(target_folder, drafter_folder):
     return ["--model", target_folder, "--draft-model", drafter_folder]
+
+
+@pytest.fixture(scope="session")
+def replay(small_target):
+    return Replay(small_target[0])
+
+
+@pytest.fixture(scope="session")
+def trained_cycles(replay):
+    return replay.cycles(load_drafter(SMALL_DRAFTER, bits=None))

@@ -1,15 +1,14 @@
 """The real small pair against replies recorded from the official loop."""
 
-import json
 from itertools import groupby
 
 import pytest
 
 from dflash2_mlx import load_drafter, small_pair, stream_generate
-from tests.support import DATA, SMALL_DRAFTER
+from tests.support import SMALL_DRAFTER
+from tests.support.replay import RECORDED
 from tests.support.scripted import plain_reply, tokens_of
 
-RECORDED = json.loads((DATA / "small-pair.json").read_text())
 WINDOW = 256
 
 
@@ -50,13 +49,12 @@ def test_the_official_loops_tokens_and_cycles(small_target, trained, index, bloc
     assert len(ours) <= len(official)
 
 
-def test_the_shipped_4_bit_drafter_keeps_the_acceptance(small_target):
-    drafter, cycles = load_drafter(small_pair.DRAFTER), 0
-    for recorded in RECORDED:
-        reply = reply_to(small_target, recorded["prompt_tokens"], drafter)
-        assert tokens_of(reply) == recorded["tokens"]
-        cycles += reply[-1].cycles
-    assert sum(len(r["emitted_per_cycle"]["block8"]) for r in RECORDED) / cycles >= 0.95
+def test_the_shipped_4_bit_drafter_keeps_the_acceptance(small_target, replay, trained_cycles):
+    drafter = load_drafter(small_pair.DRAFTER)
+    cycles = replay.cycles(drafter)
+    assert sum(trained_cycles) / sum(cycles) >= 0.95
+    reply = reply_to(small_target, RECORDED[0]["prompt_tokens"], drafter, block_size=8)
+    assert (tokens_of(reply), reply[-1].cycles) == (RECORDED[0]["tokens"], cycles[0])
 
 
 def test_a_prompt_past_the_window_drafts_the_same_in_chunks(small_target, trained):

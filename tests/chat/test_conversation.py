@@ -11,7 +11,7 @@ from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.target.cache import TargetCache
 from dflash2_mlx.target.cache_options import CacheOptions
 from tests.support.scripted import assert_same_reply, plain_reply
-from tests.support.tiny import FAMILIES, tiny_drafter, tiny_target, tiny_tokenizer
+from tests.support.tiny import CACHE_KINDS, tiny_drafter, tiny_target, tiny_tokenizer
 
 
 def converse(model, template, drafter):
@@ -26,7 +26,7 @@ def last_prompt(conversation, template):
     return template.encode(template.render(conversation.messages[:-1]))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CACHE_KINDS)
 @pytest.mark.parametrize(
     "variables", [{}, {"preserve_thinking": False}, {"enable_thinking": False}]
 )

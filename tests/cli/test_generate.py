@@ -40,7 +40,7 @@ def test_stdout_is_mlx_lms_text_and_nothing_else(dflash2, pair_flags, target_fol
 
 
 def test_help_does_not_load_mlx():
-    for name in ([], ["generate"], ["chat"], ["bench"]):
+    for name in ([], ["generate"], ["chat"], ["bench"], ["quantize"], ["models"]):
         python = [sys.executable, "-X", "importtime", "-m", "dflash2_mlx"]
         result = subprocess.run([*python, *name, "--help"], capture_output=True, text=True)
         imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

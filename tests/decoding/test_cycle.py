@@ -1,6 +1,7 @@
 """What a cycle costs, and what the drafter is fed."""
 
 import gc
+import warnings
 from itertools import islice
 
 import mlx.core as mx
@@ -83,6 +84,29 @@ def test_the_drafter_never_computes_in_float16(target, expected, stored, drafted
     list(stream_generate(model, tiny_tokenizer(), PROMPT, 5, drafter))
     assert {hidden.dtype for *_, hidden in drafted} == {expected}
     assert drafter.dtype == stored
+
+
+@pytest.mark.parametrize(("family", "scale"), [("gemma4", 8), ("muse_glimmer", 1)])
+def test_the_block_is_raw_embeddings_times_both_scales(family, scale, drafted):
+    model, drafter = tiny_target(family), tiny_drafter(input_embedding_scale=0.5)
+    first, _ = stream_generate(model, tiny_tokenizer(), PROMPT, 2, drafter)
+    table = dict(model.named_modules())[
+        "language_model.model.embed_tokens" if family == "gemma4" else "model.embed_tokens"
+    ]
+    expected = table.weight[mx.array([first.token, 3])] * scale * 0.5
+    np.testing.assert_allclose(drafted[0][0], expected, rtol=1e-6)
+
+
+def test_a_useless_drafter_draws_one_warning_and_a_good_one_none():
+    model = tiny_target()
+    reply = tokens_of(plain_reply(model, PROMPT, 90))
+    for lengths, count in [([0], 1), ([0, 1], 0)]:
+        drafter = tiny_drafter()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(2):
+                with scripted_drafts(reply, lengths):
+                    list(stream_generate(model, tiny_tokenizer(), PROMPT, 90, drafter))
+        assert sum("trained for another model" in str(w.message) for w in caught) == count
 
 
 def test_memory_is_the_same_after_5000_tokens_as_after_500():

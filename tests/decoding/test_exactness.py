@@ -26,6 +26,18 @@ PENALTIES = {
     "frequency_penalty": 0.3,
     "frequency_context_size": 50,
 }
+# Convolution layers, whose kind of cache we do not know.
+LFM2 = {
+    "layer_types": ["conv", "full_attention"] * 2,
+    "norm_eps": 1e-6,
+    "conv_bias": False,
+    "conv_L_cache": 3,
+    "block_dim": 64,
+    "block_ff_dim": 128,
+    "block_multiple_of": 64,
+    "block_ffn_dim_multiplier": 1.0,
+    "block_auto_adjust_ff_dim": False,
+}
 both_kinds = pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 
 
@@ -79,12 +91,25 @@ def test_max_kv_size_keeps_its_pinned_rows_in_view(size):
     assert_equals_mlx_lm(tiny_target("qwen3"), PROMPT, max_kv_size=size)
 
 
-@both_kinds
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("family", "tied"), [("qwen3", True), ("qwen3_5", True), *((name, False) for name in FAMILIES)]
+)
 def test_a_quantized_target(family, tied):
     model = tiny_target(family, tie_word_embeddings=tied)
     nn.quantize(model, bits=4)
     assert_equals_mlx_lm(model, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {}),
+        ("gemma3_text", {"sliding_window": 12, "sliding_window_pattern": 2}),
+        ("lfm2", LFM2),
+    ],
+)
+def test_other_models_that_pass_the_probe(family, changes):
+    assert_equals_mlx_lm(tiny_target(family, **changes), PROMPT)
 
 
 @both_kinds

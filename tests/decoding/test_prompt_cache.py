@@ -10,7 +10,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from dflash2_mlx import stream_generate
 from tests.support.graphs import primitives
 from tests.support.scripted import assert_same_reply, plain_reply, scripted_drafts, tokens_of
-from tests.support.tiny import FAMILIES, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
 PROMPT = random_prompt(14)
 
@@ -34,7 +34,7 @@ class Case:
         np.testing.assert_allclose(got, self.model(mx.array([[*tokens, 9]]))[0, -1], atol=2e-4)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*CACHE_KINDS, "gemma4"])
 def case(request):
     return Case(request.param)
 

@@ -1,5 +1,3 @@
-import json
-
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -7,9 +5,7 @@ from mlx.utils import tree_flatten
 
 from dflash2_mlx import DFlashError, load_drafter, small_pair
 from dflash2_mlx.drafter import checkpoint
-from dflash2_mlx.drafter.config import read_config
-from dflash2_mlx.drafter.model import Drafter
-from tests.support import CHECKPOINTS, SMALL_DRAFTER
+from tests.support import SMALL_DRAFTER
 from tests.support.tiny import save_drafter, tiny_drafter
 
 
@@ -28,15 +24,6 @@ def rewrite(folder, change):
     tensors = mx.load(path)
     mx.eval(tensors)
     mx.save_safetensors(path, change(tensors))
-
-
-def test_the_real_config_gives_exactly_the_published_tensors():
-    folder = CHECKPOINTS / "z-lab--Qwen3.8-27B-DFlash2"
-    published = json.loads((folder / "tensors.json").read_text())
-    built = parameters(Drafter(read_config(folder / "config.json")))
-    assert {name: list(array.shape) for name, array in built.items()} == {
-        name: tensor["shape"] for name, tensor in published.items()
-    }
 
 
 @pytest.mark.parametrize("bits", [4, 8, None])
@@ -97,6 +84,8 @@ def test_float16_weights_are_held_in_bfloat16(drafter_folder):
         (lambda t: t | {"extra.weight": mx.ones(3)}, "extra.weight is not part"),
         (lambda t: t | {"norm.weight": mx.ones(65)}, r"norm.weight is \[65\] float32, but \[64\]"),
         (lambda t: t | {"norm.weight": mx.ones(64, mx.int32)}, r"norm.weight is \[64\] int32"),
+        (lambda t: t | {"norm.weight": mx.full(64, mx.nan)}, "norm.weight holds NaN"),
+        (lambda t: t | {"lm_head.weight": mx.ones(3)}, "lm_head.weight is not part"),
         (lambda t: t | {"fc.scales": mx.ones((64, 3))}, "quantized fc .* is no packing"),
     ],
 )

@@ -25,7 +25,7 @@ def check_case(case, chunk, kernels):
 
     hidden = drafter(RECORDING["embedding"][expected["block"]], features, context, kernels)
     anchor = expected["block"][0].item()
-    lattice = drafter.candidate_selector(hidden, hidden @ RECORDING["head"].T, anchor, kernels)
+    lattice = drafter.lattice(hidden, lambda rows: rows @ RECORDING["head"].T, anchor, kernels)
     no_noise = mx.zeros(lattice.candidates.shape)
     path, _ = kernels.walk(lattice.scores, lattice.candidates, no_noise, mx.array([1.0]))
 

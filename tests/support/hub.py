@@ -14,6 +14,7 @@ class FakeHub:
         self._cache = cache
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", self._file)
         monkeypatch.setattr(huggingface_hub, "snapshot_download", self._snapshot)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", self._listing)
 
     def _file(self, name, file, revision=None):
         key, source = self._find(name, revision)
@@ -23,13 +24,15 @@ class FakeHub:
         (self._cache / key / file).parent.mkdir(parents=True, exist_ok=True)
         return str(shutil.copy(source / file, self._cache / key / file))
 
-    def _snapshot(self, name, revision, allow_patterns):
-        key, source = self._find(name, revision)
-        for path in sorted(source.rglob("*")):
-            file = str(path.relative_to(source))
-            if path.is_file() and any(fnmatch(file, pattern) for pattern in allow_patterns):
+    def _snapshot(self, name, revision, allow_patterns, local_files_only=False):
+        for file in self._listing(name, revision):
+            if any(fnmatch(file, pattern) for pattern in allow_patterns):
                 self._file(name, file, revision)
-        return str(self._cache / key)
+        return str(self._cache / self._find(name, revision)[0])
+
+    def _listing(self, name, revision):
+        _, source = self._find(name, revision)
+        return sorted(str(p.relative_to(source)) for p in source.rglob("*") if p.is_file())
 
     def _find(self, name, revision):
         key = f"{name}@{revision}" if revision else name
@@ -40,4 +43,6 @@ class FakeHub:
 
     @property
     def weights_downloaded(self):
-        return sorted({name for name in self.downloaded if name.endswith(".safetensors")})
+        return sorted(
+            {name for name in self.downloaded if name.endswith((".safetensors", ".gguf"))}
+        )

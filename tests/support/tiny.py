@@ -40,11 +40,34 @@ _GATED_DELTA = {
     "full_attention_interval": 4,
 }
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 12}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "norm_topk_prob": True,
+}
 FAMILIES = {
     "qwen3": {},
     "qwen3_5": _GATED_DELTA,
     "llama": _SLIDING | {"tie_word_embeddings": True},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_next": _GATED_DELTA | _EXPERTS | {"partial_rotary_factor": 0.25},
+    "qwen3_5_moe": _GATED_DELTA | _EXPERTS,
+    "muse_glimmer": _SLIDING,
+    "gpt_oss": _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4": _SLIDING
+    | {
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 64,
+        "hidden_size_per_layer_input": 64,
+        "vocab_size_per_layer_input": VOCAB,
+    },
 }
+# One for each kind of cache.
+CACHE_KINDS = ["qwen3", "qwen3_5", "llama"]
 DRAFTER = _SHARED | {
     "architectures": ["DFlash2DraftModel"],
     "num_hidden_layers": 2,
@@ -70,6 +93,8 @@ def randomize(module, seed=0):
     random = np.random.default_rng(seed)
 
     def fresh(path, array):
+        if not mx.issubdtype(array.dtype, mx.floating):
+            return array
         values = random.standard_normal(array.shape, np.float32)
         if path.endswith(("A_log", "dt_bias")):
             return mx.array(values * 0.3 - 1)  # a slow decay: refused rows would be remembered
@@ -85,7 +110,10 @@ def randomize(module, seed=0):
 
 
 def target_config(family, **changes):
-    return copy.deepcopy(_TARGET | {"model_type": family} | FAMILIES.get(family, {}) | changes)
+    config = copy.deepcopy(_TARGET | {"model_type": family} | FAMILIES.get(family, {}) | changes)
+    if family == "gemma4":
+        return {"model_type": family, "vocab_size": VOCAB, "text_config": config}
+    return config
 
 
 def tiny_target(family="qwen3", **changes):
@@ -107,6 +135,14 @@ def save_drafter(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config))
     _save(folder, config, randomize(Drafter(read_config(folder / "config.json")), seed=1))
     return folder
+
+
+def as_dflash1(**changes):
+    """Changes for `save_drafter`."""
+    absent = dict.fromkeys(
+        ["conv_group_size", "conv_kernel_size", "selector_rank", "selector_top_k"]
+    )
+    return absent | {"architectures": ["DFlashDraftModel"]} | changes
 
 
 def tiny_drafter(bits=None, **changes):

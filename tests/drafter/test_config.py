@@ -1,0 +1,159 @@
+"""The published configs, and the keys that must not be ignored."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.models.rope_utils import initialize_rope
+
+from dflash2_mlx import DFlashError
+from dflash2_mlx.drafter.config import parse_config, read_config
+from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.drafter.rope import parse_rope
+from tests.support import CHECKPOINTS
+from tests.support.layouts import speculators
+from tests.support.tiny import DRAFTER
+
+QWEN38 = (8, 248070, (5, 19, 33, 47, 61), [2048] * 5, [False] * 5, 1e7, 256)
+QWEN36 = (8, 248077, (1, 6, 11, 16, 22, 27, 32, 37), [2048] * 6, [False] * 6, 1e7, 256)
+FULL_5, FULL_8 = ([None] * 5, [False] * 5), ([None] * 8, [False] * 8)
+MIXED_5 = ([2048] * 4 + [None], [True] * 4 + [False])
+# block, mask, taps, windows, causal, theta, selector rank
+PUBLISHED = {
+    "z-lab--Qwen3.8-27B-DFlash2": QWEN38,
+    "seabit-ai--Qwen3.8-27B-DFlash2-4bit": QWEN38,
+    "incoai--Qwen3.6-35B-A3B-DFlash2": QWEN36,
+    "mlx-community--Qwen3.6-35B-A3B-DFlash2-4bit": QWEN36,
+    "z-lab--Muse-Glimmer-30B-DFlash2": (16, 201818, (1, 13, 25, 37, 49), *QWEN38[3:5], 5e5, 256),
+    "nchapman--Qwen3.5-4B-DFlash2": (16, 248077, (1, 9, 16, 23, 28), *FULL_5, 1e4, 256),
+    "unpublished--speculators-dflash-example": (16, 248077, (0, 9, 18, 27, 36), *FULL_8, 1e7, 0),
+    "z-lab--LLaMA3.1-8B-Instruct-DFlash-UltraChat": (
+        10,
+        128002,
+        (1, 8, 15, 22, 29),
+        *FULL_5,
+        1e6,
+        0,
+    ),
+    "z-lab--Qwen3-4B-DFlash-b16": (16, 151669, (1, 9, 17, 25, 33), *FULL_5, 1e6, 0),
+    "z-lab--Qwen3.5-4B-DFlash": (
+        *(16, 248077, tuple(range(1, 30, 4))),
+        *([4096] * 5 + [None], [True] * 5 + [False], 1e7, 0),
+    ),
+    "z-lab--Qwen3.6-27B-DFlash": (16, 248070, (1, 16, 31, 46, 61), *MIXED_5, 1e7, 0),
+    "z-lab--Qwen3.6-35B-A3B-DFlash": (16, 248070, (1, 10, 19, 28, 37), *FULL_8, 1e7, 0),
+    "z-lab--gemma-4-26B-A4B-it-DFlash": (16, 4, (1, 6, 11, 17, 22, 27), *MIXED_5, 1e6, 0),
+    "z-lab--gpt-oss-20b-DFlash": (8, 200000, (1, 6, 11, 16, 21), *FULL_8, 1.5e5, 0),
+}
+USUAL = {"bias": False, "multiplier": 1, "cap": 0, "rope": ("default", 1)}
+UNUSUAL = {
+    "z-lab--Muse-Glimmer-30B-DFlash2": {"multiplier": 0.19611613513818404, "cap": 20},
+    "z-lab--Qwen3.6-35B-A3B-DFlash": {"rope": ("yarn", 64)},
+    "z-lab--gemma-4-26B-A4B-it-DFlash": {"cap": 30},
+    "z-lab--gpt-oss-20b-DFlash": {"bias": True, "rope": ("yarn", 32)},
+}
+
+
+def published(name):
+    return read_config(next((CHECKPOINTS / name).glob("config*.json")))
+
+
+def test_no_published_drafter_is_left_out():
+    assert {path.name for path in CHECKPOINTS.iterdir() if "dflash" in path.name.lower()} == {
+        *PUBLISHED
+    }
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs(name):
+    c = published(name)
+    layout = (c.block_size, c.mask_token_id, c.target_layer_ids, [*c.windows], [*c.causal])
+    assert (*layout, c.rope.theta, c.selector_rank) == PUBLISHED[name]
+    assert USUAL | UNUSUAL.get(name, {}) == {
+        "bias": c.attention_bias,
+        "multiplier": c.output_multiplier,
+        "cap": c.final_logit_softcapping,
+        "rope": (c.rope.kind, c.rope.factor),
+    }
+    assert (c.rope.dims, c.draft_vocab_size, c.sample_from_anchor) == (c.head_dim, None, False)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(CHECKPOINTS.glob("*/tensors.json")), ids=lambda p: p.parent.name
+)
+def test_a_published_config_gives_exactly_the_published_tensors(path):
+    built = dict(tree_flatten(Drafter(published(path.parent.name)).parameters()))
+    assert {name: list(array.shape) for name, array in built.items()} == {
+        name: tensor["shape"] for name, tensor in json.loads(path.read_text()).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("markov_rank", 256),
+        ("projector_type", "dspark"),
+        ("selected_prefix_len", 2),
+        ("attention_sink_bias", True),
+        ("target_streams_per_layer", 4),
+        ("attention_mode", "mla"),
+        ("draft_ffn_type", "moe"),
+        ("hidden_act", "gelu"),
+        ("rope_is_neox_style", False),
+    ],
+)
+def test_a_key_that_is_not_implemented_is_refused_wherever_it_is(key, value):
+    nested = DRAFTER | {"dflash_config": DRAFTER["dflash_config"] | {key: value}}
+    for config in (DRAFTER | {key: value}, nested, speculators(DRAFTER | {key: value})):
+        with pytest.raises(DFlashError, match=f"config.json: {key} is {value!r}"):
+            parse_config(config, "config.json")
+
+
+def test_those_keys_pass_where_they_change_nothing():
+    harmless = {"markov_rank": 0, "attention_sink_bias": False, "target_streams_per_layer": 1}
+    harmless |= {"projector_type": None, "selected_prefix_len": 0}
+    assert parse_config(DRAFTER | harmless, "") == parse_config(DRAFTER, "")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (DRAFTER | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 9}}, "rope_type"),
+        (DRAFTER | {"rope_parameters": None}, "rope_theta"),
+        (DRAFTER | {"is_causal": "false"}, "is_causal must be true or false"),
+        (DRAFTER | {"dflash2_mlx_format": 2}, "from a later release"),
+        (speculators(DRAFTER, speculators_model_type="eagle3"), "speculators_model_type"),
+        (speculators(DRAFTER, aux_hidden_state_layer_ids=[0, 1]), "aux_hidden_state_layer_ids"),
+    ],
+)
+def test_other_refusals(config, message):
+    with pytest.raises(DFlashError, match=message):
+        parse_config(config, "config.json")
+
+
+def test_a_causal_speculators_drafter():
+    assert parse_config(speculators(DRAFTER, sliding_window_non_causal=False), "").causal == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        None,
+        {"type": "linear", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096},
+        {"type": "yarn", "factor": 8, "original_max_position_embeddings": 99, "beta_fast": 4},
+        {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 256},
+    ],
+)
+def test_rope_equals_mlx_lms(scaling):
+    x = mx.random.normal((1, 2, 5, 64), key=mx.random.key(0))
+    ours = parse_rope({"rope_theta": 1e5, "rope_scaling": scaling or {}}, 64)
+    theirs = initialize_rope(64, 1e5, False, scaling, 8192)
+    np.testing.assert_allclose(
+        ours(x, 300) * ours.attention_factor, theirs(x, offset=300), atol=1e-3
+    )
