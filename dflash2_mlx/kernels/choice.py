@@ -1,4 +1,4 @@
-"""Kernel or twin: the check at load, on the user's GPU and at the drafter's own shapes."""
+"""Kernel or twin: the check at load, on the user's GPU and at the models' own shapes."""
 
 import time
 from collections.abc import Callable
@@ -10,16 +10,19 @@ import mlx.core as mx
 
 from ..errors import warn
 from .convolution import convolve, convolve_twin
-from .examples import Shapes, examples
+from .examples import DeltaShapes, Shapes, examples, top_k_examples, tree_delta_examples
 from .launch import on_metal
 from .pair_scores import pair_scores, pair_scores_twin
 from .top_k import top_k, top_k_twin
+from .tree_delta import tree_delta, tree_delta_twin
 from .walk import MAX_CANDIDATES, walk, walk_twin
 
 # Timings this short are noisy, so a twin has to win clearly.
 _TWIN_MUST_TAKE_UNDER = 0.9
 _TIMED_ROUNDS = 5
 _LAUNCHES_PER_ROUND = 8
+# The kernel makes one round for each place, so a sort wins beyond this.
+_MAX_TOP_K = 64
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,23 @@ def choose_kernels(shapes: Shapes) -> Kernels:
 
 
 @cache
+def choose_top_k(vocab: int, k: int) -> Callable[..., tuple[mx.array, mx.array]]:
+    """For the sampler: a function of float32 `[rows, vocab]` and `k`, like `Kernels.top_k`."""
+    if not on_metal() or k > min(vocab, _MAX_TOP_K):
+        return top_k_twin
+    return _better("top_k", top_k, mx.compile(top_k_twin), top_k_examples(vocab, k))
+
+
+def choose_tree_delta(shapes: DeltaShapes) -> Callable[..., mx.array]:
+    return _checked_tree_delta(shapes) if on_metal() else tree_delta_twin
+
+
+@cache
+def _checked_tree_delta(shapes: DeltaShapes) -> Callable[..., mx.array]:
+    return _better("tree_delta", tree_delta, tree_delta_twin, tree_delta_examples(shapes))
+
+
+@cache
 def _checked_kernels(shapes: Shapes) -> Kernels:
     chosen = {name: mx.compile(twin) for name, twin in vars(TWINS).items()}
     faults = []
@@ -47,19 +67,30 @@ def _checked_kernels(shapes: Shapes) -> Kernels:
         if name == "walk" and shapes.top_k > MAX_CANDIDATES:
             continue
         kernel, twin = vars(METAL)[name], chosen[name]
-        if fault := _fault(kernel, twin, calls):
+        if fault := fault_of(kernel, twin, calls):
             faults.append(f"{name} {fault}")
         elif not _twin_is_faster(kernel, twin, calls):
             chosen[name] = kernel
     if faults:
-        warn(
-            f"Metal kernel {'; '.join(faults)}. Plain MLX ops take over: "
-            "the text is the same, drafting is a little slower."
-        )
+        _warn_of(faults)
     return Kernels(**chosen)
 
 
-def _fault(kernel: Callable, twin: Callable, calls: list[tuple[Any, ...]]) -> str | None:
+def _better(name: str, kernel: Callable, twin: Callable, calls: list[tuple[Any, ...]]) -> Callable:
+    if fault := fault_of(kernel, twin, calls):
+        _warn_of([f"{name} {fault}"])
+        return twin
+    return twin if _twin_is_faster(kernel, twin, calls) else kernel
+
+
+def _warn_of(faults: list[str]) -> None:
+    warn(
+        f"Metal kernel {'; '.join(faults)}. Plain MLX ops take over: "
+        "the text is the same, drafting is a little slower."
+    )
+
+
+def fault_of(kernel: Callable, twin: Callable, calls: list[tuple[Any, ...]]) -> str | None:
     try:
         agrees = all(_agree(kernel(*call), twin(*call)) for call in calls)
     except Exception as error:  # whatever the driver raises, the twin can still serve

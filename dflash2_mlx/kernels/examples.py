@@ -1,13 +1,16 @@
 """Arguments on which a kernel and its twin must agree, whatever the GPU's rounding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 # The codebooks' height is no part of the compiled kernel, so short ones check as much.
 _CODEBOOK_ROWS = 512
+# Rows that follow their parent, and rows that branch off at several depths.
+_PARENTS = (-1, 0, 1, 0, 2, 3, 1, 4)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,20 @@ class Shapes:
     logits_dtype: mx.Dtype
 
 
+class DeltaShapes(NamedTuple):
+    """Of a target's gated-delta layer."""
+
+    key_heads: int
+    key_width: int
+    heads: int
+    width: int
+    dtype: mx.Dtype
+
+    @property
+    def state(self) -> tuple[int, int, int]:
+        return self.heads, self.width, self.key_width
+
+
 def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
     """Argument lists by kernel name. They draw nothing from the caller's random state."""
     random = np.random.default_rng(0)
@@ -31,18 +48,14 @@ def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
     def normal(*shape: int, dtype: mx.Dtype = shapes.dtype) -> mx.array:
         return mx.array(random.standard_normal(shape, np.float32)).astype(dtype)
 
-    # Whole numbers far above the rest: exact in 16 bits, so the winners never tie.
-    logits = random.uniform(-8, 0, (rows, shapes.vocab)).astype(np.float32)
-    for row in logits:
-        row[random.choice(shapes.vocab, k, replace=False)] = np.arange(1, k + 1)
-
+    logits = _logits(random, rows, shapes.vocab, k)
     candidates = mx.array(random.integers(_CODEBOOK_ROWS, size=(rows, k), dtype=np.uint32))
     lattice = (normal(rows, k, dtype=mx.float32), candidates, mx.array([3], mx.uint32))
     selector = [normal(height, shapes.rank) for height in (rows, _CODEBOOK_ROWS, _CODEBOOK_ROWS)]
     scores, noise = normal(rows, k, k, dtype=mx.float32), normal(rows, k, dtype=mx.float32)
 
     calls: dict[str, list[tuple[Any, ...]]] = {
-        "top_k": [(mx.array(logits).astype(shapes.logits_dtype), k)],
+        "top_k": [(logits.astype(shapes.logits_dtype), k)],
         "walk": [(scores, candidates, noise, mx.array([0.5]))],
     }
     if shapes.taps:  # DFlash 1 needs neither of these
@@ -53,3 +66,31 @@ def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
         calls["pair_scores"] = [(*lattice, *selector, mx.array([0.5]), cap) for cap in caps]
     mx.eval(calls)
     return calls
+
+
+def top_k_examples(vocab: int, k: int, rows: int = 8) -> list[tuple[Any, ...]]:
+    return [(_logits(np.random.default_rng(0), rows, vocab, k), k)]
+
+
+def tree_delta_examples(
+    shapes: DeltaShapes, parents: Sequence[int] = _PARENTS
+) -> list[tuple[Any, ...]]:
+    random, rows = np.random.default_rng(0), len(parents)
+    q, k = random.standard_normal((2, rows, shapes.key_heads, shapes.key_width))
+    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+    v = random.standard_normal((rows, shapes.heads, shapes.width))
+    g, beta = random.uniform(0.5, 1, (2, rows, shapes.heads))
+    state = random.standard_normal(shapes.state)
+
+    q, k, v, beta = (mx.array(x, shapes.dtype) for x in (q, k, v, beta))
+    call = q, k, v, mx.array(g, mx.float32), beta, mx.array(state, mx.float32)
+    mx.eval(call)
+    return [(*call, mx.array(list(parents), mx.int32))]
+
+
+def _logits(random: np.random.Generator, rows: int, vocab: int, k: int) -> mx.array:
+    # Whole numbers far above the rest: exact in 16 bits, so the winners never tie.
+    logits = random.uniform(-8, 0, (rows, vocab)).astype(np.float32)
+    for row in logits:
+        row[random.choice(vocab, k, replace=False)] = np.arange(1, k + 1)
+    return mx.array(logits)

@@ -3,6 +3,8 @@
 from typing import Any
 
 from .kind import CacheKind
+from .tree import Kept, Tree
+from .tree_attention import TreeKV
 from .view import Tape
 
 
@@ -16,5 +18,11 @@ class Attention(CacheKind):
     def restore(self, cache: Any, saved: int) -> None:
         cache.trim(cache.offset - saved)
 
-    def keep(self, cache: Any, saved: int, tape: Tape, kept: int, dropped: int) -> None:
-        cache.trim(dropped)
+    def for_tree(self, cache: Any, tree: Tree) -> TreeKV:
+        return TreeKV(cache, tree, cache.offset)
+
+    def keep(self, cache: Any, given: Any, saved: int, tape: Tape, kept: Kept) -> None:
+        cache.trim(kept.dropped + kept.moved)
+        if kept.moved:
+            # From the pass's own rows: MLX would copy a whole buffer that is still being read.
+            cache.update_and_fetch(*map(kept.moved_of, given.written))

@@ -17,6 +17,7 @@ from .cache_options import CacheOptions, check_cache
 from .kind import CacheKind
 from .recurrent import GatedDelta, gated_delta_of
 from .rotating import Rotating
+from .tree import Kept, Tree
 from .view import Tape
 
 
@@ -45,6 +46,9 @@ class TargetCache:
     def for_block(self) -> list[Any]:
         return [kind.for_block(entry) for kind, entry in self._each()]
 
+    def for_tree(self, tree: Tree) -> list[Any]:
+        return [kind.for_tree(entry, tree) for kind, entry in self._each()]
+
     def save(self) -> list[Any]:
         return [kind.save(entry) for kind, entry in self._each()]
 
@@ -52,9 +56,9 @@ class TargetCache:
         for (kind, entry), state in zip(self._each(), saved, strict=True):
             kind.restore(entry, state)
 
-    def keep(self, saved: list[Any], tape: Tape, kept: int, dropped: int) -> None:
-        for (kind, entry), state in zip(self._each(), saved, strict=True):
-            kind.keep(entry, state, tape, kept, dropped)
+    def keep(self, given: list[Any], saved: list[Any], tape: Tape, kept: Kept) -> None:
+        for (kind, entry), stand_in, state in zip(self._each(), given, saved, strict=True):
+            kind.keep(entry, stand_in, state, tape, kept)
 
     def quantize_when_due(self) -> None:
         options = self._options

@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.nn as nn
 
+from .tree import Kept, Tree
 from .view import Tape
 
 
@@ -28,6 +29,9 @@ class CacheKind:
         """What the model gets as its cache in a pass that must equal single steps."""
         return cache
 
-    def keep(self, cache: Any, saved: Any, tape: Tape, kept: int, dropped: int) -> None:
-        """Leaves the first `kept` rows of the last pass. Both counts are at least 1."""
+    def for_tree(self, cache: Any, tree: Tree) -> Any:
+        raise ValueError(f"a {type(cache).__name__} cannot verify a tree")
+
+    def keep(self, cache: Any, given: Any, saved: Any, tape: Tape, kept: Kept) -> None:
+        """Leaves some rows of the last pass, in which the model had `given` for `cache`."""
         raise NotImplementedError("only for kinds that drop rows")

@@ -1,5 +1,6 @@
 """The check, once for each model, that verifying and keeping rows equals plain steps."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,8 +14,13 @@ from .cache import TargetCache
 from .cache_options import CacheOptions
 from .parts import TargetParts, model_name
 from .passes import Target
+from .tree_attention import has_other_rope
 
-_passed: WeakValueDictionary[tuple[int, tuple[int, ...]], nn.Module] = WeakValueDictionary()
+_Key = tuple[int, tuple[int, ...]]
+_passed: WeakValueDictionary[_Key, nn.Module] = WeakValueDictionary()
+_takes_trees: WeakValueDictionary[_Key, nn.Module] = WeakValueDictionary()
+
+_CANNOT_FOLLOW = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 # Errors relative to the logits' spread. Two passes of one shape round alike, so the first bound
 # is tight. Against plain steps, 16-bit rounding adds up over the layers and can flip an expert.
@@ -23,48 +29,89 @@ _FROM_PLAIN_IN_FLOAT32 = 1e-2
 _FROM_PLAIN_IN_16_BITS = 0.5
 
 
-def probe(model: nn.Module, parts: TargetParts, layer_ids: Sequence[int]) -> None:
+def probe(model: nn.Module, parts: TargetParts, layer_ids: Sequence[int]) -> bool:
+    """Refuses a model on which chains would be wrong. Gives whether trees are right too."""
     key = (id(model), tuple(layer_ids))
     if _passed.get(key) is model:
-        return
+        return _takes_trees.get(key) is model
     try:
-        fault = _fault(model, parts, layer_ids)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        trial = _Trial(model, parts, layer_ids)
+        fault = trial.fault_in_chains()
+    except _CANNOT_FOLLOW as error:
         fault = f"its layers cannot be followed ({type(error).__name__}: {error})"
     if fault:
         raise DFlashError(
             f"Drafting for {model_name(model)} would give wrong text: {fault}. "
             "Run it without a drafter."
         )
+    try:
+        trees = not has_other_rope(model) and trial.trees_are_right()
+    except (*_CANNOT_FOLLOW, RuntimeError):
+        trees = False
+    if trees:
+        _takes_trees[key] = model
     _passed[key] = model
+    return trees
 
 
-def _fault(model: Any, parts: TargetParts, layer_ids: Sequence[int]) -> str | None:
-    # Ordinary tokens, away from the special ones at both ends of a vocabulary.
-    vocab = parts.vocab_size
-    tokens = (vocab // 8 + mx.arange(9) * (1 + vocab // 200)) % vocab
-    prompt, kept, following, dropped = tokens[:2], tokens[2:4], tokens[4:5], tokens[5:]
+class _Trial:
+    """Three tokens after a short prompt, stepped by mlx-lm and verified among other rows by us."""
 
-    def after_dropping(rows: mx.array) -> mx.array:
-        target = Target(model, TargetCache(model, CacheOptions()), layer_ids)
-        target.read(prompt)
-        verified = target.verify(mx.concatenate([kept, rows]))
-        verified.keep(len(kept))
-        logits = mx.concatenate([verified.logits[: len(kept)], target.verify(following).logits])
+    def __init__(self, model: Any, parts: TargetParts, layer_ids: Sequence[int]) -> None:
+        self._model, self._layer_ids = model, layer_ids
+        exact = parts.dtype == mx.float32
+        self._bound = _FROM_PLAIN_IN_FLOAT32 if exact else _FROM_PLAIN_IN_16_BITS
+        # Ordinary tokens, away from the special ones at both ends of a vocabulary.
+        vocab = parts.vocab_size
+        tokens = [(vocab // 8 + index * (1 + vocab // 200)) % vocab for index in range(9)]
+        prompt, self._path = mx.array(tokens[:2]), tokens[2:5]
+        self._decoys = tokens[5:7], tokens[7:]
+
+        cache = make_prompt_cache(model)
+        model(prompt[None], cache=cache)
+        self._plain = mx.concatenate([model(mx.array([[t]]), cache=cache)[0] for t in self._path])
+        self._start = TargetCache(model, CacheOptions())
+        Target(model, self._start, layer_ids).read(prompt)
+
+    def fault_in_chains(self) -> str | None:
+        ours, other = map(self._after_chain, self._decoys)
+        if not _error(other, ours) <= _TRACE_OF_DROPPED_ROWS:
+            return "refused drafts leave a trace in its state"
+        if not _error(ours, self._plain) <= self._bound:
+            return "several rows at once give other logits than one row at a time"
+        return None
+
+    def trees_are_right(self) -> bool:
+        """Three passes: one tree with two sets of decoys, and a step after the second."""
+        if not self._start.drops_rows:
+            return False
+        first, second, third = self._path
+        on_path = []
+        for sibling, nephew in self._decoys:
+            target = self._target()
+            tokens = mx.array([first, sibling, second, nephew, third])
+            verified = target.verify(tokens, [-1, 0, 0, 1, 2])
+            on_path.append(verified.logits[::2])
+        verified.keep([0, 2])
+        stepped = target.verify(mx.array([third])).logits
+        return (
+            _error(*on_path) <= _TRACE_OF_DROPPED_ROWS
+            and _error(on_path[0], self._plain) <= self._bound
+            and _error(stepped, self._plain[2:]) <= self._bound
+        )
+
+    def _after_chain(self, decoys: list[int]) -> mx.array:
+        target = self._target()
+        verified = target.verify(mx.array(self._path[:2] + decoys))
+        verified.keep([0, 1])
+        stepped = target.verify(mx.array(self._path[2:]))
+        logits = mx.concatenate([verified.logits[:2], stepped.logits])
         mx.eval(logits)
         return logits
 
-    ours = after_dropping(dropped[:2])
-    cache = make_prompt_cache(model)
-    model(prompt[None], cache=cache)
-    plain = mx.concatenate([model(token[None, None], cache=cache)[0] for token in tokens[2:5]])
-
-    if not _error(after_dropping(dropped[2:]), ours) <= _TRACE_OF_DROPPED_ROWS:
-        return "refused drafts leave a trace in its state"
-    bound = _FROM_PLAIN_IN_FLOAT32 if parts.dtype == mx.float32 else _FROM_PLAIN_IN_16_BITS
-    if not _error(ours, plain) <= bound:
-        return "several rows at once give other logits than one row at a time"
-    return None
+    def _target(self) -> Target:
+        cache = TargetCache(self._model, CacheOptions(), copy.deepcopy(self._start.entries))
+        return Target(self._model, cache, self._layer_ids)
 
 
 def _error(got: mx.array, expected: mx.array) -> float:

@@ -8,12 +8,18 @@ from mlx_lm.models.qwen3_5 import GatedDeltaNet
 from mlx_lm.models.qwen3_next import Qwen3NextGatedDeltaNet
 
 from .kind import CacheKind
+from .tree import Kept, Tree
+from .tree_mixer import TreeState
 from .view import Tape
+
+
+def is_gated_delta(module: Any) -> bool:
+    return isinstance(module, GatedDeltaNet | Qwen3NextGatedDeltaNet)
 
 
 def gated_delta_of(layer: nn.Module) -> nn.Module | None:
     mixer = layer.get("linear_attn")
-    return mixer if isinstance(mixer, GatedDeltaNet | Qwen3NextGatedDeltaNet) else None
+    return mixer if is_gated_delta(mixer) else None
 
 
 class GatedDelta(CacheKind):
@@ -32,12 +38,16 @@ class GatedDelta(CacheKind):
     def recorded_modules(self) -> list[nn.Module]:
         return list(self._projections.values())
 
-    def keep(self, cache: Any, saved: list[Any], tape: Tape, kept: int, dropped: int) -> None:
+    def for_tree(self, cache: Any, tree: Tree) -> TreeState:
+        return TreeState(tree, *cache.cache)
+
+    def keep(self, cache: Any, given: Any, saved: list[Any], tape: Tape, kept: Kept) -> None:
         """Reads no weight matrix: the projections come from the tape, and nothing evaluates the
         replica's output, so `out_proj` never runs."""
         replica: Any = copy.copy(self._mixer)
         for name, projection in self._projections.items():
             call = tape[id(projection)]
-            replica[name] = lambda _, rows=call.output[:, :kept]: rows
+            rows = kept.of(call.output)
+            replica[name] = lambda _, rows=rows: rows
         self.restore(cache, saved)
-        replica(call.input[:, :kept], cache=cache)
+        replica(call.input[:, : kept.count], cache=cache)  # only the input's shape is used

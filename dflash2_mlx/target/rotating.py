@@ -5,6 +5,8 @@ from typing import Any
 import mlx.core as mx
 
 from .kind import CacheKind
+from .tree import Kept, Tree
+from .tree_attention import TreeKV
 from .view import Tape
 
 
@@ -14,11 +16,18 @@ class Rotating(CacheKind):
     def for_block(self, cache: Any) -> Any:
         return _WithPinnedRows(cache) if cache.keep else cache
 
-    def keep(self, cache: Any, saved: Any, tape: Tape, kept: int, dropped: int) -> None:
+    def for_tree(self, cache: Any, tree: Tree) -> TreeKV:
+        context = min(cache.offset, cache.max_size - 1)
+        return TreeKV(cache, tree, context, cache.max_size - cache.keep, cache.keep)
+
+    def keep(self, cache: Any, given: Any, saved: Any, tape: Tape, kept: Kept) -> None:
         # A pass of several rows leaves the cache in time order, with those rows last.
-        cache.keys = cache.keys[:, :, :-dropped]
-        cache.values = cache.values[:, :, :-dropped]
-        cache.offset -= dropped
+        arrays = [x[:, :, : -kept.dropped - kept.moved] for x in (cache.keys, cache.values)]
+        if kept.moved:
+            moved = map(kept.moved_of, given.written)
+            arrays = [mx.concatenate(list(pair), 2) for pair in zip(arrays, moved, strict=True)]
+        cache.keys, cache.values = arrays
+        cache.offset -= kept.dropped
         cache._idx = cache.keys.shape[2]
 
 

@@ -18,12 +18,18 @@ Tape = dict[int, Call]
 
 
 class RecordingView:
-    """A model whose chosen modules are recorded.
+    """A model whose chosen modules are recorded, and in which `adapt` may replace any module.
 
     Only the modules and lists on the way to those are copied, and all arrays are shared.
     """
 
-    def __init__(self, model: nn.Module, recorded: Iterable[nn.Module]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        recorded: Iterable[nn.Module],
+        adapt: Callable[[Any], Any] = lambda module: module,
+    ) -> None:
+        self._adapt = adapt
         self._recorded = {id(module) for module in recorded}
         self._tape: Tape = {}
         self._model: Callable[..., mx.array] = self._view_of(model)
@@ -43,6 +49,7 @@ class RecordingView:
             if (child_view := self._view_of(child)) is not child:
                 view = copy.copy(node) if view is node else view
                 view[key] = child_view
+        view = self._adapt(view)
         return _Recorder(view, id(node), self._tape) if id(node) in self._recorded else view
 
 

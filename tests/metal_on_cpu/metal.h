@@ -54,6 +54,10 @@ template <typename T> T simd_max(T x, int line = __builtin_LINE()) {
 template <typename T> T simd_min(T x, int line = __builtin_LINE()) {
     return T(runtime::meet(runtime::at_simd_min, line, x));
 }
+// Metal needs every lane to name the same source.
+template <typename T> T simd_broadcast(T x, ushort source, int line = __builtin_LINE()) {
+    return simd_sum(runtime::attributes().thread_index_in_simdgroup == source ? x : T(0), line);
+}
 
 enum class mem_flags {
     mem_none = runtime::no_memory,

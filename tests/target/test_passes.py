@@ -36,7 +36,7 @@ def test_keeping_recurrent_rows_reads_no_weight_matrix():
     verified = target.verify(mx.array(random_prompt(6)))
     assert primitives(verified.logits)["QuantizedMatmul"] > 0
     mx.eval(verified.logits)
-    verified.keep(3)
+    verified.keep([0, 1, 2])
     replay = primitives(target.cache.arrays)
     assert replay
     assert not [name for name in replay if "Matmul" in name]
