@@ -20,8 +20,6 @@ _Key = tuple[int, tuple[int, ...]]
 _passed: WeakValueDictionary[_Key, nn.Module] = WeakValueDictionary()
 _takes_trees: WeakValueDictionary[_Key, nn.Module] = WeakValueDictionary()
 
-_CANNOT_FOLLOW = (AttributeError, IndexError, KeyError, TypeError, ValueError)
-
 # Errors relative to the logits' spread. Two passes of one shape round alike, so the first bound
 # is tight. Against plain steps, 16-bit rounding adds up over the layers and can flip an expert.
 _TRACE_OF_DROPPED_ROWS = 1e-3
@@ -37,7 +35,7 @@ def probe(model: nn.Module, parts: TargetParts, layer_ids: Sequence[int]) -> boo
     try:
         trial = _Trial(model, parts, layer_ids)
         fault = trial.fault_in_chains()
-    except _CANNOT_FOLLOW as error:
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         fault = f"its layers cannot be followed ({type(error).__name__}: {error})"
     if fault:
         raise DFlashError(
@@ -46,7 +44,7 @@ def probe(model: nn.Module, parts: TargetParts, layer_ids: Sequence[int]) -> boo
         )
     try:
         trees = not has_other_rope(model) and trial.trees_are_right()
-    except (*_CANNOT_FOLLOW, RuntimeError):
+    except Exception:  # whatever a model makes of a tree, chains still serve
         trees = False
     if trees:
         _takes_trees[key] = model

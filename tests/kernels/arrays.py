@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from dflash2_mlx.kernels.examples import Shapes
+from dflash2_mlx.kernels.examples import DeltaShapes, Shapes
 
 # The published drafter for Qwen3.8-27B, at a block of 8.
 QWEN = Shapes(
@@ -17,6 +17,8 @@ QWEN = Shapes(
     dtype=mx.bfloat16,
     logits_dtype=mx.bfloat16,
 )
+# Qwen3.8-27B's own gated-delta layers.
+QWEN_DELTA = DeltaShapes(key_heads=16, key_width=128, heads=48, width=128, dtype=mx.bfloat16)
 
 
 def normal(random: np.random.Generator, *shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:

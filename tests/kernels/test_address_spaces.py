@@ -8,12 +8,13 @@ import mlx.core as mx
 import pytest
 
 from dflash2_mlx.kernels.choice import METAL
-from dflash2_mlx.kernels.examples import Shapes, examples
+from dflash2_mlx.kernels.examples import DeltaShapes, Shapes, examples, tree_delta_examples
+from dflash2_mlx.kernels.tree_delta import tree_delta
 from tests.metal_on_cpu.build import SOURCES
 from tests.metal_on_cpu.trace import Launch, primitives
 from tests.metal_on_cpu.translate import translate
 
-from .arrays import QWEN
+from .arrays import QWEN, QWEN_DELTA
 
 CLANG = shutil.which("clang++")
 pytestmark = pytest.mark.skipif(CLANG is None, reason="only clang has address spaces in C++")
@@ -41,6 +42,16 @@ def launches(name: str, shapes: Shapes) -> list[Launch]:
 @pytest.mark.parametrize("name", vars(METAL))
 def test_clang_has_no_complaint(name, shapes):
     assert {complaints(launch) for launch in launches(name, shapes)} == {""}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "rows"),
+    [(QWEN_DELTA, 8), (DeltaShapes(1, 2, 1, 2, mx.float32), 2)],
+    ids=["device", "constant"],
+)
+def test_clang_has_no_complaint_about_the_tree_kernel(shapes, rows):
+    (call,) = tree_delta_examples(shapes, range(-1, rows - 1))
+    assert [complaints(Launch.of(found)) for found in primitives(tree_delta, *call)] == [""]
 
 
 def test_a_pointer_into_the_wrong_space_is_caught():

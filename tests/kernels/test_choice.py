@@ -191,3 +191,20 @@ def test_a_lattice_wider_than_a_simd_group_is_walked_by_the_twin(choose):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_compiled_twin_agrees_with_the_plain_one(name, shapes):
     assert_acts_as_twin(mx.compile(vars(TWINS)[name]), name, shapes)
+
+
+@pytest.fixture
+def choose_top_k(choose, monkeypatch):
+    monkeypatch.setattr(choice, "_twin_is_faster", lambda *_: False)
+    return choice.choose_top_k.__wrapped__
+
+
+@pytest.mark.parametrize(("k", "expected"), [(64, METAL), (65, TWINS)])
+def test_the_sampler_gets_the_kernel_for_a_small_k(choose_top_k, k, expected):
+    assert choose_top_k(300, k) is expected.top_k
+
+
+def test_the_sampler_does_not_get_a_wrong_kernel(choose_top_k, monkeypatch):
+    monkeypatch.setattr(choice, "top_k", lambda logits, k: METAL.top_k(-logits, k))
+    with pytest.warns(RuntimeWarning, match="top_k disagrees"):
+        assert_acts_as_twin(choose_top_k(SMALL.vocab, SMALL.top_k), "top_k")

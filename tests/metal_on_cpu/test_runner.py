@@ -44,6 +44,10 @@ def test_simd_groups_are_32_wide_and_the_last_threadgroup_may_be_partial(reducti
     assert y.tolist() == [reduction(group) for group in groups for _ in group]
 
 
+def test_a_broadcast_gives_every_lane_one_lanes_value():
+    assert launch("y[i] = simd_broadcast(x[i], 5);").tolist() == [5] * 32 + [37] * 32
+
+
 def test_a_strided_input_arrives_in_row_order_with_its_shape():
     x = mx.arange(12.0).reshape(3, 4).T
     assert mx.array_equal(launch("y[i] = x[i] + x_shape[1];", x), x + 3)

@@ -1,0 +1,85 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+import dflash2_mlx
+from dflash2_mlx.cli import doctor as command
+from dflash2_mlx.kernels.examples import DeltaShapes, Shapes
+from dflash2_mlx.kernels.launch import on_metal
+from dflash2_mlx.target.tree import Kept
+from dflash2_mlx.tools import doctor
+from tests.metal_on_cpu import kernels_on_cpu
+
+KERNELS = ["top_k", "walk", "convolve", "pair_scores", "top_k, sampler", "tree_delta"]
+
+
+@pytest.fixture
+def small_shapes(monkeypatch):
+    shapes = Shapes(3, 32, 2, 16, 300, 4, 8, mx.float32, mx.float32)
+    monkeypatch.setattr(doctor, "_DRAFTER_SHAPES", shapes)
+    monkeypatch.setattr(doctor, "_DELTA_SHAPES", DeltaShapes(2, 40, 6, 5, mx.float32))
+
+
+@pytest.fixture
+def gpu(monkeypatch, small_shapes):
+    """The kernels alone, untimed, on the CPU runner if there is no Metal."""
+    monkeypatch.setattr(doctor, "on_metal", lambda: True)
+    monkeypatch.setattr(doctor, "_milliseconds", lambda *_: 1.0)
+    monkeypatch.setattr(command, "decoding_checks", list)
+    with kernels_on_cpu() as launched:
+        yield launched
+
+
+def outcomes(report):
+    return dict(re.findall(r"^(.+?) +(ok|FAILED) ", report, re.MULTILINE))
+
+
+def test_the_report(dflash2):
+    code, out, err = dflash2("doctor")
+    assert (code, err) == (0, "")
+    assert outcomes(out) == dict.fromkeys([*KERNELS, *doctor._LOOPS], "ok")
+    assert ("There is no Metal GPU" in out) != on_metal()
+    assert re.search(rf"^mlx +{mx.__version__}$", out, re.MULTILINE)
+    assert len(re.findall(r"^block 4.* 48 tokens equal mlx-lm's, [1-9]", out, re.MULTILINE)) == 2
+    assert "/" not in out
+
+
+def test_each_kernel_is_launched_and_compared(dflash2, gpu):
+    code, out, _ = dflash2("doctor")
+    assert (code, outcomes(out)) == (0, dict.fromkeys(KERNELS, "ok"))
+    assert out.count("kernel 1.000 ms, twin 1.000 ms") == len(KERNELS)
+    assert len(set(gpu)) == 5
+
+
+def test_faulty_kernels_fail_and_no_path_is_shown(dflash2, gpu, monkeypatch):
+    def broken(*_):
+        raise RuntimeError(f"{Path('/Users/Jo Doe/mlx/utils.h')}:3: no such function")
+
+    monkeypatch.setattr(doctor, "METAL", replace(doctor.METAL, walk=broken))
+    monkeypatch.setattr(doctor, "tree_delta", lambda *call: -doctor.tree_delta_twin(*call))
+    code, out, err = dflash2("doctor")
+    assert code == 1
+    assert "failed: walk; tree_delta." in err
+    assert "did not run (<path>:3: no such function)" in out
+    assert "disagrees with its twin" in out
+
+
+def test_wrong_text_fails(dflash2, small_shapes, monkeypatch):
+    real = dflash2_mlx.stream_generate
+
+    def shifted(model, tokenizer, prompt, *args, **options):
+        return real(model, tokenizer, prompt[::-1], *args, **options)
+
+    monkeypatch.setattr(dflash2_mlx, "stream_generate", shifted)
+    code, out, _ = dflash2("doctor")
+    assert code == 1
+    assert len(re.findall("FAILED +differs from mlx-lm at token", out)) == 3
+
+
+def test_a_fault_in_trees_alone_fails(monkeypatch):
+    monkeypatch.setattr(Kept, "of", lambda kept, x: x[:, : kept.count])
+    passed = {check.name: check.passed for check in doctor.decoding_checks()}
+    assert (passed["block 4, walk"], passed["block 4, tree"]) == (True, False)

@@ -1,0 +1,186 @@
+"""Checks of the kernels and the loop on this machine, with no download."""
+
+import platform
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm
+import numpy as np
+from mlx.utils import tree_map
+from mlx_lm.models import qwen3_5
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+import dflash2_mlx
+from dflash2_mlx.drafter.config import parse_config
+from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.kernels.choice import METAL, TWINS, fault_of
+from dflash2_mlx.kernels.examples import (
+    DeltaShapes,
+    Shapes,
+    examples,
+    top_k_examples,
+    tree_delta_examples,
+)
+from dflash2_mlx.kernels.launch import on_metal
+from dflash2_mlx.kernels.tree_delta import tree_delta, tree_delta_twin
+
+# Qwen3.8-27B and its published drafter.
+_DRAFTER_SHAPES = Shapes(8, 5120, 2, 16, 248_320, 16, 256, mx.bfloat16, mx.bfloat16)
+_DELTA_SHAPES = DeltaShapes(16, 128, 48, 128, mx.bfloat16)
+_SAMPLER_TOP_K = 20
+
+# So few tokens that random drafts are often right, and rows are kept as well as dropped.
+_VOCAB = 8
+_TOKENS = 48
+_PROMPT = [1, 5, 2, 7, 3, 3, 6]
+# Log-probabilities this close may change places through rounding alone.
+_TIE = 0.01
+_LOOPS: dict[str, dict[str, Any]] = {
+    "block 4, walk": {"block_size": 4, "proposal": "walk"},
+    "block 4, tree": {"block_size": 4, "proposal": "tree"},
+    "auto": {"block_size": "auto"},
+}
+_WIDTHS = {
+    "vocab_size": _VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-6,
+}
+_TARGET = _WIDTHS | {
+    "model_type": "qwen3_5",
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 32,
+}
+_DRAFTER = _WIDTHS | {
+    "architectures": ["DFlash2DraftModel"],
+    "num_hidden_layers": 1,
+    "rope_theta": 10000.0,
+    "block_size": 4,
+    "mask_token_id": 0,
+    "target_layer_ids": [0, 2],
+    "conv_kernel_size": 2,
+    "conv_group_size": 16,
+    "selector_rank": 32,
+    "selector_top_k": 4,
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+def machine() -> dict[str, str]:
+    device = mx.device_info()
+    chip = str(device.get("device_name") or platform.machine())
+    if memory := device.get("memory_size"):
+        chip += f", {int(memory) / 2**30:.0f} GB"
+    system = f"macOS {mac}" if (mac := platform.mac_ver()[0]) else platform.system()
+    return {
+        "chip": chip,
+        "system": f"{system}, {platform.machine()}",
+        "python": platform.python_version(),
+    } | {name: version(name) for name in ("dflash2-mlx", "mlx", "mlx-lm")}
+
+
+def kernel_checks() -> Iterator[Check]:
+    """Without Metal the twins are timed, and there is nothing to compare."""
+    prepared: Callable[[Callable], Callable] = mx.compile if on_metal() else lambda twin: twin
+    cases = {
+        name: (vars(METAL)[name], prepared(vars(TWINS)[name]), calls)
+        for name, calls in examples(_DRAFTER_SHAPES).items()
+    }
+    for_sampler = top_k_examples(_DRAFTER_SHAPES.vocab, _SAMPLER_TOP_K)
+    cases["top_k, sampler"] = METAL.top_k, prepared(TWINS.top_k), for_sampler
+    cases["tree_delta"] = tree_delta, tree_delta_twin, tree_delta_examples(_DELTA_SHAPES)
+    for name, case in cases.items():
+        yield _attempt(name, _check_kernel, *case)
+
+
+def decoding_checks() -> Iterator[Check]:
+    model = _randomized(qwen3_5.Model(qwen3_5.ModelArgs.from_dict(_TARGET)), seed=0)
+    drafter = _randomized(Drafter(parse_config(_DRAFTER, Path("config.json"))), seed=1)
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(_VOCAB)}, "0"))
+    tokenizer = TokenizerWrapper(PreTrainedTokenizerFast(tokenizer_object=words), eos_token_ids=[])
+    for name, options in _LOOPS.items():
+        yield _attempt(name, _check_loop, model, tokenizer, options | {"draft_model": drafter})
+
+
+def _attempt(name: str, check: Callable[..., tuple[bool, str]], *arguments: Any) -> Check:
+    try:
+        passed, detail = check(*arguments)
+    except Exception as error:  # the report is most needed when something breaks
+        passed, detail = False, f"{type(error).__name__}: {error}"
+    # A compiler's message may name the user's folders.
+    detail = re.sub(r"(?<!\w)~?/(?:[^/'\":\n]+/)+[^\s'\":]*", "<path>", detail)
+    return Check(name, passed, " ".join(detail.split())[:300])
+
+
+def _check_kernel(kernel: Callable, twin: Callable, calls: list[tuple]) -> tuple[bool, str]:
+    twin_time = f"twin {_milliseconds(twin, calls):.3f} ms"
+    if not on_metal():
+        return True, twin_time
+    if fault := fault_of(kernel, twin, calls):
+        return False, f"{twin_time}; the kernel {fault}"
+    return True, f"kernel {_milliseconds(kernel, calls):.3f} ms, {twin_time}"
+
+
+def _milliseconds(function: Callable, calls: list[tuple]) -> float:
+    """Of one call. The first round also builds the kernel, and so is never the best."""
+    calls = calls * (16 if on_metal() else 1)  # a GPU's round trip takes longer than a kernel
+    rounds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        mx.eval([function(*call) for call in calls])
+        rounds.append(time.perf_counter() - start)
+    return 1000 * min(rounds) / len(calls)
+
+
+def _check_loop(model: nn.Module, tokenizer: Any, options: dict[str, Any]) -> tuple[bool, str]:
+    plain = list(mlx_lm.stream_generate(model, tokenizer, _PROMPT, _TOKENS))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The acceptance length")  # the drafter is random
+        ours = list(dflash2_mlx.stream_generate(model, tokenizer, _PROMPT, _TOKENS, **options))
+    for index, (got, expected) in enumerate(zip(ours, plain, strict=True)):
+        if got.token != expected.token:
+            gap = float(expected.logprobs[expected.token] - expected.logprobs[got.token])
+            cause = "a tie" if gap < _TIE else f"by {gap:.3f} in log-probability"
+            return gap < _TIE, f"differs from mlx-lm at token {index + 1}: {cause}"
+    drafted = sum(response.from_draft for response in ours)
+    return True, f"{len(ours)} tokens equal mlx-lm's, {drafted} of them from drafts"
+
+
+def _randomized(module: Any, seed: int) -> Any:
+    """The same weights on every machine, with activations near 1."""
+    random = np.random.default_rng(seed)
+
+    def drawn(array: mx.array) -> mx.array:
+        values = mx.array(random.standard_normal(array.shape, np.float32))
+        return 1 + values / 5 if array.ndim == 1 else values / array.shape[-1] ** 0.5
+
+    module.update(tree_map(drawn, module.parameters()))
+    for part in module.modules():
+        if "A_log" in part:
+            part.A_log -= 4  # a slow decay, so that a wrong state shows in later tokens
+    module.eval()
+    mx.eval(module.parameters())
+    return module
