@@ -82,8 +82,8 @@ def tree_delta_examples(
     g, beta = random.uniform(0.5, 1, (2, rows, shapes.heads))
     state = random.standard_normal(shapes.state)
 
-    q, k, v, beta = (mx.array(x, shapes.dtype) for x in (q, k, v, beta))
-    call = q, k, v, mx.array(g, mx.float32), beta, mx.array(state, mx.float32)
+    call = [mx.array(x, shapes.dtype) for x in (q, k, v)]
+    call += [mx.array(g, mx.float32), mx.array(beta, shapes.dtype), mx.array(state, mx.float32)]
     mx.eval(call)
     return [(*call, mx.array(list(parents), mx.int32))]
 

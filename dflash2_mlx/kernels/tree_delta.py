@@ -8,6 +8,7 @@ parents    [rows] int32, made on the host; each is below its own row, and the fi
 """
 
 import mlx.core as mx
+import numpy as np
 
 from .launch import SIMD_WIDTH, metal_kernel
 
@@ -63,7 +64,7 @@ def tree_delta_twin(
 
     states = {-1: state.astype(mx.float32).reshape(*values.shape[1:-1], key_width)}
     answers = []
-    for row, parent in enumerate(map(int, memoryview(parents))):
+    for row, parent in enumerate(np.asarray(parents).tolist()):
         key, decayed = keys[row], states[parent] * decays[row]
         update = strengths[row] * (values[row] - (decayed * key).sum(-1, keepdims=True))
         states[row] = decayed + update * key

@@ -33,7 +33,7 @@ class TreeMixer:
         q, k = normalize_qk(q, k, inv_scale=mixer.head_k_dim**-0.5, eps=_QK_EPSILON)
         g = compute_g(mixer.A_log, a, mixer.dt_bias)
 
-        shapes = DeltaShapes(*k.shape[1:], *v.shape[1:], q.dtype)
+        shapes = DeltaShapes(k.shape[1], k.shape[2], v.shape[1], v.shape[2], q.dtype)
         state = mx.zeros(shapes.state) if cache.state is None else cache.state.squeeze(0)
         gates = g.squeeze(0), mx.sigmoid(b).squeeze(0)
         out = choose_tree_delta(shapes)(q, k, v, *gates, state, cache.tree.parents)

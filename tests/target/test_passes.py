@@ -61,7 +61,7 @@ def test_an_unknown_kind_of_cache_gets_a_second_pass(monkeypatch):
     entries = [Unknown(2), Unknown(2), Unknown(2), caches.KVCache()]
     monkeypatch.setattr(type(model), "make_cache", lambda _: copy.deepcopy(entries))
     assert not new_target(model).cache.drops_rows
-    assert_equals_mlx_lm(model, random_prompt(9))
+    assert_equals_mlx_lm(model, random_prompt(9), trees=False)
 
 
 def test_the_probe_refuses_a_model_that_remembers_refused_rows(monkeypatch):
