@@ -1,6 +1,7 @@
-"""Reading a checkpoint's files, with errors that name the file."""
+"""Reading and writing files, with errors that name the file."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise DFlashError(f"{path} must hold a JSON object. Repair it or download it again.")
     return value
+
+
+def write_whole(path: Path, text: str) -> None:
+    staged = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        staged.write_text(text, encoding="utf-8")
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def check_present(path: Path) -> None:

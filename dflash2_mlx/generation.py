@@ -17,7 +17,7 @@ from .decoding.prefix import Prefix
 from .decoding.processors import Processor
 from .decoding.responses import GenerationResponse, Progress, responses, summary
 from .decoding.sequence import Sequence
-from .decoding.settings import Settings, requested_block_size
+from .decoding.settings import BlockSize, ProposalKind, Settings, requested_block_size
 from .drafter.model import Drafter
 from .errors import DFlashError
 from .memory import wired_limit
@@ -36,7 +36,8 @@ def stream_generate(
     draft_model: Drafter | None = None,
     stream: mx.Stream | None = None,
     *,
-    block_size: int | None = None,
+    block_size: BlockSize | None = "auto",
+    proposal: ProposalKind | None = None,
     num_draft_tokens: int | None = None,
     sampler: SamplerFunction | None = None,
     logits_processors: Iterable[Processor] | None = None,
@@ -53,7 +54,10 @@ def stream_generate(
 
     Args:
         draft_model: A drafter from `load` or `load_drafter`. Without one, decoding is plain.
-        block_size: The rows verified in a cycle, drafts plus one. By default, the drafter's own.
+        block_size: The rows verified in a cycle, drafts plus one. On "auto", each cycle
+            takes the number that is expected to be fastest, down to plain steps.
+        proposal: "walk" for one chain, "tree" for the likeliest paths, or "auto" for whichever
+            pays. By default "auto" if the block size is, and else "walk".
         num_draft_tokens: mlx-lm's way to say `block_size - 1`.
         prompt_cache: Updated in place. When the generator finishes or is closed, it holds
             exactly the prompt and the tokens yielded.
@@ -64,6 +68,8 @@ def stream_generate(
         raise DFlashError(
             "input_embeddings is not supported. Pass text or token ids as the prompt."
         )
+    if callable(logits_processors):
+        raise DFlashError("logits_processors must be a list. Put the function in one.")
     use_openblas()
     if not isinstance(tokenizer, TokenizerWrapper):
         tokenizer = TokenizerWrapper(tokenizer)
@@ -71,6 +77,7 @@ def stream_generate(
     pair = None if draft_model is None else make_pair(model, draft_model)
     settings = Settings(
         block_size=_block_size(draft_model, requested_block_size(block_size, num_draft_tokens)),
+        proposal=proposal,
         max_tokens=max_tokens,
         sampler=sampler,
         processors=tuple(logits_processors or ()),
@@ -80,7 +87,7 @@ def stream_generate(
     settings.check_vocabulary(tokens, find_parts(model).vocab_size)
     cache_options = CacheOptions(max_kv_size, kv_bits, kv_group_size, quantized_kv_start)
     cache = TargetCache(model, cache_options, prompt_cache)
-    prefix = Prefix(model, cache, pair if settings.block_size > 1 else None)
+    prefix = Prefix(model, cache, pair if settings.block_size != 1 else None)
     sequence = Sequence(prefix, tokens, settings)
 
     with wired_limit(model, draft_model):
@@ -112,10 +119,10 @@ def generate(
     return "".join(pieces)
 
 
-def _block_size(drafter: Drafter | None, requested: int | None) -> int:
+def _block_size(drafter: Drafter | None, requested: BlockSize) -> BlockSize:
     if drafter is not None:
-        return requested or drafter.config.block_size
-    if requested not in (None, 1):
+        return requested
+    if requested not in ("auto", 1):
         raise DFlashError(f"A block of {requested} needs a drafter. Pass draft_model too.")
     return 1
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import errors
 
+from . import small_pair
 from .errors import DFlashError
 
 
@@ -36,13 +37,25 @@ class Repository:
             self.gguf = parts.pop()
         self._id, self._subfolder = "/".join(parts[:2]), PurePosixPath(*parts[2:])
         self._revision = revision or named_revision or None
+        # On a stalled network each question waits for a timeout, so none is asked twice.
+        self._fetched: dict[str, str] = {}
 
     def file(self, name: str) -> Path:
         if self.folder:
             return self.folder / name
         remote = str(self._subfolder / name)
-        with self._explained(remote):
-            return Path(huggingface_hub.hf_hub_download(self._id, remote, revision=self._revision))
+        if remote not in self._fetched:
+            with self._explained(remote):
+                self._fetched[remote] = self._fetch(remote)
+        return Path(self._fetched[remote])
+
+    def _fetch(self, remote: str) -> str:
+        # The shipped drafter is trained on the model as it is, so there is no update to ask for.
+        if self.name == small_pair.MODEL and self._revision is None:
+            cached = huggingface_hub.try_to_load_from_cache(self._id, remote)
+            if isinstance(cached, str):
+                return cached
+        return huggingface_hub.hf_hub_download(self._id, remote, revision=self._revision)
 
     def find(self, name: str) -> Path | None:
         """The file, or None if there is none; offline, if the hub's cache has none."""

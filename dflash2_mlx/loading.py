@@ -17,6 +17,7 @@ from .drafter.checkpoint import Bits, Checkpoint, check_bits
 from .drafter.model import Drafter, drafter_dtype
 from .drafter.source import DrafterSource
 from .errors import DFlashError
+from .files import check_present, check_safetensors
 from .hub import Repository
 from .kernels.launch import on_metal
 from .memory import warn_if_too_large, weight_bytes
@@ -114,6 +115,9 @@ def load_pair(
     weights, if that can be built, and whether there is a drafter."""
     check_bits(draft_bits)
     wanted_dtype = _parse_dtype(dtype)
+    if adapters := mlx_lm_options.get("adapter_path"):
+        check_present(Path(adapters, "adapter_config.json"))
+        check_safetensors(Path(adapters, "adapters.safetensors"))
     target = Repository(model, revision)
     config = read_target_config(target)
     source = None

@@ -51,7 +51,7 @@ def test_responses_have_mlx_lms_values(target_folder, stops):
         tokenizer.eos_token_ids = [reply[10]]
     expected = plain_reply(model, "héllo", 20, tokenizer)
     with scripted_drafts(reply, [3, 1]):
-        got = list(stream_generate(model, tokenizer, "héllo", 20, tiny_drafter()))
+        got = list(stream_generate(model, tokenizer, "héllo", 20, tiny_drafter(), block_size=4))
 
     for name in ("text", "token", "prompt_tokens", "generation_tokens", "finish_reason"):
         assert [getattr(r, name) for r in got] == [getattr(r, name) for r in expected]
@@ -105,13 +105,21 @@ def test_generating_on_another_thread_than_the_one_that_loaded(target_folder, dr
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"block_size": 0}, "block_size must be a whole number from 1 to 256, not 0"),
+        (
+            {"block_size": 0},
+            "block_size, unless .auto., must be a whole number from 1 to 256, not 0",
+        ),
         ({"block_size": 257}, "from 1 to 256, not 257"),
         ({"block_size": 2.5}, "not 2.5"),
         ({"block_size": 4, "num_draft_tokens": 4}, "means a block of 5, but block_size is 4"),
         ({"block_size": 4, "draft_model": None}, "needs a drafter"),
         ({"draft_model": tiny_target()}, "draft_model must be a DFlash drafter"),
         ({"model": "some/name"}, "model must be what `load`"),
+        ({"proposal": "bush"}, "proposal must be"),
+        ({"proposal": "tree", "block_size": 65}, "With a tree, block_size must be .* 1 to 64"),
+        ({"proposal": "tree", "draft_model": None}, "A tree needs a drafter"),
+        ({"logits_processors": lambda _, logits: logits}, "must be a list"),
+        ({"prompt_cache": make_prompt_cache(tiny_target("qwen3_5"))}, "list of 4 caches"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"prefill_step_size": 0}, "prefill_step_size"),
         ({"prompt": ""}, "prompt is empty"),

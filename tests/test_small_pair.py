@@ -4,7 +4,8 @@ from itertools import groupby
 
 import pytest
 
-from dflash2_mlx import load_drafter, small_pair, stream_generate
+from dflash2_mlx import load_drafter, make_sampler, small_pair, stream_generate
+from dflash2_mlx.decoding.acceptance import Match
 from tests.support import SMALL_DRAFTER
 from tests.support.replay import RECORDED
 from tests.support.scripted import plain_reply, tokens_of
@@ -13,7 +14,9 @@ WINDOW = 256
 
 
 def reply_to(target, prompt, drafter, max_tokens=96, **options):
-    return list(stream_generate(*target, prompt, max_tokens, drafter, **options))
+    return list(
+        stream_generate(*target, prompt, max_tokens, drafter, **{"block_size": 8} | options)
+    )
 
 
 def emitted_per_cycle(reply):
@@ -68,3 +71,27 @@ def test_a_prompt_past_the_window_drafts_the_same_in_chunks(small_target, traine
     )
     assert emitted_per_cycle(whole) == emitted_per_cycle(chunked)
     assert whole[-1].acceptance_length > 2
+
+
+def test_trees_and_auto_give_the_recorded_text(small_target, trained):
+    recorded = RECORDED[0]
+    tree = reply_to(
+        small_target, recorded["prompt_tokens"], trained, block_size=16, proposal="tree"
+    )
+    auto = reply_to(small_target, recorded["prompt_tokens"], trained, block_size="auto")
+    assert tokens_of(tree) == tokens_of(auto) == recorded["tokens"]
+    assert tree[-1].cycles < len(recorded["emitted_per_cycle"]["block8"])
+
+
+def test_the_drafter_uses_the_targets_noise(small_target, trained, monkeypatch):
+    def cycles():
+        options = {"sampler": make_sampler(1.5, top_k=20, seed=0)}
+        return reply_to(small_target, RECORDED[0]["prompt_tokens"], trained, 40, **options)[
+            -1
+        ].cycles
+
+    shared, real = cycles(), Match.draft_noise
+    monkeypatch.setattr(
+        Match, "draft_noise", lambda rule, ids, position: real(rule, ids, position + 1)
+    )
+    assert shared < 0.8 * cycles()

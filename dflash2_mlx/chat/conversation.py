@@ -30,7 +30,10 @@ class Conversation:
     def reply(
         self, text: str, progress: Progress | None = None
     ) -> Generator[GenerationResponse, None, None]:
-        """A reply that is stopped early stays in the history, as far as it got."""
+        """A reply that is stopped early stays in the history, as far as it got.
+
+        If it had not begun, `text` is forgotten too.
+        """
         messages = [*self.messages, {"role": "user", "content": text}]
         rendered = self._template.render(messages)
         prompt = self._template.encode(rendered)
@@ -48,8 +51,9 @@ class Conversation:
                     pieces.append(response.text)
                     yield response
         finally:
-            self._saved = sequence.saved or self._saved
-            self.messages = [*messages, self._template.reply_message(rendered, "".join(pieces))]
+            if pieces:
+                self._saved = sequence.saved or self._saved
+                self.messages = [*messages, self._template.reply_message(rendered, "".join(pieces))]
 
     def _rewind_to(self, prompt: list[int]) -> None:
         """Leaves the longest prefix at hand that `prompt` extends."""

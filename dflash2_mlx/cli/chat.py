@@ -1,11 +1,10 @@
 """`dflash2 chat`"""
 
-import signal
 import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 from ..chat.conversation import Conversation
 from ..chat.template import ChatTemplate
@@ -13,6 +12,7 @@ from ..decoding.pair import make_pair
 from ..decoding.prefix import Prefix
 from ..decoding.responses import GenerationResponse
 from ..errors import DFlashError
+from ..interrupts import on_interrupt
 from ..loading import Loaded
 from ..memory import wired_limit
 from ..target.cache import TargetCache
@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
 
 def _new_conversation(args: Namespace, loaded: Loaded) -> Conversation:
     settings = generation_settings(args, loaded)
-    drafter = loaded.drafter if settings.block_size > 1 else None
+    drafter = loaded.drafter if settings.block_size != 1 else None
     pair = None if drafter is None else make_pair(loaded.model, drafter)
     return Conversation(
         ChatTemplate(loaded.tokenizer, args.chat_template_config or {}),
@@ -76,7 +76,9 @@ def _lines() -> Iterator[str]:
 
 
 def _answer(args: Namespace, conversation: Conversation, text: str) -> None:
-    with _deferred_interrupt() as interrupted, prompt_progress(args) as show:
+    # Ctrl-C only sets a flag, so a reply stops between two passes, with its caches whole.
+    interrupted = threading.Event()
+    with on_interrupt(interrupted.set), prompt_progress(args) as show:
 
         def progress(done: int, total: int) -> None:
             if interrupted.is_set():
@@ -84,8 +86,10 @@ def _answer(args: Namespace, conversation: Conversation, text: str) -> None:
             show(done, total)
 
         try:
-            with closing(conversation.reply(text, progress)) as reply, suppress(KeyboardInterrupt):
+            with closing(conversation.reply(text, progress)) as reply:
                 print_reply(args, _until(interrupted, reply))
+        except KeyboardInterrupt:
+            note(args, "Stopped. That message is left out of the conversation.")
         except DFlashError as error:
             print(f"dflash2: error: {error} To start over, enter r.", file=sys.stderr)
 
@@ -97,14 +101,3 @@ def _until(
         yield response
         if interrupted.is_set():
             return
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C only sets a flag, so a reply stops between two passes, with its caches whole."""
-    interrupted = threading.Event()
-    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)

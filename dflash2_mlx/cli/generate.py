@@ -53,6 +53,7 @@ def run(args: Namespace) -> None:
             max_tokens=settings.max_tokens,
             draft_model=loaded.drafter,
             block_size=settings.block_size,
+            proposal=settings.proposal,
             sampler=settings.sampler,
             logits_processors=settings.processors,
             prefill_step_size=settings.prefill_step_size,
@@ -66,7 +67,7 @@ def run(args: Namespace) -> None:
 
 def _prompt_text(prompt: str) -> str:
     if prompt == "-":
-        data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
+        data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1) if sys.stdin else b""
         if len(data) > _MAX_PROMPT_BYTES:
             raise DFlashError("Standard input is over 32 MiB, more than any context. Shorten it.")
         prompt = data.decode("utf-8-sig", errors="surrogateescape")

@@ -29,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # such as a full disk behind stdout
+        print(f"dflash2: error: {error}", file=sys.stderr)
+        return 1
     return 0
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..decoding.processors import make_logits_processors
 from ..decoding.sampling import make_sampler
 from ..decoding.settings import Settings, requested_block_size
-from ..errors import DFlashError
+from ..errors import DFlashError, warn
 from ..files import read_json
 from ..loading import Loaded
 from ..target.cache_options import CacheOptions
@@ -26,6 +26,14 @@ _FROM_GENERATION_CONFIG = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
 }
+_NEEDED_BY = {
+    "temp": ["top_p", "top_k", "min_p", "xtc_probability", "seed"],
+    "min_p": ["min_tokens_to_keep"],
+    "xtc_probability": ["xtc_threshold"],
+    "repetition_penalty": ["repetition_context_size"],
+    "presence_penalty": ["presence_context_size"],
+    "frequency_penalty": ["frequency_context_size"],
+}
 
 
 def check_flags(args: Namespace) -> None:
@@ -37,10 +45,10 @@ def check_flags(args: Namespace) -> None:
     if args.kv_bits is None:
         refuse_typed(args, ["kv_group_size", "quantized_kv_start"], "needs --kv-bits")
     if args.no_draft:
-        refuse_typed(args, ["draft_bits"], "has no use with --no-draft")
+        refuse_typed(args, ["draft_bits", "proposal"], "has no use with --no-draft")
     with spelled_as_flags(args):
-        requested_block_size(args.block_size, args.num_draft_tokens)
-        _settings(_typed(args))
+        block_size = requested_block_size(args.block_size, args.num_draft_tokens)
+        _settings(_typed(args) | {"block_size": block_size})
     cache_options(args)
 
 
@@ -72,11 +80,20 @@ def generation_settings(args: Namespace, loaded: Loaded) -> Settings:
         _add_end_token(loaded, token)
     block_size = requested_block_size(args.block_size, args.num_draft_tokens)
     values = _model_defaults(loaded.folder / "generation_config.json") | _typed(args)
-    values["block_size"] = block_size or (loaded.drafter.config.block_size if loaded.drafter else 1)
+    values["block_size"] = block_size if loaded.drafter else 1
     values["end_tokens"] = frozenset(tokenizer.eos_token_ids)
     # As in mlx-lm, XTC never excludes a line break or an end token.
     values["xtc_special_tokens"] = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
+    _warn_of_idle_flags(args, values)
     return _settings(values)
+
+
+def _warn_of_idle_flags(args: Namespace, values: dict[str, Any]) -> None:
+    """Whether one has an effect depends on the model's defaults too."""
+    for needed, names in _NEEDED_BY.items():
+        for name in names:
+            if vars(args)[name] and not values.get(needed):
+                warn(f"{_flag(name)} has no effect unless {_flag(needed)} is above 0.")
 
 
 def _settings(values: dict[str, Any]) -> Settings:
@@ -85,7 +102,9 @@ def _settings(values: dict[str, Any]) -> Settings:
         processors=make_logits_processors(
             **_among(values, list(signature(make_logits_processors).parameters))
         ),
-        **_among(values, ["block_size", "max_tokens", "end_tokens", "prefill_step_size"]),
+        **_among(
+            values, ["block_size", "proposal", "max_tokens", "end_tokens", "prefill_step_size"]
+        ),
     )
 
 

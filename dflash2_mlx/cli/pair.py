@@ -24,6 +24,7 @@ def load_from_flags(
 ) -> Loaded:
     if args.model is None:
         command = f"dflash2 {args.command} {_REAL_PAIR}"
+        command += " --prompt Hello" if args.command == "generate" else ""
         note(args, f"Using the small pair, {small_pair.MODEL}. For the real one: {command}")
     plain = vars(args).get("no_draft", False)
 
@@ -34,7 +35,7 @@ def load_from_flags(
         if not has_drafter and not plain:
             _explain_no_drafter(args)
 
-    return load_pair(
+    loaded = load_pair(
         small_pair.MODEL if args.model is None else args.model,
         False if plain else args.draft_model,
         draft_bits=_BITS[args.draft_bits],
@@ -46,12 +47,16 @@ def load_from_flags(
         model_config={"quantize_activations": True} if args.quantize_activations else None,
         trust_remote_code=args.trust_remote_code,
     )
+    if not any(isinstance(module, nn.QQLinear) for module in loaded.model.modules()):
+        refuse_typed(args, ["quantize_activations"], "needs a model in nvfp4 or mxfp8")
+    return loaded
 
 
 def _explain_no_drafter(args: Namespace) -> None:
     if args.command == "bench":
         raise DFlashError("The benchmark needs a drafter. Name one with --draft-model.")
-    drafting = (args.block_size or 1) > 1 or args.num_draft_tokens
-    unusable = ["draft_bits", "block_size", "num_draft_tokens"] if drafting else ["draft_bits"]
+    unusable = ["draft_bits", "proposal"]
+    if args.block_size not in (None, "auto", 1) or args.num_draft_tokens:
+        unusable += ["block_size", "num_draft_tokens"]
     refuse_typed(args, unusable, "needs a drafter, named with --draft-model")
     note(args, "Decoding plainly. Name a drafter with --draft-model; `dflash2 models` lists some.")

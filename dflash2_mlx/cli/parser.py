@@ -29,6 +29,7 @@ def build_parser() -> Parser:
     _add_generation_flags(command("chat", "Hold a conversation. Ctrl-C stops a reply; q quits."))
     _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
+    command("doctor", "Check the kernels and the loop on this machine. Downloads nothing.")
     command("models", "List the models whose drafter is found by itself.")
     return parser
 
@@ -67,12 +68,18 @@ def _add_model_flags(parser: Parser) -> None:
 
 
 def _add_drafting_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("drafting").add_mutually_exclusive_group().add_argument
+    group = parser.add_argument_group("drafting")
+    group.add_argument(
+        "--proposal",
+        choices=["walk", "tree", "auto"],
+        help="a chain, a tree, or whichever pays (default: auto, but walk at a fixed block size)",
+    )
+    add = group.add_mutually_exclusive_group().add_argument
     add(
         "--block-size",
-        type=int,
+        type=_block_size,
         metavar="N",
-        help="rows verified in a cycle, 1 to 256 (default: the drafter's own)",
+        help="rows verified in a cycle, 1 to 256, or auto for the fastest in each (default: auto)",
     )
     add("--num-draft-tokens", type=int, metavar="N", help="a block of N + 1")
     add("--no-draft", action="store_true", help="decode plainly, and load no drafter")
@@ -141,8 +148,25 @@ def _add_cache_flags(parser: Parser) -> None:
 def _add_bench_flags(parser: Parser) -> None:
     _add_model_flags(parser)
     add = parser.add_argument_group("benchmark").add_argument
-    add("--block-size", type=int, metavar="N", help="(default: the drafter's own)")
-    add("--tasks", nargs="+", choices=["code", "arithmetic", "chat"], help="(default: all)")
+    add(
+        "--loops",
+        nargs="+",
+        choices=["plain", "walk", "tree", "auto", "official"],
+        help="the first is the baseline (default: plain walk auto, and official if installed)",
+    )
+    add(
+        "--block-size",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="for the loops with a fixed block (default: the drafter's own)",
+    )
+    add("--tasks", nargs="+", choices=["code", "arithmetic", "chat", "edit"], help="(default: all)")
+    add("--prompts", metavar="FILE", help="your own: .json, .jsonl, or text with one on each line")
+    add("--limit", type=int, metavar="N", help="only the first N prompts of each task")
+    add("--sampling", nargs="+", choices=["greedy", "sampled"], help="(default: both)")
+    add("--context", type=int, metavar="N", help="pad each prompt to N tokens")
+    add("--json", metavar="FILE", help="save every run, with the chip and the versions")
     add("--max-tokens", "-m", type=int, default=128, metavar="N", help="a reply (default: 128)")
     add("--repeats", type=int, default=2, metavar="N", help="runs of each prompt (default: 2)")
 
@@ -158,6 +182,13 @@ def _add_quantize_flags(parser: Parser) -> None:
     add("--force", action="store_true", help="replace a drafter that is already at --mlx-path")
     add("--model", metavar="TARGET", help="also measure acceptance on it, before and after")
     add("--max-tokens", "-m", type=int, metavar="N", help="a reply, for --model (default: 128)")
+
+
+def _block_size(text: str) -> int | str:
+    try:
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"invalid value {text!r}: give a number or auto") from None
 
 
 def _json_object(text: str) -> dict[str, Any]:

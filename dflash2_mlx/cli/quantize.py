@@ -13,8 +13,8 @@ from ..kernels.launch import on_metal
 from ..loading import Loaded, load_drafter, load_pair
 from ..pairing import named_drafter
 from ..target.checkpoint import read_target_config
-from ..tools.bench.arms import our_arm
-from ..tools.bench.prompts import bundled_prompts
+from ..tools.bench.arms import GREEDY, our_arm
+from ..tools.bench.prompts import bundled_texts, encode_prompts
 from ..tools.quantize_drafter import Report, choose_packing, quantize_drafter
 from .options import refuse_typed
 from .output import lazy_progress, progress_bar
@@ -73,7 +73,9 @@ def _acceptance(loaded: Loaded, max_tokens: int, label: str) -> float:
     arm = our_arm(loaded, loaded.drafter.config.block_size)
     tokens = cycles = 0
     with progress_bar() as bar:
-        for prompt in bar.track(bundled_prompts(loaded.tokenizer), description=label):
-            steps = list(arm.run(prompt.tokens, max_tokens))
+        for prompt in bar.track(
+            encode_prompts(bundled_texts(), loaded.tokenizer), description=label
+        ):
+            steps = list(arm.run(prompt.tokens, max_tokens, GREEDY))
             tokens, cycles = tokens + len(steps) - 1, cycles + steps[-1][1]
     return tokens / cycles if cycles else 1.0

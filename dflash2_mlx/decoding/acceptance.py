@@ -1,18 +1,19 @@
 """The rules that turn a verified block into tokens with exactly the target's distribution.
 
-Each takes the tokens so far (anchor included), the proposal, and logits `[1 + drafts, vocab]`.
+`accept` takes the tokens so far (anchor included), the proposal, and logits `[1 + drafts, vocab]`.
 It yields the accepted drafts, then one token of the target's own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.sample_utils import greedy_sampler
 
 from .noise import Noise
-from .processors import Processor, StatelessProcessor, process
+from .processors import Processor, StatelessProcessor, process_rows
 from .proposal import Proposal
 from .sampling import Sampler
 
@@ -22,143 +23,122 @@ SamplerFunction = Callable[[mx.array], mx.array]
 
 class Token(NamedTuple):
     id: int
-    logprobs: mx.array  # [vocab] float32: after the processors, before the sampler's filters
-    from_draft: bool
-
-
-class Rule(Protocol):
-    @property
-    def draft_temperature(self) -> float: ...
-
-    def accept(
-        self, tokens: list[int], proposal: Proposal, logits: mx.array
-    ) -> Iterator[Token]: ...
-
-
-def choose_rule(
-    sampler: SamplerFunction | None, processors: Sequence[Processor], noise: Noise
-) -> Rule:
-    stateless = all(isinstance(processor, StatelessProcessor) for processor in processors)
-    if isinstance(sampler, Sampler) and sampler.temp > 0:
-        if stateless:
-            return Rejection(sampler, processors, noise)
-        return MatchInTurn(lambda row: noise.draw(sampler.probabilities(row)), processors)
-    if sampler is None or sampler is greedy_sampler or isinstance(sampler, Sampler):
-        return Greedy(processors) if stateless else MatchInTurn(greedy_sampler, processors)
-    return MatchInTurn(sampler, processors)
+    logits: mx.array  # [vocab]: after the processors, before the sampler's filters
+    row: int | None = None  # its row in the block, if it was a draft
 
 
 @dataclass(frozen=True)
-class Greedy:
-    """Follows the drafts while they equal the target's best token. One wait."""
+class Match:
+    """Follows the drafts while they equal the target's own picks. One wait.
 
-    processors: Sequence[Processor]
-    draft_temperature = 0.0
-
-    def accept(self, tokens: list[int], proposal: Proposal, logits: mx.array) -> Iterator[Token]:
-        logprobs = _all_logprobs(self.processors, tokens, proposal, logits)
-        best = mx.argmax(logprobs, axis=-1)
-        accepted = _leading(best[:-1] == proposal.tokens)
-        return _read_back(proposal, accepted, best[accepted], logprobs)
-
-
-@dataclass(frozen=True)
-class Rejection:
-    """Keeps draft x with probability min(1, p(x) / q(x)), then draws from what q left of p.
-    One wait."""
-
-    sampler: Sampler
-    processors: Sequence[Processor]
-    noise: Noise
-
-    @property
-    def draft_temperature(self) -> float:
-        return self.sampler.temp
-
-    def accept(self, tokens: list[int], proposal: Proposal, logits: mx.array) -> Iterator[Token]:
-        logprobs = _all_logprobs(self.processors, tokens, proposal, logits)
-        p = self.sampler.probabilities(logprobs)
-        drafts = proposal.tokens[:, None]
-        if len(drafts) == 0:
-            return _read_back(proposal, mx.array(0), self.noise.draw(p[0]), logprobs)
-
-        p_draft = mx.take_along_axis(p[:-1], drafts, axis=1)[:, 0]
-        q_draft = (proposal.q * (proposal.candidates == drafts)).sum(axis=1)
-        accepted = _leading(self.noise.uniform(len(drafts)) * q_draft < p_draft)
-
-        # The last row has no draft: its q is zero, so what is left is p itself.
-        q, candidates = (mx.pad(x, [(0, 1), (0, 0)]) for x in (proposal.q, proposal.candidates))
-        row = p[accepted]
-        left = mx.maximum(row.at[candidates[accepted]].subtract(q[accepted]), 0)
-        own = self.noise.draw(mx.where(left.sum() > 0, left, row))
-        return _read_back(proposal, accepted, own, logprobs)
-
-
-@dataclass(frozen=True)
-class MatchInTurn:
-    """Follows the drafts while they equal the target's own pick, for any callables.
-
-    Those may have state, so they see only rows that are emitted: one wait for each token.
+    It needs no q, so it takes any chain or tree. Sampling uses noise that the drafter shares.
     """
 
     sampler: SamplerFunction
     processors: Sequence[Processor]
-    draft_temperature = 0.0
+    noise: Noise
+
+    @property
+    def temperature(self) -> float | None:
+        """None if the sampler is not ours, and hides it."""
+        if isinstance(self.sampler, Sampler):
+            return self.sampler.temp
+        return 0.0 if self.sampler is greedy_sampler else None
+
+    def draft_noise(self, candidates: mx.array, position: int) -> mx.array:
+        """For a lattice whose first row chooses the token at `position`."""
+        return self.noise.shared_gumbel(candidates, range(position, position + len(candidates)))
 
     def accept(self, tokens: list[int], proposal: Proposal, logits: mx.array) -> Iterator[Token]:
-        history = _history(tokens if self.processors else [], proposal)
-        for row in range(len(logits)):
-            logprobs = _normalised(_processed_row(self.processors, history, logits, row))
-            pick, flat = self.sampler(logprobs), logprobs.reshape(-1)
-            mx.eval(pick, flat, proposal.tokens)
-            drafts: Any = proposal.tokens.tolist()
-            token = int(pick)
-            matched = drafts[row : row + 1] == [token]
-            yield Token(token, flat, from_draft=matched)
-            if not matched:
-                return
+        picks, logits = self.pick(tokens, proposal, range(len(logits)), logits)
+        mx.eval(picks, proposal.tokens)  # the cycle's wait
+        own, rows = np.array(picks).tolist(), [0]
+        while (row := proposal.child(rows[-1], own[rows[-1]])) is not None:
+            rows.append(row)
+        return map(Token, (own[row] for row in rows), own_rows(logits, rows), [*rows[1:], None])
+
+    def pick(
+        self, tokens: list[int], proposal: Proposal, rows: Sequence[int], logits: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        """Lazily, the target's token after each of `rows`, and their processed `logits`."""
+        paths = [proposal.paths[row] for row in rows]
+        logits = process_rows(self.processors, tokens, proposal.tokens, paths, logits)
+        if self.temperature == 0:
+            return mx.argmax(logits, axis=-1), logits
+        if isinstance(self.sampler, Sampler):
+            positions = [len(tokens) + len(path) for path in paths]
+            return self.sampler.pick(logits, self.noise, positions), logits
+        return self.sampler(normalised(logits)), logits
 
 
-def _all_logprobs(
-    processors: Sequence[Processor], tokens: list[int], proposal: Proposal, logits: mx.array
-) -> mx.array:
-    if processors:
-        history = _history(tokens, proposal)
-        rows = [_processed_row(processors, history, logits, row) for row in range(len(logits))]
-        logits = mx.concatenate(rows)
-    return _normalised(logits)
+class MatchInTurn(Match):
+    """For a caller's own functions. They may have state, so they see only rows that are emitted:
+    one wait for each token."""
+
+    def accept(self, tokens: list[int], proposal: Proposal, logits: mx.array) -> Iterator[Token]:
+        row: int | None = 0
+        while row is not None:
+            pick, processed = self.pick(tokens, proposal, [row], logits[row : row + 1])
+            mx.eval(pick, proposal.tokens)
+            row = proposal.child(row, int(pick))
+            yield Token(int(pick), own_rows(processed, [0])[0], row)
 
 
-def _history(tokens: list[int], proposal: Proposal) -> mx.array:
-    return mx.concatenate([mx.array(tokens, mx.int32), proposal.tokens.astype(mx.int32)])
+class Rejection(Match):
+    """For a chain: keeps draft x with probability min(1, p(x) / q(x)), then draws from what q
+    left of p. One wait."""
+
+    sampler: Sampler
+
+    def draft_noise(self, candidates: mx.array, position: int) -> mx.array:
+        return self.noise.gumbel(candidates.shape)
+
+    def accept(self, tokens: list[int], proposal: Proposal, logits: mx.array) -> Iterator[Token]:
+        logits = process_rows(self.processors, tokens, proposal.tokens, proposal.paths, logits)
+        p, drafts = self.sampler.probabilities(logits), proposal.tokens[:, None]
+        candidates, q = proposal.distribution()
+        p_draft = mx.take_along_axis(p[:-1], drafts, axis=1)[:, 0]
+        q_draft = (q * (candidates == drafts)).sum(axis=1)
+        kept = self.noise.uniform(len(drafts)) * q_draft < p_draft
+        accepted = mx.argmin(mx.concatenate([kept, mx.array([False])]))
+
+        # The last row has no draft: its q is zero, so what is left is p itself.
+        q, candidates = (mx.pad(x, [(0, 1), (0, 0)]) for x in (q, candidates))
+        row = p[accepted]
+        left = mx.maximum(row.at[candidates[accepted]].subtract(q[accepted]), 0)
+        own = self.noise.draw(mx.where(left.sum() > 0, left, row))
+
+        mx.eval(accepted, own, proposal.tokens)  # the cycle's wait
+        rows = list(range(int(accepted) + 1))
+        ids = [*np.array(proposal.tokens).tolist()[: int(accepted)], int(own)]
+        return map(Token, ids, own_rows(logits, rows), [*rows[1:], None])
 
 
-def _processed_row(
-    processors: Sequence[Processor], history: mx.array, logits: mx.array, row: int
-) -> mx.array:
-    """`[1, vocab]`. The processors see the tokens up to this row's own, and no later draft."""
-    later = len(logits) - 1 - row
-    seen = history[: len(history) - later]
-    return process(processors, seen, logits[row : row + 1].astype(mx.float32))
+def choose_rule(
+    sampler: SamplerFunction | None, processors: Sequence[Processor], fixed_walk: bool
+) -> Match:
+    sampler = sampler or greedy_sampler
+    sampling = sampler if isinstance(sampler, Sampler) and sampler.temp > 0 else None
+    # Only our own sampling draws from the noise; the others leave MLX's random state alone.
+    noise = Noise(sampling.seed if sampling else 0)
+    ours = isinstance(sampler, Sampler) or sampler is greedy_sampler
+    if not ours or not all(isinstance(each, StatelessProcessor) for each in processors):
+        return MatchInTurn(sampler, processors, noise)
+    # Rejection accepts a little more of one walk. But it ties the text to the drafts, and is
+    # exact only if the number of rows was chosen without looking at them.
+    if sampling and sampling.seed is None and fixed_walk:
+        return Rejection(sampling, processors, noise)
+    return Match(sampler, processors, noise)
 
 
-def _normalised(logits: mx.array) -> mx.array:
+def own_rows(logits: mx.array, rows: list[int]) -> list[mx.array]:
+    """Copies, so that a response does not keep the refused rows alive. They are started and not
+    awaited: a lazy array could not be read on another thread."""
+    copies = list(logits if len(rows) == len(logits) else logits[mx.array(rows)])
+    mx.async_eval(copies)
+    return copies
+
+
+def normalised(logits: mx.array) -> mx.array:
     logits = logits.astype(mx.float32)
     return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-
-
-def _leading(agrees: mx.array) -> mx.array:
-    """How many are true before the first false."""
-    return mx.argmin(mx.concatenate([agrees, mx.array([False])]))
-
-
-def _read_back(
-    proposal: Proposal, accepted: mx.array, own: mx.array, logprobs: mx.array
-) -> Iterator[Token]:
-    rows = list(logprobs)
-    mx.eval(accepted, own, proposal.tokens, rows)  # the cycle's one wait
-    drafts: Any = proposal.tokens.tolist()
-    count = int(accepted)
-    for draft, row in zip(drafts[:count], rows, strict=False):
-        yield Token(draft, row, from_draft=True)
-    yield Token(int(own), rows[count], from_draft=False)

@@ -20,6 +20,7 @@ class Pair:
     drafter: Drafter  # in the precision that suits the target
     kernels: Kernels
     record: Record
+    takes_trees: bool
 
 
 def make_pair(model: nn.Module, drafter: Drafter) -> Pair:
@@ -32,7 +33,7 @@ def make_pair(model: nn.Module, drafter: Drafter) -> Pair:
     config, target = drafter.config, find_parts(model)
     shape = TargetShape(target.hidden_size, target.vocab_size, target.layers)
     check_fit(config, shape, "The drafter", model_name(model))
-    probe(model, target, config.target_layer_ids)
+    takes_trees = probe(model, target, config.target_layer_ids)
     record = record_of(model, drafter)
     drafter = drafter.computing_in(drafter_dtype(target.dtype))
     shapes = Shapes(
@@ -46,4 +47,4 @@ def make_pair(model: nn.Module, drafter: Drafter) -> Pair:
         dtype=drafter.dtype,
         logits_dtype=drafter.dtype if config.draft_vocab_size else target.logits_dtype,
     )
-    return Pair(target, drafter, choose_kernels(shapes), record)
+    return Pair(target, drafter, choose_kernels(shapes), record, takes_trees)

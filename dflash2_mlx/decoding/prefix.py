@@ -6,11 +6,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..drafter.selector import Lattice
+from ..interrupts import uninterrupted
 from ..target.cache import TargetCache
 from ..target.passes import Target, Verified
-from .noise import Noise
 from .pair import Pair
-from .proposal import Proposal, Proposer
+from .proposal import Proposal
+from .proposer import Proposer
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,15 @@ class SavedPoint:
     length: int
     target: list[Any]
     proposer: Proposer | None
+
+
+@dataclass
+class _OpenBlock:
+    """The last pass, until the target has dropped its refused rows."""
+
+    verified: Verified
+    rows: list[int]  # the kept ones
+    fed: bool = False  # whether the drafter has their features
 
 
 class Prefix:
@@ -34,48 +45,66 @@ class Prefix:
         self.pair = pair
         self._target = Target(model, cache, pair.drafter.config.target_layer_ids if pair else ())
         self._proposer = Proposer(pair) if pair else None
-        self._block: Verified | None = None  # the last pass, until the target has kept its rows
-        self._features: mx.array | None = None  # that pass's, until the drafter has read them
-        self._block_start = 0
+        self._block: _OpenBlock | None = None
+
+    @property
+    def deepest_draft(self) -> float:
+        """Rows on both sides of the point where the KV cache is quantized cannot share a pass."""
+        room = self._target.cache.unquantized_rows - len(self.tokens)
+        return room - 1 if room > 0 else float("inf")
+
+    @property
+    def target_arrays(self) -> list[Any]:
+        return self._target.cache.arrays
 
     def read(self, tokens: list[int], upcoming: int = 0) -> None:
         """A chunk of the prompt; `upcoming` more tokens are read before the next draft."""
-        self._catch_up()
+        self.close_block()
         features = self._target.read(mx.array(tokens))
         self.tokens += tokens
         if self._proposer:
-            self._proposer.read(features, upcoming)
-        self.settle()
+            self._proposer.extend(features)
+        self.settle(upcoming)
 
-    def propose(self, anchor: int, drafts: int, temperature: float, noise: Noise) -> Proposal:
-        # Rows on both sides of the point where the KV cache is quantized cannot share a pass.
-        if (room := self._target.cache.unquantized_rows - len(self.tokens)) > 0:
-            drafts = min(drafts, room - 1)
-        if drafts == 0 or self._proposer is None or (features := self._take_features()) is None:
-            return Proposal.certain([])
-        proposal = self._proposer.propose(features, anchor, drafts, temperature, noise)
-        mx.async_eval(proposal.tokens, proposal.q)  # runs while the host builds the verify pass
-        return proposal
+    def lattice(self, anchor: int, drafts: int) -> Lattice:
+        assert self._proposer is not None
+        self._feed_drafter()
+        return self._proposer.lattice(anchor, drafts)
 
-    def verify(self, anchor: int, drafts: mx.array) -> mx.array:
+    def verify(self, anchor: int, proposal: Proposal) -> mx.array:
         """Logits `[1 + drafts, vocab]`. The anchor's row counts at once, the others by `keep`."""
-        self._catch_up()
-        self._block = self._target.verify(mx.concatenate([mx.array([anchor], mx.uint32), drafts]))
-        self._features, self._block_start = self._block.features, len(self.tokens)
+        block = mx.concatenate([mx.array([anchor], mx.uint32), proposal.tokens])
+        logits = self._open_block(block, proposal.parents)
         self.tokens.append(anchor)
-        return self._block.logits
+        return logits
 
-    def keep(self, drafts: list[int]) -> None:
+    def keep(self, drafts: list[int], rows: list[int]) -> None:
+        assert self._block is not None
         self.tokens += drafts
+        self._block.rows += rows
+
+    def step_ahead(self, token: mx.array) -> mx.array:
+        """A plain step on a token that the host has yet to read, and must then add to `tokens`."""
+        return self._open_block(token.astype(mx.uint32).reshape(1), None)
 
     def cut(self, length: int) -> None:
-        """Takes back drafts of the last block."""
-        del self.tokens[length:]
+        """Takes back drafts of the last block, as far as they lie past `length`."""
+        while self._block and len(self._block.rows) > 1 and len(self.tokens) > length:
+            self._block.rows.pop()
+            self.tokens.pop()
 
-    def settle(self) -> None:
+    def close_block(self) -> None:
+        self._feed_drafter()
+        if block := self._block:
+            with uninterrupted():  # or some layers would be left with refused rows
+                self._block = None
+                block.verified.keep(block.rows)
+
+    def settle(self, upcoming: int = 0) -> None:
         """Brings the caches up to `tokens`, and leaves no lazy graph on them."""
-        self._catch_up()
-        mx.eval(self._target.cache.arrays, self._proposer.context.arrays if self._proposer else [])
+        self.close_block()
+        context = self._proposer.catch_up(upcoming) if self._proposer else []
+        mx.eval(self.target_arrays, context)
 
     def save(self) -> SavedPoint:
         self.settle()
@@ -83,18 +112,19 @@ class Prefix:
         return SavedPoint(len(self.tokens), self._target.cache.save(), proposer)
 
     def restore(self, point: SavedPoint) -> None:
-        self._block = self._features = None
+        self._block = None
         del self.tokens[point.length :]
         self._target.cache.restore(point.target)
         self._proposer = point.proposer.copy() if point.proposer else None
 
-    def _take_features(self) -> mx.array | None:
-        features, self._features = self._features, None
-        return None if features is None else features[: len(self.tokens) - self._block_start]
+    def _open_block(self, tokens: mx.array, parents: tuple[int, ...] | None) -> mx.array:
+        self.close_block()
+        self._block = _OpenBlock(self._target.verify(tokens, parents), [0])
+        return self._block.verified.logits
 
-    def _catch_up(self) -> None:
-        if self._proposer and (features := self._take_features()) is not None:
-            self._proposer.read(features)
-        block, self._block = self._block, None
-        if block:
-            block.keep(len(self.tokens) - self._block_start)
+    def _feed_drafter(self) -> None:
+        if self._proposer and (block := self._block) and not block.fed:
+            block.fed = True
+            features, rows = block.verified.features, block.rows
+            in_place = rows[-1] == len(rows) - 1
+            self._proposer.extend(features[: len(rows)] if in_place else features[mx.array(rows)])

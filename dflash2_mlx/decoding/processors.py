@@ -18,7 +18,8 @@ class StatelessProcessor:
     """Remembers nothing between calls, so it may see rows that are then refused."""
 
     function: Processor
-    named_tokens: tuple[int, ...] = ()
+    named_tokens: tuple[int, ...]
+    looks_back: int  # how many of the latest tokens it reads; 0 for all
 
     def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
         return self.function(tokens, logits)
@@ -44,19 +45,42 @@ def make_logits_processors(
         )
         for token, value in (logit_bias or {}).items()
     }
+    sizes = {
+        "repetition_context_size": repetition_context_size,
+        "presence_context_size": presence_context_size,
+        "frequency_context_size": frequency_context_size,
+    }
+    contexts = {name: whole_number(name, size or 0, 0, 2**31 - 1) for name, size in sizes.items()}
     functions = sample_utils.make_logits_processors(
         bias,
         number("repetition_penalty", repetition_penalty or 0, 0),
-        whole_number("repetition_context_size", repetition_context_size or 0, 0, 2**31 - 1),
+        contexts["repetition_context_size"],
         number("presence_penalty", presence_penalty or 0),
-        whole_number("presence_context_size", presence_context_size or 0, 0, 2**31 - 1),
+        contexts["presence_context_size"],
         number("frequency_penalty", frequency_penalty or 0),
-        whole_number("frequency_context_size", frequency_context_size or 0, 0, 2**31 - 1),
+        contexts["frequency_context_size"],
     )
-    return [StatelessProcessor(function, tuple(bias)) for function in functions]
+    looks_back = max(contexts.values()) if all(contexts.values()) else 0
+    return [StatelessProcessor(function, tuple(bias), looks_back) for function in functions]
 
 
-def process(processors: Sequence[Processor], tokens: mx.array, logits: mx.array) -> mx.array:
-    for processor in processors:
-        logits = processor(tokens, logits)
-    return logits
+def process_rows(
+    processors: Sequence[Processor],
+    tokens: list[int],
+    drafts: mx.array,
+    paths: list[list[int]],
+    logits: mx.array,
+) -> mx.array:
+    """Lazily. Each row of `logits` is processed after `tokens` and the drafts on its own path."""
+    if not processors:
+        return logits
+    reaches = [p.looks_back if isinstance(p, StatelessProcessor) else 0 for p in processors]
+    known = mx.array(tokens[-max(reaches) :] if all(reaches) else tokens, mx.int32)
+    drafts, logits, rows = drafts.astype(mx.int32), logits.astype(mx.float32), []
+    for index, path in enumerate(paths):
+        seen = mx.concatenate([known, drafts[mx.array(path)]]) if path else known
+        row = logits[index : index + 1]
+        for processor in processors:
+            row = processor(seen, row)
+        rows.append(row)
+    return mx.concatenate(rows)

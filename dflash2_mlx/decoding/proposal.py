@@ -1,60 +1,52 @@
-"""Drafts for one block, and the drafter as their source."""
+"""The drafts of one block: a chain, or a tree."""
 
-import copy
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
 
-from ..drafter.context import ContextCache
-from .noise import Noise
-from .pair import Pair
-
 
 @dataclass(frozen=True)
 class Proposal:
+    """Row 0 of a block is the anchor, and draft i is row i + 1."""
+
     tokens: mx.array  # [drafts] uint32
-    candidates: mx.array  # [drafts, k]: the tokens that each draft was drawn from
-    q: mx.array  # [drafts, k] float32: their probabilities; any other token's is zero
+    parents: tuple[int, ...] | None = None  # for each row, its parent's row; None for a chain
+    # For the rejection rule, if the drafts were sampled. Both are [drafts, k].
+    candidates: mx.array | None = None
+    q: mx.array | None = None  # of the candidates; any other token's is zero
 
     @classmethod
-    def certain(cls, tokens: mx.array | list[int]) -> "Proposal":
-        """Drafts that were not sampled. With no tokens, a plain step."""
-        drafts = mx.array(tokens, mx.uint32) if isinstance(tokens, list) else tokens
-        return cls(drafts, drafts[:, None], mx.array(np.ones((len(tokens), 1), np.float32)))
+    def certain(cls, tokens: list[int], parents: tuple[int, ...] | None = None) -> "Proposal":
+        """With no tokens, a plain step."""
+        return cls(mx.array(tokens, mx.uint32), parents)
 
+    def __len__(self) -> int:
+        return len(self.tokens)
 
-class Proposer:
-    """The drafter with one sequence's context."""
+    @cached_property
+    def paths(self) -> list[list[int]]:
+        """For each row, the drafts from the anchor down to it, by their index in `tokens`."""
+        paths: list[list[int]] = [[]]
+        for draft in range(len(self)):
+            paths.append([*paths[self._parent(draft + 1)], draft])
+        return paths
 
-    def __init__(self, pair: Pair) -> None:
-        self._pair = pair
-        self.context = ContextCache(pair.drafter.config.windows)
+    def child(self, row: int, token: int) -> int | None:
+        """The row that holds `token` below `row`. The tokens must have been evaluated."""
+        return self._children.get((row, token))
 
-    def read(self, features: mx.array, upcoming: int = 0) -> None:
-        self._pair.drafter.read(features, self.context, upcoming)
+    def distribution(self) -> tuple[mx.array, mx.array]:
+        """Candidates and q; a draft that was not sampled is its own only candidate."""
+        if self.candidates is None or self.q is None:
+            return self.tokens[:, None], mx.array(np.ones((len(self), 1), np.float32))
+        return self.candidates, self.q
 
-    def propose(
-        self, features: mx.array, anchor: int, drafts: int, temperature: float, noise: Noise
-    ) -> Proposal:
-        """`features` are the context's newest rows, which have not been read yet."""
-        target, drafter, kernels = self._pair.target, self._pair.drafter, self._pair.kernels
-        block = target.embed(mx.array(drafter.block_ids(anchor, drafts)))
-        if (scale := target.embedding_scale * drafter.config.input_embedding_scale) != 1:
-            block = block.astype(drafter.dtype) * scale
-        hidden = drafter(block, features, self.context, kernels)
-        lattice = drafter.lattice(hidden, target.logits, anchor, kernels)
+    @cached_property
+    def _children(self) -> dict[tuple[int, int], int]:
+        rows = enumerate(np.array(self.tokens).tolist(), start=1)
+        return {(self._parent(row), token): row for row, token in rows}
 
-        # Without a selector, rows sampled alone rarely fit together: the best token does better.
-        sampled = temperature > 0 and drafter.config.selector_rank > 0
-        shape = lattice.candidates.shape
-        gumbel = noise.gumbel(shape) if sampled else mx.array(np.zeros(shape, np.float32))
-        path, q = kernels.walk(
-            lattice.scores, lattice.candidates, gumbel, mx.array([temperature if sampled else 1.0])
-        )
-        return Proposal(path, lattice.candidates, q) if sampled else Proposal.certain(path)
-
-    def copy(self) -> "Proposer":
-        other = copy.copy(self)
-        other.context = copy.deepcopy(self.context)
-        return other
+    def _parent(self, row: int) -> int:
+        return row - 1 if self.parents is None else self.parents[row]

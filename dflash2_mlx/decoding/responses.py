@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import GenerationResponse as _MlxLmResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from .acceptance import normalised
 from .sequence import Sequence
 
 # (prompt tokens read, prompt tokens to read)
@@ -23,6 +25,11 @@ class GenerationResponse(_MlxLmResponse):
 
     cycles: int = 0
     acceptance_length: float = 0.0
+
+    def __getattribute__(self, name: str) -> Any:
+        # Stored as logits and normalised when read: few callers do, and it spans the vocabulary.
+        value = super().__getattribute__(name)
+        return normalised(value) if name == "logprobs" else value
 
 
 def responses(
@@ -62,8 +69,8 @@ def responses(
                 yield GenerationResponse(
                     text=detokenizer.last_segment,
                     token=token.id,
-                    logprobs=token.logprobs,
-                    from_draft=token.from_draft,
+                    logprobs=token.logits,
+                    from_draft=token.row is not None,
                     prompt_tokens=prompt_tokens,
                     prompt_tps=prompt_tokens / (first_token_at - started),
                     generation_tokens=count,

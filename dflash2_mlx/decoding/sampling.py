@@ -1,7 +1,7 @@
 """Our sampler: mlx-lm's distribution, in a form that the rejection rule can read."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, apply_xtc
 
 from ..checks import number, whole_number
+from ..kernels.choice import choose_top_k
 from .noise import Noise
 
 # Below this a temperature picks the best token anyway, and dividing by it overflows.
@@ -28,7 +29,7 @@ class Sampler:
     seed: int | None
 
     def __call__(self, logprobs: mx.array) -> mx.array:
-        """For callers such as mlx-lm. Our loop reads `probabilities` and brings its own noise."""
+        """For callers such as mlx-lm. Our loop brings its own noise to the methods below."""
         if self.temp == 0:
             return mx.argmax(logprobs, axis=-1)
         if self.seed is None:
@@ -39,9 +40,44 @@ class Sampler:
     def _noise(self) -> Noise:
         return Noise(self.seed)
 
-    def probabilities(self, logprobs: mx.array) -> mx.array:
-        """p, `[..., vocab]` in float32. mlx-lm's order: top-p, min-p, XTC, top-k, temperature."""
-        logprobs = logprobs.astype(mx.float32)
+    def pick(self, logits: mx.array, noise: Noise, positions: Sequence[int]) -> mx.array:
+        """A draw for each row of `[rows, vocab]`, from the seed and its position alone."""
+        ids, p = self._support(logits)
+        best = mx.argmax(mx.log(p) + noise.shared_gumbel(ids, positions), axis=-1, keepdims=True)
+        return mx.take_along_axis(mx.broadcast_to(ids, p.shape), best, axis=-1)[:, 0]
+
+    def probabilities(self, logits: mx.array) -> mx.array:
+        """p, `[..., vocab]` in float32, from logits or log-probabilities."""
+        rows = logits.reshape(-1, logits.shape[-1])
+        ids, p = self._support(rows)
+        if p.shape != rows.shape:
+            p = mx.put_along_axis(mx.zeros(rows.shape), ids, p, axis=-1)
+        return p.reshape(logits.shape)
+
+    def _support(self, logits: mx.array) -> tuple[mx.array, mx.array]:
+        """Token ids `[rows or 1, count]` and their p `[rows, count]`; any other token's is zero."""
+        logits, vocab = logits.astype(mx.float32), logits.shape[-1]
+        if 0 < self.top_k < vocab and self.xtc_probability == 0:
+            return self._among_top_k(logits)
+        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        return mx.arange(vocab, dtype=mx.uint32)[None], self._over_vocabulary(logprobs)
+
+    def _among_top_k(self, logits: mx.array) -> tuple[mx.array, mx.array]:
+        """Top-p and min-p keep the best few too, so they need only the top k, and no full sort."""
+        best, ids = choose_top_k(logits.shape[-1], self.top_k)(logits, self.top_k)
+        if 0 < self.top_p < 1:
+            mass = mx.exp(best - mx.logsumexp(logits, axis=-1, keepdims=True))
+            needed = mx.cumsum(mass, axis=-1, inclusive=False) < self.top_p
+            # By value, so that tokens which tie with the last needed one stay, as in mlx-lm.
+            lowest = mx.where(needed, best, mx.inf).min(axis=-1, keepdims=True)
+            best = mx.where(best < lowest, -mx.inf, best)
+        if self.min_p > 0:
+            spared = mx.arange(self.top_k) < min(self.min_tokens_to_keep, self.top_k)
+            best = mx.where(spared | (best >= best[:, :1] + math.log(self.min_p)), best, -mx.inf)
+        return ids, mx.softmax((best - best[:, :1]) / self.temp, axis=-1)
+
+    def _over_vocabulary(self, logprobs: mx.array) -> mx.array:
+        """mlx-lm's order: top-p, min-p, XTC, top-k, temperature."""
         if 0 < self.top_p < 1:
             logprobs = apply_top_p(logprobs, self.top_p)
         if self.min_p > 0:
@@ -75,8 +111,8 @@ def make_sampler(
 ) -> Sampler:
     """A sampler with the arguments and the distribution of `mlx_lm.sample_utils.make_sampler`.
 
-    It accepts more drafts than mlx-lm's, which hides its distribution. With a `seed`, every
-    generation that uses it starts from that seed; without one, from `mx.random`'s state.
+    It accepts more drafts than mlx-lm's, which hides its distribution. With a `seed`, the text
+    depends on the seed alone, however it is drafted; without one, on `mx.random`'s state.
     """
     temp = number("temp", temp, 0)
     return Sampler(

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from time import perf_counter
 
 import mlx.core as mx
 
-from .acceptance import Token, choose_rule
-from .noise import Noise
+from .acceptance import Token, choose_rule, own_rows
+from .planning import choose_planner
 from .prefix import Prefix, SavedPoint
-from .sampling import Sampler
+from .proposal import Proposal
 from .settings import Settings
 
 # Attention's buffers change size as the context grows, and MLX would keep the old ones.
@@ -28,10 +29,10 @@ class Sequence:
         self.saved: SavedPoint | None = None
         self._save_at = save_at
         self._settings = settings
-        sampler = settings.sampler
-        # Only our own sampler draws from the noise; the others leave MLX's random state alone.
-        self._noise = Noise(sampler.seed if isinstance(sampler, Sampler) and sampler.temp else 0)
-        self._rule = choose_rule(sampler, settings.processors, self._noise)
+        self._rule = choose_rule(settings.sampler, settings.processors, settings.is_fixed_walk)
+        self._planner = choose_planner(prefix, self._rule, settings)
+        # The anchor's logits, if the last plain step started on them, and since when.
+        self._ahead: tuple[mx.array, float] | None = None
 
     @property
     def generated(self) -> int:
@@ -59,7 +60,7 @@ class Sequence:
     def complete_prefix(self) -> None:
         """Reads the last token too, which leaves the caches ready for whatever follows it."""
         if self.generated and len(self.prefix.tokens) < len(self.tokens):
-            self.prefix.verify(self.tokens[-1], mx.array([], mx.uint32))
+            self.prefix.verify(self.tokens[-1], Proposal.certain([]))
         self.prefix.settle()
 
     def _prefill(self) -> None:
@@ -71,18 +72,40 @@ class Sequence:
         mx.clear_cache()
 
     def _cycle(self) -> list[Token]:
-        anchor, rule = self.tokens[-1], self._rule
-        proposal = self.prefix.propose(anchor, self._drafts(), rule.draft_temperature, self._noise)
-        logits = self.prefix.verify(anchor, proposal.tokens)
-        emitted = self._commit(rule.accept(self.tokens, proposal, logits))
-        if self.prefix.pair and len(proposal.tokens):
-            self.prefix.pair.record.count_cycle(len(emitted))
+        started = self._ahead[1] if self._ahead else perf_counter()
+        proposal = self._propose()
+        if len(proposal):
+            logits = self.prefix.verify(self.tokens[-1], proposal)
+            accepted = self._rule.accept(self.tokens, proposal, logits)
+        else:
+            accepted = self._plain_step(proposal)
+        emitted = self._commit(accepted)
+        ids = [token.id for token in emitted]
+        self._planner.learn(self.tokens, ids, proposal, perf_counter() - started)
         return emitted
 
-    def _drafts(self) -> int:
-        if self.generated == 0:
-            return 0  # the prompt's last token
-        return int(min(self._settings.block_size - 1, self._tokens_left()))
+    def _propose(self) -> Proposal:
+        deepest = min(self._tokens_left(), self.prefix.deepest_draft)
+        # The first token comes from the prompt's last row alone.
+        if self._ahead or self.generated == 0 or deepest == 0:
+            return Proposal.certain([])
+        return self._planner.propose(self.tokens, deepest)
+
+    def _plain_step(self, nothing: Proposal) -> Iterator[Token]:
+        """While plain steps last, the next one starts before the host reads this one's token."""
+        ahead, self._ahead = self._ahead, None
+        logits = ahead[0] if ahead else self.prefix.verify(self.tokens[-1], nothing)
+        pick, logits = self._rule.pick(self.tokens, nothing, [0], logits)
+        mx.async_eval(pick)
+        (row,) = own_rows(logits, [0])
+        following = None
+        if self.generated and self._tokens_left() > 1 and self._planner.rests(self.tokens):
+            mx.async_eval(following := self.prefix.step_ahead(pick))
+        mx.eval(pick)
+        if following is not None:
+            self.prefix.tokens.append(int(pick))
+            self._ahead = (following, perf_counter())
+        yield Token(int(pick), row)
 
     def _commit(self, accepted: Iterator[Token]) -> list[Token]:
         """Stops at an end token or the limit, before any later row is looked at or kept."""
@@ -97,7 +120,8 @@ class Sequence:
                 break
         self.cycles += self.generated > 0
         self.tokens += [token.id for token in emitted]
-        self.prefix.keep([token.id for token in emitted if token.from_draft])
+        drafts = {token.row: token.id for token in emitted if token.row is not None}
+        self.prefix.keep(list(drafts.values()), list(drafts))
         if self.generated % _CLEAR_CACHE_EVERY < len(emitted):
             mx.clear_cache()
         return emitted

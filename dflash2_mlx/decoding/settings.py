@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ..checks import MAX_BLOCK_SIZE, whole_number
 from ..errors import DFlashError
@@ -9,10 +10,16 @@ from .acceptance import SamplerFunction
 from .processors import Processor, StatelessProcessor
 from .sampling import Sampler
 
+BlockSize = int | Literal["auto"]
+ProposalKind = Literal["walk", "tree", "auto"]
+
+MAX_TREE_ROWS = 64
+
 
 @dataclass(frozen=True)
 class Settings:
-    block_size: int = 1
+    block_size: BlockSize = 1
+    proposal: ProposalKind | None = None  # None is "auto" on "auto", and else the walk
     max_tokens: int = -1  # -1 for no limit
     sampler: SamplerFunction | None = None
     processors: Sequence[Processor] = ()
@@ -20,6 +27,12 @@ class Settings:
     prefill_step_size: int = 2048
 
     def __post_init__(self) -> None:
+        if self.proposal not in (None, "walk", "tree", "auto"):
+            raise DFlashError(f'proposal must be "walk", "tree" or "auto", not {self.proposal!r}.')
+        if self.block_size == 1 and self.proposal == "tree":
+            raise DFlashError("A tree needs a drafter, and a block_size above 1.")
+        if self.block_size != "auto" and not self.is_fixed_walk:
+            whole_number("With a tree, block_size", self.block_size, 1, MAX_TREE_ROWS)
         whole_number("prefill_step_size", self.prefill_step_size)
         if self.max_tokens != -1:
             whole_number("max_tokens, unless -1 for no limit,", self.max_tokens)
@@ -27,6 +40,10 @@ class Settings:
             raise DFlashError("sampler must be callable, like the result of `make_sampler`.")
         if not all(map(callable, self.processors)):
             raise DFlashError("logits_processors must be a list of callables.")
+
+    @property
+    def is_fixed_walk(self) -> bool:
+        return self.block_size != "auto" and self.proposal in (None, "walk")
 
     def within(self, context_limit: int | None, used: int) -> "Settings":
         """With `max_tokens` cut to what the context has left after `used` tokens."""
@@ -50,14 +67,13 @@ class Settings:
                 _check_ids("logit_bias", processor.named_tokens, vocab_size)
 
 
-def requested_block_size(block_size: int | None, num_draft_tokens: int | None) -> int | None:
-    """The block that either option asks for, or None if neither does."""
+def requested_block_size(block_size: BlockSize | None, num_draft_tokens: int | None) -> BlockSize:
     if num_draft_tokens is None:
-        if block_size is None:
-            return None
-        return whole_number("block_size", block_size, 1, MAX_BLOCK_SIZE)
+        if block_size in (None, "auto"):
+            return "auto"
+        return whole_number('block_size, unless "auto",', block_size, 1, MAX_BLOCK_SIZE)
     rows = 1 + whole_number("num_draft_tokens", num_draft_tokens, 0, MAX_BLOCK_SIZE - 1)
-    if block_size not in (None, rows):
+    if block_size not in (None, "auto", rows):
         raise DFlashError(
             f"num_draft_tokens {num_draft_tokens} means a block of {rows}, "
             f"but block_size is {block_size}. Give only one of them."

@@ -93,6 +93,8 @@ class Checkpoint:
         drafter = Drafter(self.source.config)
         nn.quantize(drafter, class_predicate=quantization_of)
         drafter.load_weights(list(weights.items()))
+        weights.clear()  # so that fusing frees each layer's halves as it goes
+        drafter.fuse()
         drafter.eval()
         return drafter
 

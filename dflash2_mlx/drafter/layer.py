@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.qwen3 import MLP
 
 from ..kernels.choice import Kernels
 from .attention import Attention
 from .config import DrafterConfig
 from .context import LayerContext
+from .mlp import MLP
 
 
 class DynamicConvolution(nn.Module):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -80,6 +81,14 @@ class Drafter(nn.Module):
     @property
     def dtype(self) -> mx.Dtype:
         return self.norm.weight.dtype
+
+    def fuse(self) -> None:
+        for layer in self.layers:
+            layer.mlp.fuse()
+
+    def set_dtype(self, *args: Any, **kwargs: Any) -> None:
+        super().set_dtype(*args, **kwargs)
+        self.fuse()
 
     def computing_in(self, dtype: mx.Dtype) -> "Drafter":
         """This drafter, or a cast copy that is made once and shares its packed weights."""

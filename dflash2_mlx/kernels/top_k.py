@@ -11,6 +11,8 @@ from .launch import MAX_THREADS, metal_kernel
 
 # Entries in one thread's registers: a 248,320-wide row makes 61 slices.
 _HELD = 16
+# For the twin. Vocabularies are padded to a multiple of it.
+_RUN = 64
 
 
 def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
@@ -42,6 +44,18 @@ def _best_of_slices(
 
 
 def top_k_twin(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
+    rows, width = logits.shape
+    if width % _RUN or width <= k * _RUN:
+        return _by_sorting(logits, k)
+    # The k best entries lie in the k runs with the best maxima, so only those are sorted.
+    runs = mx.where(mx.isnan(logits), -mx.inf, logits).reshape(rows, -1, _RUN)
+    chosen = mx.sort(_by_sorting(runs.max(axis=-1), k)[1], axis=-1)
+    entries = mx.take_along_axis(runs, chosen[..., None], axis=1).reshape(rows, -1)
+    values, places = _by_sorting(entries, k)
+    return values, mx.take_along_axis(chosen, places // _RUN, axis=-1) * _RUN + places % _RUN
+
+
+def _by_sorting(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
     cost = mx.where(mx.isnan(logits), mx.inf, -logits)
     ids = mx.sort(mx.argpartition(cost, k - 1, axis=-1)[:, :k], axis=-1)
     cost = mx.take_along_axis(cost, ids, axis=-1)

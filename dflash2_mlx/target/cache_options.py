@@ -5,7 +5,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import (
+    ArraysCache,
+    KVCache,
+    QuantizedKVCache,
+    RotatingKVCache,
+    make_prompt_cache,
+)
 
 from ..checks import whole_number
 from ..errors import DFlashError
@@ -40,15 +46,18 @@ def check_cache(model: nn.Module, options: CacheOptions, given: Any = None) -> N
         )
     fresh = make_prompt_cache(model, options.max_kv_size)
     if given is not None:
-        _check_given(given, len(fresh), options)
+        _check_given(given, fresh, options)
     if options.kv_bits is not None:
         _check_quantizable(model, fresh, fresh if given is None else given, options)
 
 
-def _check_given(given: Any, length: int, options: CacheOptions) -> None:
-    if not isinstance(given, list) or [hasattr(e, "state") for e in given] != [True] * length:
+def _check_given(given: Any, fresh: list, options: CacheOptions) -> None:
+    def outline(entries: list) -> list[tuple[bool, bool]]:
+        return [(hasattr(entry, "state"), isinstance(entry, ArraysCache)) for entry in entries]
+
+    if not isinstance(given, list) or outline(given) != outline(fresh):
         raise DFlashError(
-            f"prompt_cache must be a list of {length} caches, from `make_prompt_cache(model)` "
+            f"prompt_cache must be a list of {len(fresh)} caches, from `make_prompt_cache(model)` "
             "for this model. The drafter needs no entries in it."
         )
     size = options.max_kv_size

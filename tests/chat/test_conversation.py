@@ -14,9 +14,11 @@ from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.tiny import CACHE_KINDS, tiny_drafter, tiny_target, tiny_tokenizer
 
 
-def converse(model, template, drafter):
+def converse(model, template, drafter, block_size=8):
     pair = make_pair(model, drafter)
-    settings = Settings(8, max_tokens=20, end_tokens=frozenset(template.tokenizer.eos_token_ids))
+    settings = Settings(
+        block_size, max_tokens=20, end_tokens=frozenset(template.tokenizer.eos_token_ids)
+    )
     return Conversation(
         template, lambda: Prefix(model, TargetCache(model, CacheOptions()), pair), settings
     )
@@ -30,9 +32,10 @@ def last_prompt(conversation, template):
 @pytest.mark.parametrize(
     "variables", [{}, {"preserve_thinking": False}, {"enable_thinking": False}]
 )
-def test_each_turn_equals_a_cold_one_and_reads_only_its_end(family, variables):
+@pytest.mark.parametrize("block_size", [8, "auto"])
+def test_each_turn_equals_a_cold_one_and_reads_only_its_end(family, variables, block_size):
     model, template = tiny_target(family), ChatTemplate(tiny_tokenizer(), variables)
-    conversation, earlier = converse(model, template, tiny_drafter()), 0
+    conversation, earlier = converse(model, template, tiny_drafter(), block_size), 0
     for text, taken in [("one", 20), ("two", 3), ("three", 20)]:
         reply = conversation.reply(text)
         got = list(islice(reply, taken))
@@ -49,7 +52,11 @@ def test_the_drafter_remembers_earlier_turns(small_target):
     conversation = converse(model, template, drafter)
     list(conversation.reply("Write a Python function that adds two numbers."))
     warm = list(conversation.reply("Again, please."))
-    cold = list(stream_generate(model, tokenizer, last_prompt(conversation, template), 20, drafter))
+    cold = list(
+        stream_generate(
+            model, tokenizer, last_prompt(conversation, template), 20, drafter, block_size=8
+        )
+    )
     assert [(r.token, r.cycles) for r in warm] == [(r.token, r.cycles) for r in cold]
     assert warm[0].prompt_tokens < 20
 

@@ -33,6 +33,7 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(dflash2, pair_flags, monkeypatc
     code, _, err = dflash2("chat", *pair_flags, *flags, stdin=b"one\ntwo\n")
     *stopped, whole = [generated for generated, _ in counts(err)]
     assert (code, len(stopped), whole) == (0, begun, 40)
+    assert ("left out of the conversation" in err) == (not begun)
     assert all(1 < generated < 20 for generated in stopped)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

@@ -92,11 +92,23 @@ def test_only_typed_flags_override_the_models_sampling(
 
 @pytest.mark.parametrize(
     ("flags", "block_size"),
-    [([], 4), (["--block-size", 9], 9), (["--num-draft-tokens", 2], 3)],
+    [
+        ([], "auto"),
+        (["--block-size", "auto"], "auto"),
+        (["--block-size", 9], 9),
+        (["--num-draft-tokens", 2], 3),
+    ],
 )
 def test_block_size(dflash2, pair_flags, received, flags, block_size):
     dflash2("generate", *pair_flags, "-p", "hi", "--draft-bits", 8, *flags)
     assert (received["block_size"], received["draft_model"].fc.bits) == (block_size, 8)
+
+
+def test_a_flag_without_effect_draws_a_warning(dflash2, pair_flags, received):
+    flags = ["generate", *pair_flags, "-p", "hi", "--top-k", 5, "--proposal", "walk"]
+    assert "warning: --top-k has no effect unless --temp is above 0" in dflash2(*flags)[2]
+    assert "warning" not in dflash2(*flags, "--temp", 1)[2]
+    assert received["proposal"] == "walk"
 
 
 def test_plain_decoding(dflash2, pair_flags, received):
@@ -163,11 +175,13 @@ def test_a_prompt_cache_file(dflash2, pair_flags, target_folder, tmp_path):
         (["--max-kv-size", 512], "--max-kv-size cannot be honoured"),
         (["--kv-bits", 8, "--kv-group-size", 32], "--kv-bits cannot be honoured"),
         (["--kv-group-size", 32], "--kv-group-size needs --kv-bits"),
-        (["--block-size", 0], "--block-size must be a whole number from 1 to 256, not 0"),
+        (["--block-size", 0], "must be a whole number from 1 to 256, not 0"),
         (["--block-size", "many"], "--block-size: invalid"),
         (["--num-draft-tokens", -1], "--num-draft-tokens must be"),
         (["--block-size", 4, "--no-draft"], "not allowed with"),
         (["--draft-bits", 4, "--no-draft"], "--draft-bits has no use"),
+        (["--proposal", "tree", "--block-size", 99], "With a tree, --block-size must be"),
+        (["--adapter-path", "nowhere"], "nowhere/adapter_config.json is missing"),
         (["--max-tokens", 0], "--max-tokens"),
         (["--temp", -1], "--temp must be"),
         (["--repetition-penalty", "nan"], "--repetition-penalty must be"),
@@ -195,7 +209,8 @@ def test_refused_before_any_weights_are_downloaded(
         (["--chat-template-config", '{"reasoning_effort": "high"}'], "chat template refused"),
         (["--extra-eos-token", "two words"], "is not one token"),
         (["--block-size", 5], "--block-size needs a drafter"),
-        (["--adapter-path", "/nowhere"], "/nowhere"),
+        (["--proposal", "tree"], "--proposal needs a drafter"),
+        (["-qa"], "--quantize-activations needs a model in"),
     ],
 )
 def test_refused_for_this_model(dflash2, target_folder, flags, message):

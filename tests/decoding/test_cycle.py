@@ -10,13 +10,23 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
+from dflash2_mlx.decoding.pair import make_pair
+from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.drafter.context import ContextCache
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.target.cache import TargetCache
 from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.target.parts import find_parts
 from dflash2_mlx.target.passes import Target
 from tests.support.graphs import counted_waits
-from tests.support.scripted import plain_reply, scripted_drafts, tokens_of
+from tests.support.scripted import (
+    PLANNED,
+    plain_reply,
+    scripted_drafts,
+    scripted_lattices,
+    tokens_of,
+)
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
 PROMPT = random_prompt(40)
@@ -45,28 +55,42 @@ def drafted(monkeypatch):
         {"sampler": make_sampler(1.0), "logits_processors": make_logits_processors({1: 1.0}, 1.2)},
     ],
 )
-def test_the_host_waits_once_in_a_cycle(family, options):
+def test_the_host_waits_once_in_a_cycle_of_the_walk_and_else_twice_at_most(family, options):
     model, drafter = tiny_target(family), tiny_drafter()
-    stream = stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, **options)
-    next(stream)
-    with counted_waits() as waits:
-        *_, last = stream
-    assert waits == ["eval"] * last.cycles
+    for planned in [{"block_size": 4}, {"block_size": 1}, *PLANNED]:
+        stream = stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, **options | planned)
+        next(stream)
+        with counted_waits() as waits:
+            by_cycle = {response.cycles: len(waits) for response in stream}
+        assert set(waits) == {"eval"}
+        assert set(np.diff([0, *by_cycle.values()])) <= ({1, 2} if planned in PLANNED else {1})
+
+
+def test_a_plain_step_starts_before_the_last_ones_token_is_read():
+    model = tiny_target()
+    cache = make_prompt_cache(model)
+    stream = stream_generate(model, tiny_tokenizer(), PROMPT, 5, prompt_cache=cache)
+    assert [cache[0].offset - len(PROMPT) for _ in stream] == [0, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-@pytest.mark.parametrize("step", [7, 2048])
-def test_the_drafter_sees_the_features_of_exactly_the_kept_rows(family, step, drafted):
+@pytest.mark.parametrize(
+    "options",
+    [{"block_size": 4, "prefill_step_size": 7}, {"block_size": 4}, *PLANNED[:3:2]],
+    ids=str,
+)
+def test_the_drafter_sees_the_features_of_exactly_the_kept_rows(family, options, drafted):
     model, drafter = tiny_target(family), tiny_drafter()
     reply = tokens_of(plain_reply(model, PROMPT, 25))
-    with scripted_drafts(reply, [3, 0, 1, 2]) as offered:
-        list(stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, prefill_step_size=step))
+    with scripted_drafts(reply, [3, 0, 1, 2]), scripted_lattices(PROMPT + reply):
+        list(stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, **options))
 
     target = Target(model, TargetCache(model, CacheOptions()), drafter.config.target_layer_ids)
     features = target.read(mx.array(PROMPT + reply))
-    positions = len(PROMPT) + np.cumsum([0] + [right + 1 for right in offered[:-1]])
-    assert [position for _, position, *_ in drafted] == positions.tolist()
+    assert len(drafted) > 3
     for block, position, kernels, hidden in list(drafted):
+        anchor = mx.array((PROMPT + reply)[position])
+        assert mx.array_equal(block[0], find_parts(model).embed(anchor))
         fresh = drafter(block, features[:position], ContextCache(drafter.config.windows), kernels)
         np.testing.assert_allclose(hidden, fresh, atol=5e-4)
 
@@ -81,15 +105,16 @@ def test_the_drafter_never_computes_in_float16(target, expected, stored, drafted
     model, drafter = tiny_target("qwen3_5"), tiny_drafter(bits=4)
     model.set_dtype(target)
     drafter.set_dtype(stored)
-    list(stream_generate(model, tiny_tokenizer(), PROMPT, 5, drafter))
+    list(stream_generate(model, tiny_tokenizer(), PROMPT, 5, drafter, block_size=4))
     assert {hidden.dtype for *_, hidden in drafted} == {expected}
+    assert find_parts(model).logits(drafted[0][-1]).dtype == target  # the head is not promoted
     assert drafter.dtype == stored
 
 
 @pytest.mark.parametrize(("family", "scale"), [("gemma4", 8), ("muse_glimmer", 1)])
 def test_the_block_is_raw_embeddings_times_both_scales(family, scale, drafted):
     model, drafter = tiny_target(family), tiny_drafter(input_embedding_scale=0.5)
-    first, _ = stream_generate(model, tiny_tokenizer(), PROMPT, 2, drafter)
+    first, _ = stream_generate(model, tiny_tokenizer(), PROMPT, 2, drafter, block_size=4)
     table = dict(model.named_modules())[
         "language_model.model.embed_tokens" if family == "gemma4" else "model.embed_tokens"
     ]
@@ -105,8 +130,26 @@ def test_a_useless_drafter_draws_one_warning_and_a_good_one_none():
         with warnings.catch_warnings(record=True, action="always") as caught:
             for _ in range(2):
                 with scripted_drafts(reply, lengths):
-                    list(stream_generate(model, tiny_tokenizer(), PROMPT, 90, drafter))
+                    list(
+                        stream_generate(model, tiny_tokenizer(), PROMPT, 90, drafter, block_size=4)
+                    )
         assert sum("trained for another model" in str(w.message) for w in caught) == count
+
+
+def test_the_drafter_keeps_up_through_plain_steps():
+    model = tiny_target()
+    pair, tokens = make_pair(model, tiny_drafter(layer_types=None)), random_prompt(150)
+    stepped, read = (Prefix(model, TargetCache(model, CacheOptions()), pair) for _ in range(2))
+    read.read(tokens[:-1])
+    for prefix, anchors in [(stepped, tokens), (read, tokens[-1:])]:
+        for anchor in anchors:
+            mx.eval(prefix.verify(anchor, Proposal.certain([])))
+    saved = stepped.save()
+    stepped.read([5, 6, 7])
+    stepped.restore(saved)
+    for prefix in (stepped, read):
+        prefix.verify(9, Proposal.certain([]))
+    np.testing.assert_allclose(stepped.lattice(1, 3).scores, read.lattice(1, 3).scores, atol=1e-2)
 
 
 def test_memory_is_the_same_after_5000_tokens_as_after_500():

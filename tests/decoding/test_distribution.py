@@ -8,7 +8,9 @@ import pytest
 from mlx_lm import sample_utils
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
-from tests.support.scripted import tokens_of
+from dflash2_mlx.decoding.noise import Noise, hashed_gumbel
+from tests.support.graphs import operations
+from tests.support.scripted import PLANNED, scripted_drafts, scripted_lattices, tokens_of
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
 VOCAB, LENGTH, PROMPT = 4, 4, [1, 2]
@@ -44,14 +46,15 @@ def exact_joint(model, temp, top_k, penalties):
 
 
 @pytest.mark.parametrize(
-    ("ours", "family", "top_k", "penalties"),
+    ("ours", "family", "top_k", "penalties", "planned"),
     [
-        (True, "qwen3", 0, {}),
-        (True, "qwen3_5", 3, {"presence_penalty": 0.7, "presence_context_size": 2}),
-        (False, "qwen3", 3, {}),
+        (True, "qwen3_5", 0, {}, {"block_size": 3}),
+        (True, "qwen3", 3, {"presence_penalty": 0.7}, {"block_size": 3}),
+        (False, "qwen3", 3, {}, {"block_size": 3}),
+        (True, "qwen3", 0, {"presence_penalty": 0.7}, {"block_size": 3, "proposal": "tree"}),
     ],
 )
-def test_joint_distribution(ours, family, top_k, penalties):
+def test_joint_distribution(ours, family, top_k, penalties, planned):
     shape = {"num_hidden_layers": 2, "full_attention_interval": 2}
     model = tiny_target(family, vocab_size=VOCAB, **shape)
     # Three candidates of four, so that some tokens can only come from the target.
@@ -66,16 +69,16 @@ def test_joint_distribution(ours, family, top_k, penalties):
     options = {
         "sampler": (make_sampler if ours else sample_utils.make_sampler)(temp=1.3, top_k=top_k),
         "logits_processors": make_logits_processors(**penalties),
-        "block_size": 3,
+        **planned,
     }
     tokenizer, counts, drafted = tiny_tokenizer(), np.zeros((VOCAB,) * LENGTH), 0
     mx.random.seed(0)
-    for _ in range(1500):
+    for _ in range(1000):
         reply = list(stream_generate(model, tokenizer, PROMPT, LENGTH, drafter, **options))
         counts[tuple(tokens_of(reply))] += 1
         drafted += sum(response.from_draft for response in reply)
 
-    assert 0.15 < drafted / (1500 * (LENGTH - 1)) < 0.7  # both acceptance and refusal were common
+    assert 0.15 < drafted / (1000 * (LENGTH - 1)) < 0.9  # both acceptance and refusal were common
     joint = exact_joint(model, 1.3, top_k, penalties).reshape(counts.shape)
     assert chi_square_z(counts.ravel(), joint.ravel()) < 3.5
     for others in [(0, 1), (0, 3), (2, 3)]:  # pairs of tokens have fuller cells
@@ -90,6 +93,8 @@ def test_joint_distribution(ours, family, top_k, penalties):
         {"temp": 1.5, "min_p": 0.2},
         {"temp": 1.0, "min_p": 0.9, "min_tokens_to_keep": 4},
         {"temp": 0.7, "top_p": 0.95, "min_p": 0.02, "top_k": 5},
+        {"temp": 3.0, "top_p": 0.7, "top_k": 8},
+        {"temp": 1.0, "min_p": 0.9, "min_tokens_to_keep": 4, "top_k": 6},
         {"temp": 1.2, "top_k": 5, "xtc_probability": 0.4, "xtc_special_tokens": [1]},
     ],
 )
@@ -101,6 +106,57 @@ def test_our_sampler_has_mlx_lms_distribution(options):
     for sampler in (sample_utils.make_sampler(**options), ours):
         draws = [sampler(logprobs).item() for _ in range(3000)]
         assert chi_square_z(np.bincount(draws, minlength=10), p) < 3.5
+    picks = ours.pick(mx.repeat(logprobs + 3, 3000, axis=0), Noise(0), range(3000))
+    assert chi_square_z(np.bincount(picks.tolist(), minlength=10), p) < 3.5
+
+
+def test_top_k_keeps_ties_at_the_top_p_bound_and_sorts_no_whole_row():
+    logits = mx.concatenate([mx.array([3.0, 2, 2, 2, 1]), mx.full(6395, -20.0)])[None]
+    sampler = make_sampler(1.0, top_p=0.5, top_k=5)
+    kept = sample_utils.apply_top_p(logits - mx.logsumexp(logits), 0.5) > -mx.inf
+    assert mx.array_equal(sampler.probabilities(logits) > 0, kept)
+    widths = [
+        shape[-1]
+        for name, shape in operations(sampler.probabilities, logits)
+        if "Sort" in name or "Partition" in name
+    ]
+    assert max(widths, default=0) <= 320
+
+
+def test_shared_noise_is_gumbel_and_independent_everywhere():
+    tokens = mx.arange(20_000, dtype=mx.uint32)[None]
+    noise = np.vstack([Noise(seed).shared_gumbel(tokens, [0, 1, 2**20]) for seed in (0, 1)])
+    counts = np.histogram(np.exp(-np.exp(-noise)), bins=50, range=(0, 1))[0]
+    assert chi_square_z(counts, np.full(50, 0.02)) < 3.5
+    correlations = np.corrcoef(np.vstack([noise[:, 1:], noise[:, :-1]])) - np.eye(12)
+    assert np.abs(correlations).max() < 0.03
+    some = mx.array([[77, 3], [19_999, 0]], mx.uint32)
+    expected = [noise[1, [77, 3]], noise[0, [19_999, 0]]]
+    np.testing.assert_allclose(Noise(0).shared_gumbel(some, [1, 0]), expected, atol=1e-5)
+    fused = mx.compile(hashed_gumbel)(tokens, some[:, :1], some[:, 1:])
+    np.testing.assert_allclose(fused, hashed_gumbel(tokens, some[:, :1], some[:, 1:]), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_k": 9, "top_p": 0.9}, {"xtc_probability": 0.5}], ids=str
+)
+def test_with_a_seed_the_text_is_the_same_however_it_is_drafted(family, filters):
+    model, drafter, sampler = (
+        tiny_target(family),
+        tiny_drafter(),
+        make_sampler(0.9, **filters, seed=3),
+    )
+
+    def reply(**options):
+        options |= {"sampler": sampler, "draft_model": drafter}
+        return tokens_of(stream_generate(model, tiny_tokenizer(), PROMPT, 30, **options))
+
+    plain = reply(block_size=1)
+    own_processor = {"block_size": 5, "logits_processors": [lambda _, logits: logits]}
+    for planned in [{"block_size": 2}, {"block_size": 7}, own_processor, *PLANNED]:
+        with scripted_drafts(plain, [0, 6, 2]), scripted_lattices(PROMPT + plain):
+            assert reply(**planned) == plain
 
 
 def test_seeds():

@@ -8,10 +8,12 @@ from mlx_lm import sample_utils
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from tests.support.scripted import (
+    PLANNED,
     assert_equals_mlx_lm,
     assert_same_reply,
     plain_reply,
     scripted_drafts,
+    scripted_lattices,
     tokens_of,
 )
 from tests.support.tiny import FAMILIES, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
@@ -71,11 +73,16 @@ def test_penalties_and_bias(family, make, sampler):
 
 @both_kinds
 @pytest.mark.parametrize("start", [0, 41])
-def test_quantized_kv(family, start):
+@pytest.mark.parametrize("planned", [{"block_size": 4}, *PLANNED[:3]], ids=str)
+def test_quantized_kv(family, start, planned):
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": start}
     model = tiny_target(family)
     expected = plain_reply(model, PROMPT, 70, **options)
-    with scripted_drafts(tokens_of(expected), [4, 4, 4, 0, 2] if start == 0 else [4]):
+    with (
+        scripted_drafts(tokens_of(expected), [4, 4, 4, 0, 2] if start == 0 else [4]),
+        scripted_lattices(PROMPT + tokens_of(expected), skill=0.8),
+    ):
+        options |= planned
         got = list(stream_generate(model, tiny_tokenizer(), PROMPT, 70, tiny_drafter(), **options))
     assert tokens_of(got) == tokens_of(expected)
 
@@ -109,11 +116,13 @@ def test_a_quantized_target(family, tied):
     ],
 )
 def test_other_models_that_pass_the_probe(family, changes):
-    assert_equals_mlx_lm(tiny_target(family, **changes), PROMPT)
+    assert_equals_mlx_lm(tiny_target(family, **changes), PROMPT, trees=family != "lfm2")
 
 
 @both_kinds
-@pytest.mark.parametrize("options", [{}, {"block_size": 1}, {"draft_model": None}])
+@pytest.mark.parametrize(
+    "options", [{"block_size": 4}, {"block_size": 1}, {"draft_model": None}, *PLANNED], ids=str
+)
 def test_unscripted_and_plain(family, options):
     model = tiny_target(family)
     options = {"draft_model": tiny_drafter(bits=4)} | options
@@ -121,7 +130,8 @@ def test_unscripted_and_plain(family, options):
     assert_same_reply(got, plain_reply(model, PROMPT, 30))
 
 
-def test_a_callers_functions_see_exactly_the_emitted_tokens_in_turn():
+@pytest.mark.parametrize("planned", [{"block_size": 6}, {"block_size": 1}, *PLANNED], ids=str)
+def test_a_callers_functions_see_exactly_the_emitted_tokens_in_turn(planned):
     model, histories, sampled = tiny_target("qwen3_5"), [], []
     reply = tokens_of(plain_reply(model, PROMPT, 23))
 
@@ -133,8 +143,8 @@ def test_a_callers_functions_see_exactly_the_emitted_tokens_in_turn():
         sampled.append(logprobs.shape)
         return mx.argmax(logprobs, axis=-1)
 
-    options = {"sampler": sampler, "logits_processors": [processor], "block_size": 6}
-    with scripted_drafts(reply + [0] * 9, [2, 0, 5]):
+    options = {"sampler": sampler, "logits_processors": [processor]} | planned
+    with scripted_drafts(reply + [0] * 9, [2, 0, 5]), scripted_lattices(PROMPT + reply):
         list(stream_generate(model, tiny_tokenizer(), PROMPT, 23, tiny_drafter(), **options))
     assert histories == [PROMPT + reply[:count] for count in range(23)]
     assert sampled == [(1, 260)] * 23

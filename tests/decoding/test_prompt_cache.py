@@ -1,5 +1,6 @@
 """A caller's cache holds exactly the prompt and the tokens yielded."""
 
+import signal
 from itertools import islice
 
 import mlx.core as mx
@@ -8,8 +9,16 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import stream_generate
+from dflash2_mlx.target.attention import Attention
 from tests.support.graphs import primitives
-from tests.support.scripted import assert_same_reply, plain_reply, scripted_drafts, tokens_of
+from tests.support.scripted import (
+    PLANNED,
+    assert_same_reply,
+    plain_reply,
+    scripted_drafts,
+    scripted_lattices,
+    tokens_of,
+)
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
 PROMPT = random_prompt(14)
@@ -22,7 +31,11 @@ class Case:
 
     def start(self, max_tokens=30, end_tokens=(), prompt=PROMPT, cache=None, **options):
         self.cache = cache or make_prompt_cache(self.model)
-        options |= {"draft_model": self.drafter, "block_size": 6, "prompt_cache": self.cache}
+        options = {
+            "draft_model": self.drafter,
+            "block_size": 6,
+            "prompt_cache": self.cache,
+        } | options
         return stream_generate(
             self.model, tiny_tokenizer(end_tokens), prompt, max_tokens, **options
         )
@@ -46,6 +59,34 @@ def test_closed_after_any_token(case):
             assert tokens_of(islice(stream, count)) == case.reply[:count]
             stream.close()
         case.assert_cache_holds(PROMPT + case.reply[:count])
+
+
+@pytest.mark.parametrize("planned", [{"block_size": 1}, PLANNED[0], PLANNED[2]], ids=str)
+def test_however_it_ends_with_trees_and_pipelined_steps(case, planned):
+    for count in (1, 2, 3, 6, 7, 9):
+        end = case.reply[count - 1]
+        for options in ({}, {"max_tokens": count}, {"end_tokens": [end]}):
+            with scripted_lattices(PROMPT + case.reply):
+                stream = case.start(**options, **planned)
+                got = tokens_of(islice(stream, count))
+                stream.close()
+            assert (
+                got == case.reply[: case.reply.index(end) + 1 if "end_tokens" in options else count]
+            )
+            case.assert_cache_holds(PROMPT + got)
+
+
+def test_ctrl_c_while_refused_rows_are_dropped(case, monkeypatch):
+    real = Attention.keep
+    with scripted_drafts(case.reply, [2]):
+        stream = case.start()
+        got = list(islice(stream, 4))
+        monkeypatch.setattr(
+            Attention, "keep", lambda *args: (signal.raise_signal(signal.SIGINT), real(*args))
+        )
+        with pytest.raises(KeyboardInterrupt):
+            next(stream)
+    case.assert_cache_holds(PROMPT + tokens_of(got))
 
 
 def test_max_tokens_anywhere_in_a_block(case):

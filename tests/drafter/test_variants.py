@@ -6,11 +6,15 @@ import pytest
 from mlx_lm.models import qwen3
 
 from dflash2_mlx import DFlashError, load_drafter, make_sampler, stream_generate
-from dflash2_mlx.decoding.noise import Noise
+from dflash2_mlx.decoding.acceptance import choose_rule
+from dflash2_mlx.decoding.drafting import Drafting
 from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.proposal import Proposer
+from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.drafter.context import ContextCache
 from dflash2_mlx.kernels.choice import TWINS
+from dflash2_mlx.target.cache import TargetCache
+from dflash2_mlx.target.cache_options import CacheOptions
 from tests.support import layouts
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.tiny import (
@@ -65,12 +69,15 @@ def test_the_multiplier_then_the_cap_apply_before_the_selectors_scores(changes):
 
 
 def test_dflash1_proposes_each_rows_best_token_even_when_sampling():
-    pair = make_pair(tiny_target(), tiny_drafter(**as_dflash1()))
-    block = pair.target.embed(mx.array([7, 3, 3, 3]))
-    hidden = pair.drafter(block, FEATURES, ContextCache([16, 16]), TWINS)
-    proposal = Proposer(pair).propose(FEATURES, 7, 3, 5.0, Noise(0))
-    assert proposal.tokens.tolist() == mx.argmax(pair.target.head(hidden), axis=1).tolist()
-    assert proposal.q.tolist() == [[1.0]] * 3
+    model, sampler = tiny_target(), make_sampler(5.0)
+    pair = make_pair(model, tiny_drafter(**as_dflash1()))
+    prefixes = [Prefix(model, TargetCache(model, CacheOptions()), pair) for _ in range(2)]
+    for prefix in prefixes:
+        prefix.read([1, 2])
+        prefix.verify(3, Proposal.certain([]))
+    proposal = Drafting(prefixes[0], choose_rule(sampler, (), True)).walk([1, 2, 3, 7], 3)
+    assert proposal.tokens.tolist() == prefixes[1].lattice(7, 3).candidates[:, 0].tolist()
+    assert proposal.distribution()[1].tolist() == [[1.0]] * 3
 
 
 def test_sample_from_anchor_drafts_from_every_row():
@@ -102,7 +109,7 @@ def test_a_reduced_vocabulary_proposes_target_ids(tmp_path):
 
 
 @pytest.mark.parametrize("sampler", [None, make_sampler(2.0, top_k=1)])
-@pytest.mark.parametrize("block_size", [2, 6])
+@pytest.mark.parametrize("block_size", [2, 6, "auto"])
 def test_every_variant_generates_the_targets_text(tmp_path, sampler, block_size):
     model = tiny_target("gpt_oss")
     expected = plain_reply(model, [1, 2], 12)

@@ -15,6 +15,7 @@ from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_to
 def test_the_kernels_draft_what_their_twins_draft(monkeypatch, temp):
     model, drafter, prompt = tiny_target("qwen3_5"), tiny_drafter(), random_prompt(20)
     options = {"sampler": make_sampler(temp, seed=0), "max_tokens": 20, "draft_model": drafter}
+    options["block_size"] = 4
 
     def run(kernels):
         paths = []

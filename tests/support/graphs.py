@@ -38,3 +38,15 @@ def counted_waits():
             if hasattr(owner, name):
                 stack.enter_context(patch.object(owner, name, counting(name, getattr(owner, name))))
         yield waits
+
+
+def traced(function, *inputs):
+    """MLX's record of each primitive that `function` would run. Nothing is evaluated."""
+    events = []
+    mx.export_function(events.append, function, *inputs)
+    return [event for event in events if event["type"] == "primitive"]
+
+
+def operations(function, *inputs):
+    """Each primitive's name, and the shape of its first output."""
+    return [(event["name"], event["outputs"][0][1]) for event in traced(function, *inputs)]

@@ -4,9 +4,8 @@ import json
 
 import mlx.core as mx
 
-from dflash2_mlx.decoding.noise import Noise
 from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.proposal import Proposer
+from dflash2_mlx.decoding.proposer import Proposer
 from dflash2_mlx.target.cache import TargetCache
 from dflash2_mlx.target.cache_options import CacheOptions
 from dflash2_mlx.target.passes import Target
@@ -34,8 +33,10 @@ class Replay:
         proposer, read, cycles = Proposer(pair), 0, 0
         anchor = len(RECORDED[index]["prompt_tokens"])
         while anchor < len(tokens) - 1:
-            features = self._features[index][read:anchor]
-            drafts = proposer.propose(features, tokens[anchor], 7, 0.0, Noise(0)).tokens.tolist()
+            proposer.extend(self._features[index][read:anchor])
+            lattice = proposer.lattice(tokens[anchor], 7)
+            greedy = (mx.zeros(lattice.candidates.shape), mx.array([1.0]))
+            drafts = pair.kernels.walk(lattice.scores, lattice.candidates, *greedy)[0].tolist()
             right = [a == b for a, b in zip(drafts, tokens[anchor + 1 :], strict=False)]
             read, anchor, cycles = anchor, anchor + [*right, False].index(False) + 1, cycles + 1
         return cycles

@@ -1,53 +1,94 @@
+import json
 from importlib.util import find_spec
 
 import pytest
-from rich.console import Console
 
-from dflash2_mlx.tools.bench.arms import Arm
+from dflash2_mlx import DFlashError
+from dflash2_mlx.tools.bench.arms import GREEDY, Arm
 from dflash2_mlx.tools.bench.measure import Run, measure
-from dflash2_mlx.tools.bench.prompts import Prompt
-from dflash2_mlx.tools.bench.report import table
-
-
-def rows_of(text):
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
-    return [row for row in rows if row][2:]
+from dflash2_mlx.tools.bench.prompts import Prompt, encode_prompts, read_texts
+from dflash2_mlx.tools.bench.summary import Row, summarise
+from tests.support.tiny import tiny_tokenizer
 
 
 def test_the_arms_are_interleaved_and_take_turns_going_first():
     arms = [Arm(name, lambda *_: iter([([1], 0), ([2, 3], 1)])) for name in "ab"]
-    runs = list(measure(arms, [Prompt("code", [1])] * 2, max_tokens=3, repeats=2))
+    runs = list(measure(arms, [Prompt("code", [1])] * 2, [GREEDY], max_tokens=3, repeats=2))
     assert "".join(run.arm for run in runs) == "abbabaab"
     assert {(tuple(run.tokens), run.cycles) for run in runs} == {((1, 2, 3), 1)}
 
 
-def test_the_tables_arithmetic():
+def test_the_summarys_arithmetic():
     runs = [
-        Run("plain", "code", 0, [1] * 11, 10, 0.5, 2.0),
-        Run("ours", "code", 0, [1] * 11, 2, 0.25, 0.5),
-        Run("plain", "code", 1, [1] * 21, 20, 0.5, 4.0),
-        Run("ours", "code", 1, [2] * 21, 8, 0.75, 1.5),
+        Run("plain", "code", "greedy", 0, [1] * 11, 10, 0.5, 2.0, 7),
+        Run("ours", "code", "greedy", 0, [1] * 11, 2, 0.25, 0.4, 8),
+        Run("plain", "code", "greedy", 1, [1] * 21, 20, 0.5, 4.0, 7),
+        Run("ours", "code", "greedy", 1, [2] * 21, 8, 0.75, 1.6, 9),
     ]
-    console = Console(width=120)
-    with console.capture() as captured:
-        console.print(table(runs, ["plain", "ours"]))
-    assert rows_of(captured.get()) == [
-        ["code", "plain", "5.0", "1.00", "1.00", "0.50 s", "2/2"],
-        ["code", "ours", "15.0", "3.00", "3.00", "0.50 s", "1/2"],
+    assert summarise(runs, ["plain", "ours"]) == [
+        Row("code", "greedy", "plain", 5, 1, 1, 1, 1, 0.5, 7, 2, 2),
+        Row("code", "greedy", "ours", 15, 3, 2.5, 5, 3, 0.5, 9, 2, 1),
     ]
 
 
-def test_the_command(dflash2, pair_flags):
-    code, out, _ = dflash2("bench", *pair_flags, "--tasks", "code", "-m", 4, "--repeats", 1)
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("mine.txt", "one\r\n\r\ntwö\r\n".encode("utf-8-sig")),
+        ("mine.txt", "one\ntwö".encode("utf-16")),
+        ("mine.json", '["one", {"prompt": "twö"}]'.encode()),
+        (
+            "other.jsonl",
+            '{"task": "mine", "prompt": "one"}\n{"task": "mine", "prompt": "twö"}'.encode(),
+        ),
+    ],
+)
+def test_a_users_prompts(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert read_texts(tmp_path / name) == {"mine": ["one", "twö"]}
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b"{", b"[3]", b'[{"text": "x"}]', b'["caf\xe9"]'])
+def test_a_bad_prompt_file_is_named(tmp_path, content):
+    (tmp_path / "bad.json").write_bytes(content)
+    with pytest.raises(DFlashError, match=r"bad\.json"):
+        read_texts(tmp_path / "bad.json")
+
+
+def test_context_pads_before_the_prompt():
+    (bare,), (padded,) = (encode_prompts({"a": ["hi"]}, tiny_tokenizer(), n) for n in (0, 900))
+    assert (len(padded.tokens), padded.tokens[-len(bare.tokens) :]) == (900, bare.tokens)
+
+
+def test_the_command(dflash2, pair_flags, tmp_path):
+    flags = ["--loops", "plain", "walk", "tree", "auto", "--json", tmp_path / "out.json"]
+    flags += ["--tasks", "code", "--limit", 2, "-m", 6, "--repeats", 1]
+    code, out, _ = dflash2("bench", *pair_flags, *flags)
     assert code == 0
-    assert [(row[1], row[-1]) for row in rows_of(out)[:2]] == [
-        ("mlx-lm", "4/4"),
-        ("dflash2, block 4", "4/4"),
+    assert all(heading in out for heading in ("tokens/s", "verify", "recall at 16", "2/2"))
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert [(row["sampling"], row["arm"], row["same_text"]) for row in saved["rows"]] == [
+        (sampling, arm, same)
+        for sampling, same in [("greedy", 2), ("sampled", None)]
+        for arm in ("mlx-lm", "walk 4", "tree 4", "auto")
     ]
+    assert saved["setting"].keys() >= {"chip", "mlx", "mlx-lm", "dflash2-mlx"}
+
+
+def bench_small_pair(dflash2, path, *loops):
+    flags = ["--tasks", "code", "--limit", 1, "-m", 24, "--repeats", 1, "--sampling", "greedy"]
+    assert dflash2("bench", *flags, "--json", path, "--loops", *loops)[0] == 0
+    return json.loads(path.read_text())
+
+
+def test_acceptance_by_position_adds_up(dflash2, small_target_folder, tmp_path):
+    saved = bench_small_pair(dflash2, tmp_path / "out.json", "walk")
+    accepted = [position["accepted"] for position in saved["positions"]]
+    assert 1 + sum(accepted) == pytest.approx(saved["rows"][0]["acceptance_length"], rel=0.3)
+    assert all(p["recall_at_k"] >= max(p["recall_at_1"], p["accepted"]) for p in saved["positions"])
 
 
 @pytest.mark.skipif(find_spec("dflash") is None, reason="z-lab's dflash package is not installed")
-def test_the_official_arm_drafts_as_we_do(dflash2, small_target_folder):
-    _, out, _ = dflash2("bench", "--tasks", "chat", "-m", 16, "--repeats", 1)
-    _, ours, official = rows_of(out)
-    assert (official[4], official[-1]) == (ours[4], "4/4")
+def test_the_official_arm_drafts_as_we_do(dflash2, small_target_folder, tmp_path):
+    ours, official = bench_small_pair(dflash2, tmp_path / "out.json", "walk", "official")["runs"]
+    assert (official["tokens"], official["cycles"]) == (ours["tokens"], ours["cycles"])

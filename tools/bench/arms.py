@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import mlx_lm
+from mlx_lm import sample_utils
 
+from dflash2_mlx.decoding.sampling import make_sampler
+from dflash2_mlx.decoding.settings import BlockSize, ProposalKind
 from dflash2_mlx.generation import stream_generate
 from dflash2_mlx.loading import Loaded
 
@@ -13,29 +16,40 @@ Step = tuple[list[int], int]
 
 
 @dataclass(frozen=True)
+class Sampling:
+    name: str
+    temp: float
+    top_k: int
+
+
+GREEDY = Sampling("greedy", 0.0, 0)
+# At temperature 1 the order of the filters does not matter, so every loop has one distribution.
+SAMPLED = Sampling("sampled", 1.0, 20)
+
+
+@dataclass(frozen=True)
 class Arm:
     name: str
-    run: Callable[[list[int], int], Iterator[Step]]  # (prompt, max_tokens)
+    run: Callable[[list[int], int, Sampling], Iterator[Step]]  # (prompt, max_tokens, sampling)
 
 
 def plain_arm(loaded: Loaded) -> Arm:
-    def run(prompt: list[int], max_tokens: int) -> Iterator[Step]:
-        for response in mlx_lm.stream_generate(loaded.model, loaded.tokenizer, prompt, max_tokens):
+    def run(prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+        sampler = sample_utils.make_sampler(sampling.temp, top_k=sampling.top_k)
+        arguments = (loaded.model, loaded.tokenizer, prompt, max_tokens)
+        for response in mlx_lm.stream_generate(*arguments, sampler=sampler):
             yield [response.token], response.generation_tokens - 1
 
     return Arm("mlx-lm", run)
 
 
-def our_arm(loaded: Loaded, block_size: int) -> Arm:
-    def run(prompt: list[int], max_tokens: int) -> Iterator[Step]:
+def our_arm(loaded: Loaded, block_size: BlockSize, proposal: ProposalKind | None = None) -> Arm:
+    def run(prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+        sampler = make_sampler(sampling.temp, top_k=sampling.top_k)
+        arguments = (loaded.model, loaded.tokenizer, prompt, max_tokens, loaded.drafter)
         for response in stream_generate(
-            loaded.model,
-            loaded.tokenizer,
-            prompt,
-            max_tokens,
-            loaded.drafter,
-            block_size=block_size,
+            *arguments, block_size=block_size, proposal=proposal, sampler=sampler
         ):
             yield [response.token], response.cycles
 
-    return Arm(f"dflash2, block {block_size}", run)
+    return Arm("auto" if block_size == "auto" else f"{proposal or 'walk'} {block_size}", run)

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.loading import Loaded
 
-from .arms import Arm, Step
+from .arms import Arm, Sampling, Step
 
 
 def official_arm(loaded: Loaded, block_size: int) -> Arm | None:
@@ -28,13 +28,14 @@ def official_arm(loaded: Loaded, block_size: int) -> Arm | None:
     drafter = _with_our_weights(model_mlx, loaded.drafter)
     model = copy.deepcopy(loaded.model)  # shares the arrays; their loop swaps layers for good
 
-    def run(prompt: list[int], max_tokens: int) -> Iterator[Step]:
+    def run(prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+        options = {"temperature": sampling.temp, "top_k": sampling.top_k}
         stream = model_mlx.stream_generate(
-            model, drafter, loaded.tokenizer, prompt, block_size, max_tokens
+            model, drafter, loaded.tokenizer, prompt, block_size, max_tokens, **options
         )
         return ((step.tokens, cycles) for cycles, step in enumerate(stream) if step.tokens)
 
-    return Arm(f"official, block {block_size}", run)
+    return Arm(f"official {block_size}", run)
 
 
 def _with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:

@@ -1,12 +1,20 @@
-"""The benchmark's prompts, which a model wrote for this project."""
+"""The benchmark's prompts: the user's, or bundled ones that a model wrote for this project."""
 
+import json
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from dflash2_mlx.chat.template import ChatTemplate
-from dflash2_mlx.files import read_json
+from dflash2_mlx.errors import DFlashError
+from dflash2_mlx.files import check_present, read_json
+
+Texts = dict[str, list[str]]  # by task
+
+_MAX_FILE_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -15,13 +23,56 @@ class Prompt:
     tokens: list[int]
 
 
-def bundled_prompts(tokenizer: TokenizerWrapper, tasks: list[str] | None = None) -> list[Prompt]:
-    texts = read_json(Path(__file__).with_name("prompts.json"))
-    return [
-        Prompt(task, _encode(tokenizer, text))
-        for task in dict.fromkeys(tasks or texts)
-        for text in texts[task]
-    ]
+def bundled_texts() -> Texts:
+    return read_json(Path(__file__).with_name("prompts.json"))
+
+
+def read_texts(path: Path) -> Texts:
+    """A JSON list or JSON lines, of strings or of objects with `prompt` and perhaps `task`;
+    or text with one prompt on each line."""
+    check_present(path)
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise DFlashError(f"{path} is over 32 MiB. A benchmark needs only a few prompts.")
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        entries: Any = [line for line in text.replace("\r", "\n").split("\n") if line.strip()]
+        if path.suffix.lower() == ".jsonl":
+            entries = list(map(json.loads, entries))
+        elif path.suffix.lower() == ".json":
+            entries = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DFlashError(f"{path} cannot be read ({error}). Save it as UTF-8, whole.") from None
+    if not isinstance(entries, list) or not entries:
+        raise DFlashError(f"{path} holds no list of prompts. See `dflash2 bench --help`.")
+
+    texts: Texts = {}
+    for number, entry in enumerate(entries, start=1):
+        fields = entry if isinstance(entry, dict) else {"prompt": entry}
+        if not isinstance(fields.get("prompt"), str) or not fields["prompt"].strip():
+            raise DFlashError(f'{path}: entry {number} must be text, or have text under "prompt".')
+        texts.setdefault(str(fields.get("task") or path.stem), []).append(fields["prompt"])
+    return texts
+
+
+def encode_prompts(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Prompt]:
+    """Each is padded to `context` tokens, with text before the conversation."""
+    filler = _filler(tokenizer, context)
+    encoded = [(task, _encode(tokenizer, text)) for task in texts for text in texts[task]]
+    return [Prompt(task, filler[len(tokens) :] + tokens) for task, tokens in encoded]
+
+
+def _filler(tokenizer: TokenizerWrapper, length: int) -> list[int]:
+    """Numbered lines that no reply has a reason to copy."""
+    tokens: list[int] = []
+    for number, thing in enumerate(cycle(["crates", "barrels", "sacks", "coils", "planks"])):
+        if len(tokens) >= length:
+            break
+        line = (
+            f"Ledger entry {number}: dock {number * 7 % 23} took in {number * 37 % 991} {thing}.\n"
+        )
+        tokens += tokenizer.encode(line, add_special_tokens=False)
+    return tokens[len(tokens) - length :]
 
 
 def _encode(tokenizer: TokenizerWrapper, text: str) -> list[int]:

@@ -1,43 +1,46 @@
-"""Runs to a table."""
-
-from statistics import median
+"""The benchmark's tables."""
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
-from .measure import Run
-
-
-def table(runs: list[Run], arms: list[str]) -> Table:
-    """The first of `arms` is the baseline for ratio and text."""
-    result = Table("task", "loop", box=box.MARKDOWN)
-    for heading in ("tokens/s", "ratio", "acceptance", "first token", "same text"):
-        result.add_column(heading, justify="right")
-    for task in dict.fromkeys(run.task for run in runs):
-        by_arm = [[run for run in runs if (run.task, run.arm) == (task, arm)] for arm in arms]
-        for arm, own in zip(arms, by_arm, strict=True):
-            result.add_row(task, arm, *_cells(own, by_arm[0]))
-    return result
+from .anatomy import Anatomy
+from .summary import Row
 
 
-def _cells(runs: list[Run], baseline: list[Run]) -> list[str]:
-    same = sum(a.tokens == b.tokens for a, b in zip(runs, baseline, strict=True))
-    return [
-        f"{_rate(runs):.1f}",
-        f"{_ratio(_rate(runs), _rate(baseline)):.2f}",
-        f"{_ratio(_decoded(runs), sum(run.cycles for run in runs)):.2f}",
-        f"{median(run.first_token_seconds for run in runs):.2f} s",
-        f"{same}/{len(runs)}",
-    ]
+def speed_table(rows: list[Row]) -> Table:
+    figures = ["tokens/s", "ratio", "spread", "acceptance", "first token", "peak", "same text"]
+    table = _table(["task", "sampling", "loop"], figures)
+    for row in rows:
+        table.add_row(
+            row.task,
+            row.sampling,
+            row.arm,
+            f"{row.tokens_per_second:.1f}",
+            f"{row.ratio:.2f}",
+            f"{row.worst_ratio:.2f}-{row.best_ratio:.2f}",
+            f"{row.acceptance_length:.2f}",
+            f"{row.first_token_seconds:.2f} s",
+            f"{row.peak_bytes / 1e9:.2f} GB",
+            "-" if row.same_text is None else f"{row.same_text}/{row.runs}",
+        )
+    return table
 
 
-def _decoded(runs: list[Run]) -> int:
-    return sum(len(run.tokens) - 1 for run in runs)
+def phase_table(anatomy: Anatomy) -> Table:
+    table = _table(["cycle"], list(anatomy.phase_seconds))
+    times = (f"{seconds * 1e3:.1f} ms" for seconds in anatomy.phase_seconds.values())
+    table.add_row(f"walk {anatomy.block_size}", *times)
+    return table
 
 
-def _rate(runs: list[Run]) -> float:
-    return _ratio(_decoded(runs), sum(run.decode_seconds for run in runs))
+def position_table(anatomy: Anatomy) -> Table:
+    positions = anatomy.positions
+    table = _table(["position"], [str(number + 1) for number in range(len(positions))])
+    table.add_row("accepted", *(f"{p.accepted:.0%}" for p in positions))
+    table.add_row("recall at 1", *(f"{p.recall_at_1:.0%}" for p in positions))
+    table.add_row(f"recall at {anatomy.candidates}", *(f"{p.recall_at_k:.0%}" for p in positions))
+    return table
 
 
-def _ratio(a: float, b: float) -> float:
-    return a / b if b else float("nan")  # every reply ended at its first token
+def _table(labels: list[str], figures: list[str]) -> Table:
+    return Table(*labels, *(Column(name, justify="right") for name in figures), box=box.MARKDOWN)

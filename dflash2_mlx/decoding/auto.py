@@ -1,0 +1,101 @@
+"""`block_size="auto"`"""
+
+from .copying import Copy
+from .costs import Costs
+from .drafting import Drafting
+from .forecast import Forecast, Place
+from .forecasting import Forecasting
+from .policy import SIZES, Choice, best_choice
+from .proposal import Proposal
+from .record import Experience, Record
+from .tree import grow
+
+# A draft with less chance than this does not repay its row on any machine.
+_LEAST_CHANCE = 0.01
+# Drafting goes past the trained size after this many cycles that filled it.
+_FULL_CYCLES = 2
+
+
+class Auto(Forecasting):
+    """In each cycle, whatever is expected to give the most tokens per second."""
+
+    def __init__(
+        self,
+        drafting: Drafting,
+        record: Record,
+        experience: Experience,
+        branching: tuple[bool, ...],
+    ) -> None:
+        super().__init__(drafting, record, experience, branching)
+        self._value = experience.drafting_value
+        self._value.restart()
+        self._full_cycles = 0
+        self._plan: tuple[int, Copy, Choice, bool] | None = None
+
+    def propose(self, tokens: list[int], deepest: float) -> Proposal:
+        copy, choice, drafts = self._plan_for(tokens)
+        costs = self._costs(tokens)
+        if drafts:
+            choice = self._best_with_drafter(tokens, copy, choice, deepest)
+        elif choice.count > deepest:
+            choice = self._best(Forecast(self._calibrations, copy), costs, (False,), 0.0, deepest)
+        return choice.drafts.proposal(choice.count)
+
+    def rests(self, tokens: list[int]) -> bool:
+        _, choice, drafts = self._plan_for(tokens)
+        return choice.count == 0 and not drafts
+
+    def learn(
+        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float
+    ) -> None:
+        super().learn(tokens, emitted, proposal, seconds)
+        filled = len(emitted) > self._drafting.trained_depth
+        self._full_cycles = self._full_cycles + 1 if filled else 0
+
+    def _plan_for(self, tokens: list[int]) -> tuple[Copy, Choice, bool]:
+        """The copy, the best choice without the drafter, and whether to draft. Once a cycle."""
+        if self._plan is None or self._plan[0] != len(tokens):
+            costs = self._costs(tokens)
+            copy = self._index.continuation(tokens, SIZES[-1] - 1)
+            forecast, plain = Forecast(self._calibrations, copy), _plain(costs)
+            choice = self._best(
+                forecast, costs, (False,), 0.0, len(copy.tokens) * costs.knows_plain
+            )
+            draft = costs.draft(self._drafting.trained_depth)
+            drafts = costs.knows_plain and self._value.worth_drafting(choice, plain, draft)
+            if not drafts:
+                self._value.skipped(choice, plain)
+                self._watched = self._watched or (forecast, Place())
+            self._plan = (len(tokens), copy, choice, drafts)
+        return self._plan[1:]
+
+    def _best(
+        self,
+        forecast: Forecast,
+        costs: Costs,
+        kinds: tuple[bool, ...],
+        spent: float,
+        deepest: float,
+    ) -> Choice:
+        sizes = [rows for rows in SIZES if rows <= costs.widest_to_try]
+        options = [grow(forecast, sizes[-1] - 1, deepest, kind, _LEAST_CHANCE) for kind in kinds]
+        return best_choice(options, costs, sizes, spent)
+
+    def _best_with_drafter(
+        self, tokens: list[int], copy: Copy, undrafted: Choice, deepest: float
+    ) -> Choice:
+        costs, trained = self._costs(tokens), self._drafting.trained_depth
+        filling, deep_drafting = self._full_cycles >= _FULL_CYCLES, self._experience.deep_drafting
+        deep = filling and deep_drafting.choose()
+        depth = min(2 * trained + 1, SIZES[-1] - 1) if deep else trained
+        forecast = self._draft(tokens, copy, depth)
+        spent = costs.draft(depth) or costs.draft(trained)
+        choice = self._best(forecast, costs, self._branching, spent, deepest)
+        self._value.drafted(undrafted, choice, _plain(costs))
+        if filling:
+            deep_drafting.learn(deep, choice.tokens * _plain(costs) / (spent + choice.seconds))
+        return choice
+
+
+def _plain(costs: Costs) -> float:
+    return costs.curve([1], False)[1]

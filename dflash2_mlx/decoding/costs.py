@@ -1,0 +1,90 @@
+"""What a pass of n rows takes on this machine, from the passes that generation runs anyway."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median_low
+
+# In cycles. One sample may be a kernel's first build; any sample may be from a hotter machine.
+_LONE_SAMPLE_LASTS = 16
+_SAMPLES_LAST = 500
+# The first plain step is not pipelined, so it takes three for the median to be.
+_PLAIN_SAMPLES = 3
+# Unmeasured sizes get this share of the rise that their neighbours suggest, so each is tried.
+_OPTIMISM = 0.5
+_ASSUMED_RISE_PER_ROW = 0.1
+
+
+@dataclass
+class Timing:
+    samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    seconds: float = 0.0
+    cycle: int = 0  # of the last sample
+
+    def add(self, seconds: float, cycle: int) -> None:
+        if cycle - self.cycle > _SAMPLES_LAST:
+            self.samples.clear()
+        self.samples.append(seconds)
+        self.seconds, self.cycle = median_low(self.samples), cycle
+
+    def holds(self, cycle: int) -> bool:
+        return cycle - self.cycle <= (
+            _SAMPLES_LAST if len(self.samples) > 1 else _LONE_SAMPLE_LASTS
+        )
+
+
+class Costs:
+    """For one pair, one kind of sampling and one range of context lengths. All in seconds."""
+
+    def __init__(self) -> None:
+        self._passes: dict[tuple[int, bool], Timing] = {}  # by rows, and whether they branch
+        self._drafts: dict[int, Timing] = {}  # by depth
+        self._cycle = 0
+
+    def record_pass(self, rows: int, branches: bool, seconds: float) -> None:
+        self._cycle += 1
+        self._passes.setdefault((rows, branches), Timing()).add(seconds, self._cycle)
+
+    def record_draft(self, depth: int, seconds: float) -> None:
+        self._drafts.setdefault(depth, Timing()).add(seconds, self._cycle)
+
+    def draft(self, depth: int) -> float:
+        """Free until it has been timed twice, so that it is."""
+        timing = self._drafts.get(depth, Timing())
+        return timing.seconds if len(timing.samples) > 1 else 0.0
+
+    @property
+    def knows_plain(self) -> bool:
+        timing = self._passes.get((1, False), Timing())
+        return len(timing.samples) >= _PLAIN_SAMPLES and timing.holds(self._cycle)
+
+    @property
+    def widest_to_try(self) -> int:
+        """Doubling bounds what a wrong guess can lose."""
+        return max(4, 2 * max(self._measured(True), default=1))
+
+    def curve(self, sizes: Sequence[int], branches: bool) -> dict[int, float]:
+        measured = {1: min(self._measured(True).values(), default=1.0)} | self._measured(branches)
+        # Fewer rows never take longer, whatever a noisy sample says.
+        ceiling = float("inf")
+        for rows in sorted(measured, reverse=True):
+            measured[rows] = ceiling = min(ceiling, measured[rows])
+        return {rows: measured.get(rows) or _guess(measured, rows) for rows in sizes}
+
+    def _measured(self, with_trees: bool) -> dict[int, float]:
+        """A tree's time stands for its size where both kinds were measured."""
+        return {
+            rows: max(timing.seconds, 1e-9)
+            for (rows, branches), timing in sorted(self._passes.items())
+            if timing.holds(self._cycle) and (with_trees or not branches)
+        }
+
+
+def _guess(measured: dict[int, float], rows: int) -> float:
+    below = max(size for size in measured if size < rows)
+    other = min((size for size in measured if size > rows), default=1)
+    if other == below:
+        rise = _ASSUMED_RISE_PER_ROW * measured[1]
+    else:
+        rise = (measured[other] - measured[below]) / (other - below)
+    return measured[below] + _OPTIMISM * rise * (rows - below)
