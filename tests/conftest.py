@@ -1,8 +1,15 @@
 import io
 import os
+import tempfile
+from pathlib import Path
 
 # Recent Apple GPUs otherwise round float32 products, and the tests compare them closely.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    # On a CPU, MLX builds compiled functions in the temporary folder, and workers would collide.
+    own = Path(tempfile.gettempdir(), f"dflash2-mlx-{os.getuid()}-{worker}")
+    own.mkdir(mode=0o700, exist_ok=True)
+    os.environ["TMPDIR"] = str(own)
 
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError

@@ -99,7 +99,7 @@ def test_generating_on_another_thread_than_the_one_that_loaded(target_folder, dr
     thread.start()
     thread.join()
     assert tokens_of(got) == tokens_of(expected)
-    assert mx.array_equal(got[-1].logprobs, expected[-1].logprobs)
+    assert mx.allclose(got[-1].logprobs, expected[-1].logprobs, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What a pass of n rows takes on this machine, from the passes that generation runs anyway."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ _LONE_SAMPLE_LASTS = 16
 _SAMPLES_LAST = 500
 # The first plain step is not pipelined, so it takes three for the median to be.
 _PLAIN_SAMPLES = 3
-# Unmeasured sizes get this share of the rise that their neighbours suggest, so each is tried.
+# Unmeasured sizes get this share of the rise that smaller ones suggest, so each is tried.
 _OPTIMISM = 0.5
 _ASSUMED_RISE_PER_ROW = 0.1
 
@@ -66,7 +67,7 @@ class Costs:
     def curve(self, sizes: Sequence[int], branches: bool) -> dict[int, float]:
         measured = {1: min(self._measured(True).values(), default=1.0)} | self._measured(branches)
         # Fewer rows never take longer, whatever a noisy sample says.
-        ceiling = float("inf")
+        ceiling = math.inf
         for rows in sorted(measured, reverse=True):
             measured[rows] = ceiling = min(ceiling, measured[rows])
         return {rows: measured.get(rows) or _guess(measured, rows) for rows in sizes}
@@ -81,10 +82,11 @@ class Costs:
 
 
 def _guess(measured: dict[int, float], rows: int) -> float:
+    """From the sizes below alone: a step up may lie anywhere before the next measured one."""
     below = max(size for size in measured if size < rows)
-    other = min((size for size in measured if size > rows), default=1)
-    if other == below:
+    ceiling = min((seconds for size, seconds in measured.items() if size > rows), default=math.inf)
+    if below == 1:
         rise = _ASSUMED_RISE_PER_ROW * measured[1]
     else:
-        rise = (measured[other] - measured[below]) / (other - below)
-    return measured[below] + _OPTIMISM * rise * (rows - below)
+        rise = (measured[below] - measured[1]) / (below - 1)
+    return min(ceiling, measured[below] + _OPTIMISM * rise * (rows - below))

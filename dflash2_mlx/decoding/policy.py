@@ -51,7 +51,7 @@ class DraftingValue:
 
     def __init__(self) -> None:
         cases = len(_COPY_SPEED_EDGES) + 1
-        self._saved = [2.0] * cases
+        self._saved = [1.0] * cases
         self._idle = [0.0] * cases
 
     def restart(self) -> None:

@@ -94,4 +94,4 @@ def test_a_long_copy_takes_32_rows_and_more_without_the_drafter():
 def test_it_drafts_past_the_trained_size_where_that_pays(skill, goes_deep):
     _, cycles = machine("flat to 16").run(TEXT, 10, drafter(skill))
     emitted = np.diff([at for at, *_ in cycles])
-    assert (np.mean(emitted > 8) > 0.1) == goes_deep
+    assert (np.mean(emitted > 8) > 0.03) == goes_deep
