@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 # In cycles. One sample may be a kernel's first build; any sample may be from a hotter machine.
-_LONE_SAMPLE_LASTS = 16
+_LONE_SAMPLE_LASTS = 48
 _SAMPLES_LAST = 500
 # The first plain step is not pipelined, so it takes three for the median to be.
 _PLAIN_SAMPLES = 3
 # Unmeasured sizes get this share of the rise that smaller ones suggest, so each is tried.
-_OPTIMISM = 0.5
+_OPTIMISM = 0.8
 _ASSUMED_RISE_PER_ROW = 0.1
 
 
@@ -83,10 +83,10 @@ class Costs:
 
 def _guess(measured: dict[int, float], rows: int) -> float:
     """From the sizes below alone: a step up may lie anywhere before the next measured one."""
-    below = max(size for size in measured if size < rows)
+    *smaller, below = sorted(size for size in measured if size < rows)
     ceiling = min((seconds for size, seconds in measured.items() if size > rows), default=math.inf)
-    if below == 1:
-        rise = _ASSUMED_RISE_PER_ROW * measured[1]
-    else:
-        rise = (measured[below] - measured[1]) / (below - 1)
+    # Per row, overall and since half as many rows; closer neighbours would be mostly noise.
+    starts = {1, *[size for size in smaller if 2 * size <= below][-1:]} - {below}
+    rises = [(measured[below] - measured[start]) / (below - start) for start in starts]
+    rise = max(rises, default=_ASSUMED_RISE_PER_ROW * measured[1])
     return min(ceiling, measured[below] + _OPTIMISM * rise * (rows - below))
