@@ -18,7 +18,6 @@ from .model_card import model_card
 from .whole_folder import whole_folder
 
 _LICENCE_FILES = ("LICENSE", "NOTICE")
-_OWN_FILES = {"config.json", "model.safetensors", "README.md", ".DS_Store", *_LICENCE_FILES}
 # The error is measured in float32, so on a slice of a large matrix at a time.
 _ROWS_AT_ONCE = 512
 
@@ -48,18 +47,19 @@ def check_destination(source: DrafterSource, destination: Path, force: bool) -> 
         raise DFlashError(f"{destination} holds the source. Choose another --mlx-path.")
     if not destination.is_dir():
         raise DFlashError(f"{destination} is a file. Choose another --mlx-path.")
-    present = list(destination.iterdir())
     if any(
         path.resolve().parent == destination for path in [source.config_path, *origin.iterdir()]
     ):
         raise DFlashError(f"The source links into {destination}. Choose another --mlx-path.")
-    if foreign := [path.name for path in present if path.name not in _OWN_FILES]:
+    if any(destination.iterdir()) and not force:
         raise DFlashError(
-            f"{destination} already exists, and holds {min(foreign)}, which even --force does not "
-            "delete. Choose another --mlx-path."
+            f"{destination} already exists. Add --force to replace the drafter in it."
         )
-    if present and not force:
-        raise DFlashError(f"{destination} already exists. Add --force to replace it.")
+    if others := {path.name for path in destination.glob("*.safetensors")} - {"model.safetensors"}:
+        raise DFlashError(
+            f"{destination} holds other weights, such as {min(others)}, which would mix with the "
+            "new ones. Choose another --mlx-path."
+        )
 
 
 def quantize_drafter(
@@ -78,10 +78,9 @@ def quantize_drafter(
         skipped = sorted(name for name, width in widths.items() if width % packing.group_size)
         if len(skipped) == len(widths):
             raise DFlashError(f"No layer divides into groups of {packing.group_size}. Use smaller.")
-        with whole_folder(destination) as folder:
+        with whole_folder(destination) as folder:  # first, so that a bad path fails at once
             tensors, errors = _convert(checkpoint, widths.keys() - skipped, packing, progress)
             _write(folder, source, tensors, packing)
-            check_destination(source, destination, force)  # converting takes a while
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter
         raise DFlashError(
             f"Writing {destination} failed, and nothing was changed: {error}. "

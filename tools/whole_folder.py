@@ -10,9 +10,11 @@ from pathlib import Path
 
 @contextmanager
 def whole_folder(destination: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill, which takes the place of `destination` on success."""
+    """Yields a hidden folder to fill. On success its files are in `destination`, in place of
+    any with the same names; other files there stay."""
     stem = f".{destination.name[:100]}.{secrets.token_hex(4)}"
-    staged, replaced = (destination.with_name(f"{stem}.{kind}") for kind in ("partial", "old"))
+    parent = destination if destination.exists() else destination.parent
+    staged, replaced = (parent / f"{stem}.{kind}" for kind in ("partial", "old"))
     staged.mkdir(parents=True)
     try:
         yield staged
@@ -20,10 +22,26 @@ def whole_folder(destination: Path) -> Iterator[Path]:
             with path.open("rb") as file:
                 os.fsync(file.fileno())  # a full disk may show only now
         if destination.exists():
-            destination.rename(replaced)
-        staged.rename(destination)
+            _merge(staged, destination, replaced)
+        else:
+            staged.rename(destination)
     finally:
-        if replaced.exists() and not destination.exists():
-            replaced.rename(destination)
-        for leftover in (staged, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _merge(staged: Path, destination: Path, replaced: Path) -> None:
+    names = [path.name for path in staged.iterdir()]
+    present = [name for name in names if os.path.lexists(destination / name)]
+    moves = [(destination / name, replaced / name) for name in present]
+    moves += [(staged / name, destination / name) for name in names]
+    replaced.mkdir()
+    try:
+        for origin, place in moves:
+            origin.rename(place)
+    except BaseException:
+        for origin, place in reversed(moves):
+            if os.path.lexists(place) and not os.path.lexists(origin):
+                place.rename(origin)
+        replaced.rmdir()
+        raise
+    shutil.rmtree(replaced, ignore_errors=True)

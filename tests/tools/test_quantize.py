@@ -3,6 +3,8 @@ import re
 import signal
 import subprocess
 import sys
+from itertools import count
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -122,8 +124,25 @@ def test_nothing_is_overwritten_without_force(quantize, output):
     assert load_drafter(output, bits=None).fc.bits == 8
 
     (output / "notes.txt").write_text("mine")
-    assert "holds notes.txt" in quantize("--force")[2]
-    assert (output / "notes.txt").exists()
+    assert quantize("--force")[0] == 0
+    assert (output / "notes.txt").read_text() == "mine"
+    (output / "shard.safetensors").touch()
+    assert "holds other weights" in quantize("--force")[2]
+
+
+@pytest.mark.parametrize("failing", range(6))
+def test_a_failure_while_replacing_puts_the_old_files_back(quantize, output, monkeypatch, failing):
+    quantize()
+    before, real, calls = contents(output.parent), Path.rename, count()
+
+    def rename(*paths):
+        if next(calls) == failing:
+            raise KeyboardInterrupt
+        return real(*paths)
+
+    monkeypatch.setattr(Path, "rename", rename)
+    assert quantize("--force", "--q-bits", 8)[0] == 130
+    assert contents(output.parent) == before
 
 
 def test_the_source_is_never_overwritten(dflash2, drafter_folder, tmp_path):
