@@ -115,12 +115,15 @@ class Rejection(Match):
 
 
 def choose_rule(
-    sampler: SamplerFunction | None, processors: Sequence[Processor], fixed_walk: bool
+    sampler: SamplerFunction | None,
+    processors: Sequence[Processor],
+    fixed_walk: bool,
+    start: int = 0,
 ) -> Match:
     sampler = sampler or greedy_sampler
     sampling = sampler if isinstance(sampler, Sampler) and sampler.temp > 0 else None
     # Only our own sampling draws from the noise; the others leave MLX's random state alone.
-    noise = Noise(sampling.seed if sampling else 0)
+    noise = Noise(sampling.seed if sampling else 0, start)
     ours = isinstance(sampler, Sampler) or sampler is greedy_sampler
     if not ours or not all(isinstance(each, StatelessProcessor) for each in processors):
         return MatchInTurn(sampler, processors, noise)

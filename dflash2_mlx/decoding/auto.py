@@ -14,6 +14,7 @@ from .tree import grow
 _LEAST_CHANCE = 0.01
 # Drafting goes past the trained size after this many cycles that filled it.
 _FULL_CYCLES = 2
+_MOST_UNTIMED = 5
 
 
 class Auto(Forecasting):
@@ -29,7 +30,8 @@ class Auto(Forecasting):
         super().__init__(drafting, record, experience, branching)
         self._value = experience.drafting_value
         self._value.restart()
-        self._full_cycles = 0
+        self._full_cycles = self._untimed = 0
+        self._drafted: tuple[Choice, Choice] | None = None  # without the lattice, and with
         self._plan: tuple[int, Copy, Choice, bool] | None = None
 
     def propose(self, tokens: list[int], deepest: float) -> Proposal:
@@ -42,13 +44,23 @@ class Auto(Forecasting):
         return choice.drafts.proposal(choice.count)
 
     def rests(self, tokens: list[int]) -> bool:
+        if self._untimed >= _MOST_UNTIMED and not self._costs(tokens).knows_plain:
+            return False  # the caller is too slow for pipelined steps to be timed
         _, choice, drafts = self._plan_for(tokens)
         return choice.count == 0 and not drafts
 
     def learn(
-        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float
+        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
     ) -> None:
+        if self._drafted and seconds is not None:
+            (undrafted, choice), costs = self._drafted, self._costs(tokens)
+            plain = _plain(costs)
+            self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, plain)
+            if self._value.is_close(plain, costs.draft(self._drafting.trained_depth)):
+                costs.doubt_plain()
+        self._drafted = None
         super().learn(tokens, emitted, proposal, seconds)
+        self._untimed += seconds is None and not self._costs(tokens).knows_plain
         filled = len(emitted) > self._drafting.trained_depth
         self._full_cycles = self._full_cycles + 1 if filled else 0
 
@@ -91,7 +103,7 @@ class Auto(Forecasting):
         forecast = self._draft(tokens, copy, depth)
         spent = costs.draft(depth) or costs.draft(trained)
         choice = self._best(forecast, costs, self._branching, spent, deepest)
-        self._value.drafted(undrafted, choice, _plain(costs))
+        self._drafted = (undrafted, choice)
         if filling:
             deep_drafting.learn(deep, choice.tokens * _plain(costs) / (spent + choice.seconds))
         return choice

@@ -4,12 +4,13 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median_low
+from statistics import median, median_low
 
 # In cycles. One sample may be a kernel's first build; any sample may be from a hotter machine.
 _LONE_SAMPLE_LASTS = 48
 _SAMPLES_LAST = 500
-# The first plain step is not pipelined, so it takes three for the median to be.
+_FRESH_FOR = 24
+# Every choice is weighed against a plain step, so that is timed more often.
 _PLAIN_SAMPLES = 3
 # Unmeasured sizes get this share of the rise that smaller ones suggest, so each is tried.
 _OPTIMISM = 0.8
@@ -18,7 +19,7 @@ _ASSUMED_RISE_PER_ROW = 0.1
 
 @dataclass
 class Timing:
-    samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    samples: deque[float] = field(default_factory=lambda: deque(maxlen=9))
     seconds: float = 0.0
     cycle: int = 0  # of the last sample
 
@@ -59,6 +60,12 @@ class Costs:
         timing = self._passes.get((1, False), Timing())
         return len(timing.samples) >= _PLAIN_SAMPLES and timing.holds(self._cycle)
 
+    def doubt_plain(self) -> None:
+        """For a close call: unless it is fresh, the plain step is timed again."""
+        timing = self._passes.get((1, False))
+        if timing and self._cycle - timing.cycle > _FRESH_FOR:
+            del self._passes[1, False]
+
     @property
     def widest_to_try(self) -> int:
         """Doubling bounds what a wrong guess can lose."""
@@ -66,10 +73,7 @@ class Costs:
 
     def curve(self, sizes: Sequence[int], branches: bool) -> dict[int, float]:
         measured = {1: min(self._measured(True).values(), default=1.0)} | self._measured(branches)
-        # Fewer rows never take longer, whatever a noisy sample says.
-        ceiling = math.inf
-        for rows in sorted(measured, reverse=True):
-            measured[rows] = ceiling = min(ceiling, measured[rows])
+        measured = _rising(measured)
         return {rows: measured.get(rows) or _guess(measured, rows) for rows in sizes}
 
     def _measured(self, with_trees: bool) -> dict[int, float]:
@@ -79,6 +83,16 @@ class Costs:
             for (rows, branches), timing in sorted(self._passes.items())
             if timing.holds(self._cycle) and (with_trees or not branches)
         }
+
+
+def _rising(measured: dict[int, float]) -> dict[int, float]:
+    """Fewer rows never take longer, so neighbours whose timings say so get their median."""
+    runs: list[list[float]] = []
+    for rows in sorted(measured):
+        runs.append([measured[rows]])
+        while len(runs) > 1 and median(runs[-2]) > median(runs[-1]):
+            runs[-2:] = [runs[-2] + runs[-1]]
+    return dict(zip(sorted(measured), (median(run) for run in runs for _ in run), strict=True))
 
 
 def _guess(measured: dict[int, float], rows: int) -> float:

@@ -8,9 +8,6 @@ from .forecast import HostLattice
 from .prefix import Prefix
 from .proposal import Proposal
 
-# Given the shared noise, the target's pick is nearly settled; this is how nearly.
-_NOISY_SHARPNESS = 1.25
-
 
 class Drafting:
     def __init__(self, prefix: Prefix, rule: Match) -> None:
@@ -37,13 +34,14 @@ class Drafting:
         arrays = (lattice.candidates, lattice.scores, self._noise(lattice.candidates, len(tokens)))
         mx.async_eval(arrays)
         self._prefix.close_block()  # host work, while the GPU drafts
+        mx.async_eval(self._prefix.target_arrays)  # GPU work, while the host grows the drafts
         mx.eval(arrays)
 
         candidates, scores, noise = map(np.array, arrays)
         # A drafter that overflows must cost speed alone.
         scores = np.clip(np.nan_to_num(scores.astype(np.float64)), -1e9, 1e9)
         if self._temperature:
-            scores = _NOISY_SHARPNESS * (scores / self._temperature + noise[:, None])
+            scores = scores / self._temperature + noise[:, None]
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return HostLattice(candidates.tolist(), weights / weights.sum(axis=-1, keepdims=True))
 

@@ -46,10 +46,12 @@ class Forecasting(Planner):
         return self._experience.costs_at(len(tokens))
 
     def learn(
-        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float
+        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
     ) -> None:
-        branches = proposal.parents is not None
-        self._costs(tokens).record_pass(len(proposal) + 1, branches, seconds - self._draft_seconds)
+        # A lone row after a draft is not pipelined, so it says nothing of plain steps.
+        if seconds is not None and (len(proposal) or self._first_draft is None):
+            shape = (len(proposal) + 1, proposal.parents is not None)
+            self._costs(tokens).record_pass(*shape, seconds - self._draft_seconds)
         if self._first_draft is not None:
             self._record.count_draft(first_was_right=emitted[0] == self._first_draft)
         self._draft_seconds, self._first_draft = 0.0, None

@@ -10,7 +10,9 @@ from ..kernels.launch import on_metal
 
 
 class Noise:
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, start: int = 0) -> None:
+        """Positions count from `start`, the length of what was cached before the prompt."""
+        self._start = start
         if seed is None:
             # From MLX's state: it moves on with each sequence, and `mx.random.seed` governs it.
             seed = int.from_bytes(
@@ -24,7 +26,10 @@ class Noise:
 
         `tokens` is uint32 `[rows or 1, count]`, with one of `positions` for each row.
         """
-        digests = (blake2b(f"{self._seed} {p}".encode(), digest_size=8).digest() for p in positions)
+        digests = (
+            blake2b(f"{self._seed} {self._start + p}".encode(), digest_size=8).digest()
+            for p in positions
+        )
         keys = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
         gumbel = _fused_gumbel if on_metal() else hashed_gumbel
         return gumbel(tokens, mx.array(keys[:, :1].copy()), mx.array(keys[:, 1:].copy()))

@@ -17,9 +17,9 @@ class Planner:
         return True
 
     def learn(
-        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float
+        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
     ) -> None:
-        """After each cycle; `seconds` is its whole time, and `tokens` includes `emitted`."""
+        """After each cycle; `seconds` is its whole time, if known. `tokens` includes `emitted`."""
 
 
 class FixedWalk(Planner):
@@ -33,7 +33,7 @@ class FixedWalk(Planner):
         return False
 
     def learn(
-        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float
+        self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
     ) -> None:
         if len(proposal):
             self._record.count_draft(first_was_right=len(emitted) > 1)

@@ -12,7 +12,12 @@ SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 
 # The share of time spent on trying a drafter that does not pay.
 _TRIAL_SHARE = 0.012
-_NEWEST_WEIGHT = 0.2
+# Hard and easy tokens alternate within any text, so one cycle counts for little. After a pause,
+# here in plain steps, the earlier ones count for less.
+_NEWEST_WEIGHT, _WEIGHT_AFTER_PAUSE, _PAUSE = 0.07, 0.3, 40
+# In plain steps a cycle: what drafting must gain, and the gain under which it is a close call.
+_MARGIN = 0.05
+_CLOSE = 0.3
 _TRY_THE_OTHER_EVERY = 8
 # The drafter adds less where copying is already fast: these speeds, over plain, part the cases.
 _COPY_SPEED_EDGES = (1.3, 2.5, 5.0)
@@ -56,20 +61,27 @@ class DraftingValue:
 
     def restart(self) -> None:
         """New text may draft better than the last did, so a cheap trial comes at once."""
-        self._idle = [0.5 / _TRIAL_SHARE] * len(self._idle)
+        self._idle = [float(_PAUSE)] * len(self._idle)
 
     def worth_drafting(self, undrafted: Choice, plain: float, draft: float) -> bool:
         case = _case(undrafted, plain)
-        loss = draft / plain - self._saved[case]
-        return loss < self._idle[case] * _TRIAL_SHARE or loss < 0
+        loss = draft / plain + _MARGIN - self._saved[case]
+        return loss < self._idle[case] * _TRIAL_SHARE
+
+    def is_close(self, plain: float, draft: float) -> bool:
+        """Whether drafting beats plain steps so narrowly that a stale timing could decide."""
+        return self._saved[0] - draft / plain < _CLOSE
 
     def skipped(self, undrafted: Choice, plain: float) -> None:
         self._idle[_case(undrafted, plain)] += undrafted.seconds / plain
 
-    def drafted(self, undrafted: Choice, drafted: Choice, plain: float) -> None:
+    def drafted(self, undrafted: Choice, tokens: float, seconds: float, plain: float) -> None:
+        """The tokens as expected, which is steadier than as emitted. The seconds as measured,
+        since the size that was chosen is the one whose estimate was most hopeful."""
         case = _case(undrafted, plain)
-        saved = drafted.tokens * undrafted.seconds / undrafted.tokens - drafted.seconds
-        self._saved[case] += _NEWEST_WEIGHT * (max(saved, 0) / plain - self._saved[case])
+        saved = tokens * undrafted.seconds / undrafted.tokens - seconds
+        weight = _NEWEST_WEIGHT + _WEIGHT_AFTER_PAUSE * min(self._idle[case] / _PAUSE, 1)
+        self._saved[case] += weight * (max(saved / plain, -_CLOSE) - self._saved[case])
         self._idle[case] = 0.0
 
 
@@ -96,4 +108,4 @@ class DeepDrafting:
 
     def learn(self, deep: bool, speed: float) -> None:
         former = self._speeds.get(deep, speed)
-        self._speeds[deep] = former + _NEWEST_WEIGHT * (speed - former)
+        self._speeds[deep] = former + _WEIGHT_AFTER_PAUSE * (speed - former)

@@ -31,6 +31,7 @@ class _OpenBlock:
     verified: Verified
     rows: list[int]  # the kept ones
     fed: bool = False  # whether the drafter has their features
+    before: list[Any] | None = None  # the target's state, if even row 0 may be taken back
 
 
 class Prefix:
@@ -43,6 +44,7 @@ class Prefix:
     def __init__(self, model: nn.Module, cache: TargetCache, pair: Pair | None) -> None:
         self.tokens: list[int] = []
         self.pair = pair
+        self.start = cache.start  # the position of `tokens[0]`; a caller's cache may hold more
         self._target = Target(model, cache, pair.drafter.config.target_layer_ids if pair else ())
         self._proposer = Proposer(pair) if pair else None
         self._block: _OpenBlock | None = None
@@ -74,7 +76,7 @@ class Prefix:
     def verify(self, anchor: int, proposal: Proposal) -> mx.array:
         """Logits `[1 + drafts, vocab]`. The anchor's row counts at once, the others by `keep`."""
         block = mx.concatenate([mx.array([anchor], mx.uint32), proposal.tokens])
-        logits = self._open_block(block, proposal.parents)
+        logits = self._open_block(block, proposal.parents).verified.logits
         self.tokens.append(anchor)
         return logits
 
@@ -84,11 +86,23 @@ class Prefix:
         self._block.rows += rows
 
     def step_ahead(self, token: mx.array) -> mx.array:
-        """A plain step on a token that the host has yet to read, and must then add to `tokens`."""
-        return self._open_block(token.astype(mx.uint32).reshape(1), None)
+        """A plain step on a token that the host has yet to read, and must then put last in
+        `tokens`."""
+        self.close_block()
+        cache = self._target.cache
+        before = cache.save() if cache.is_callers else None  # a rotating cache pays a copy for it
+        with uninterrupted():
+            block = self._open_block(token.astype(mx.uint32).reshape(1), None)
+            block.before = before
+            self.tokens.append(-1)
+        return block.verified.logits
 
     def cut(self, length: int) -> None:
-        """Takes back drafts of the last block, as far as they lie past `length`."""
+        """Takes back rows of the last block, as far as they lie past `length`."""
+        if self._block and self._block.before is not None and len(self.tokens) > length:
+            self._target.cache.restore(self._block.before)
+            self._block = None
+            self.tokens.pop()
         while self._block and len(self._block.rows) > 1 and len(self.tokens) > length:
             self._block.rows.pop()
             self.tokens.pop()
@@ -117,10 +131,10 @@ class Prefix:
         self._target.cache.restore(point.target)
         self._proposer = point.proposer.copy() if point.proposer else None
 
-    def _open_block(self, tokens: mx.array, parents: tuple[int, ...] | None) -> mx.array:
+    def _open_block(self, tokens: mx.array, parents: tuple[int, ...] | None) -> _OpenBlock:
         self.close_block()
         self._block = _OpenBlock(self._target.verify(tokens, parents), [0])
-        return self._block.verified.logits
+        return self._block
 
     def _feed_drafter(self) -> None:
         if self._proposer and (block := self._block) and not block.fed:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from time import perf_counter
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -14,6 +15,13 @@ from .settings import Settings
 
 # Attention's buffers change size as the context grows, and MLX would keep the old ones.
 _CLEAR_CACHE_EVERY = 256
+
+
+class _Ahead(NamedTuple):
+    """The anchor's pass, which the last plain step started."""
+
+    logits: mx.array
+    since: float
 
 
 class Sequence:
@@ -29,10 +37,11 @@ class Sequence:
         self.saved: SavedPoint | None = None
         self._save_at = save_at
         self._settings = settings
-        self._rule = choose_rule(settings.sampler, settings.processors, settings.is_fixed_walk)
+        self._rule = choose_rule(
+            settings.sampler, settings.processors, settings.is_fixed_walk, prefix.start
+        )
         self._planner = choose_planner(prefix, self._rule, settings)
-        # The anchor's logits, if the last plain step started on them, and since when.
-        self._ahead: tuple[mx.array, float] | None = None
+        self._ahead: _Ahead | None = None
 
     @property
     def generated(self) -> int:
@@ -72,7 +81,7 @@ class Sequence:
         mx.clear_cache()
 
     def _cycle(self) -> list[Token]:
-        started = self._ahead[1] if self._ahead else perf_counter()
+        started, ahead = perf_counter(), self._ahead
         proposal = self._propose()
         if len(proposal):
             logits = self.prefix.verify(self.tokens[-1], proposal)
@@ -81,8 +90,18 @@ class Sequence:
             accepted = self._plain_step(proposal)
         emitted = self._commit(accepted)
         ids = [token.id for token in emitted]
-        self._planner.learn(self.tokens, ids, proposal, perf_counter() - started)
+        self._planner.learn(self.tokens, ids, proposal, self._cycle_seconds(started, ahead))
         return emitted
+
+    def _cycle_seconds(self, started: float, ahead: _Ahead | None) -> float | None:
+        """None where the clock does not tell what such a cycle costs."""
+        now = perf_counter()
+        if self.generated == 1 or (ahead is None) != (self._ahead is None):
+            return None  # the first token, or either end of a run of pipelined steps
+        if ahead is None:
+            return now - started
+        # The step ran on while the caller had the last token; a slow caller hides its end.
+        return now - ahead.since if started - ahead.since < now - started else None
 
     def _propose(self) -> Proposal:
         deepest = min(self._tokens_left(), self.prefix.deepest_draft)
@@ -94,7 +113,7 @@ class Sequence:
     def _plain_step(self, nothing: Proposal) -> Iterator[Token]:
         """While plain steps last, the next one starts before the host reads this one's token."""
         ahead, self._ahead = self._ahead, None
-        logits = ahead[0] if ahead else self.prefix.verify(self.tokens[-1], nothing)
+        logits = ahead.logits if ahead else self.prefix.verify(self.tokens[-1], nothing)
         pick, logits = self._rule.pick(self.tokens, nothing, [0], logits)
         mx.async_eval(pick)
         (row,) = own_rows(logits, [0])
@@ -103,8 +122,8 @@ class Sequence:
             mx.async_eval(following := self.prefix.step_ahead(pick))
         mx.eval(pick)
         if following is not None:
-            self.prefix.tokens.append(int(pick))
-            self._ahead = (following, perf_counter())
+            self.prefix.tokens[-1] = int(pick)
+            self._ahead = _Ahead(following, perf_counter())
         yield Token(int(pick), row)
 
     def _commit(self, accepted: Iterator[Token]) -> list[Token]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..checks import MAX_BLOCK_SIZE, flag, number, whole_number
 from ..errors import DFlashError
-from ..files import read_json
 from .dialects import Keys, flatten
 from .rope import Rope, parse_rope
 
@@ -48,10 +47,6 @@ class DrafterConfig:
     conv_kernel_size: int = 0
     conv_group_size: int = 0
     selector_rank: int = 0
-
-
-def read_config(path: Path) -> DrafterConfig:
-    return parse_config(read_json(path), path)
 
 
 def parse_config(raw: Keys, path: Path) -> DrafterConfig:

@@ -29,16 +29,16 @@ class TargetCache:
         check_cache(model, options, entries)
         self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
         self._options = options
+        self.is_callers = entries is not None
+        self.start = max((int(getattr(entry, "offset", 0)) for entry in self.entries), default=0)
         # Layers that share another's keys have no entry, and come last.
         self._kinds = [_kind_of(*pair) for pair in zip(self.entries, model.layers, strict=False)]
         self._kinds += [CacheKind()] * (len(self.entries) - len(self._kinds))
         self.drops_rows = all(kind.drops_rows for kind in self._kinds)
 
-        offsets = [entry.offset for entry in self.entries if isinstance(entry, KVCache)]
+        pending = options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries)
         # How many rows from here on are read before the cache is quantized.
-        self.unquantized_rows = (
-            options.quantized_kv_start - offsets[0] if options.kv_bits and offsets else 0
-        )
+        self.unquantized_rows = options.quantized_kv_start - self.start if pending else 0
 
     def recorded_modules(self) -> list[nn.Module]:
         return [module for kind in self._kinds for module in kind.recorded_modules()]

@@ -51,7 +51,9 @@ class Target:
             view, given = self._verifying, self.cache.for_block()
         else:
             view, given = self._branching, self.cache.for_tree(tree)
-        logits, tape, saved = self._run(view, tokens, given)
+        # A deep model's graph takes milliseconds to build, and after a wait the GPU is idle.
+        start_at = self._tapped if len(tokens) > 1 else []
+        logits, tape, saved = self._run(view, tokens, given, start_at)
         if len(tokens) == 1:
             saved = []  # the row is always kept, and a snapshot would stop its write in place
 
@@ -71,11 +73,15 @@ class Target:
         return RecordingView(self._model, self._tapped + self.cache.recorded_modules(), _for_trees)
 
     def _run(
-        self, view: RecordingView, tokens: mx.array, entries: list[Any]
+        self,
+        view: RecordingView,
+        tokens: mx.array,
+        entries: list[Any],
+        start_at: Sequence[nn.Module] = (),
     ) -> tuple[mx.array, Tape, list[Any]]:
         saved = self.cache.save()
         try:
-            return *view(tokens, entries), saved
+            return *view(tokens, entries, start_at), saved
         except BaseException:  # Ctrl-C must not leave some layers ahead of the others
             self.cache.restore(saved)
             raise

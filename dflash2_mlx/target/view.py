@@ -1,7 +1,8 @@
 """Looking inside a model without changing it."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -32,10 +33,17 @@ class RecordingView:
         self._adapt = adapt
         self._recorded = {id(module) for module in recorded}
         self._tape: Tape = {}
+        self._started: Collection[int] = ()
         self._model: Callable[..., mx.array] = self._view_of(model)
 
-    def __call__(self, tokens: mx.array, cache: list[Any]) -> tuple[mx.array, Tape]:
-        """Logits `[rows, vocab]` for tokens `[rows]`, and what was recorded."""
+    def __call__(
+        self, tokens: mx.array, cache: list[Any], start_at: Iterable[nn.Module] = ()
+    ) -> tuple[mx.array, Tape]:
+        """Logits `[rows, vocab]` for tokens `[rows]`, and what was recorded.
+
+        At each recorded module in `start_at`, the GPU starts on the graph built so far.
+        """
+        self._started = {id(module) for module in start_at}
         try:
             return self._model(tokens[None], cache=cache).squeeze(0), dict(self._tape)
         finally:
@@ -50,17 +58,24 @@ class RecordingView:
                 view = copy.copy(node) if view is node else view
                 view[key] = child_view
         view = self._adapt(view)
-        return _Recorder(view, id(node), self._tape) if id(node) in self._recorded else view
+        if id(node) in self._recorded:
+            return _Recorder(view, partial(self._record, id(node)))
+        return view
+
+    def _record(self, key: int, call: Call) -> None:
+        self._tape[key] = call
+        if key in self._started:
+            mx.async_eval(call.output)
 
 
 class _Recorder:
-    def __init__(self, module: Any, key: int, tape: Tape) -> None:
-        self._module, self._key, self._tape = module, key, tape
+    def __init__(self, module: Any, record: Callable[[Call], None]) -> None:
+        self._module, self._record = module, record
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         result = self._module(x, *args, **kwargs)
         # Some layers return more than their hidden rows, which come first.
-        self._tape[self._key] = Call(x, result[0] if isinstance(result, tuple) else result)
+        self._record(Call(x, result[0] if isinstance(result, tuple) else result))
         return result
 
     def __getattr__(self, name: str) -> Any:

@@ -2,13 +2,14 @@
 
 import signal
 from itertools import islice
+from unittest.mock import DEFAULT, patch
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from dflash2_mlx import stream_generate
+from dflash2_mlx import make_sampler, stream_generate
 from dflash2_mlx.target.attention import Attention
 from tests.support.graphs import primitives
 from tests.support.scripted import (
@@ -87,6 +88,24 @@ def test_ctrl_c_while_refused_rows_are_dropped(case, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             next(stream)
     case.assert_cache_holds(PROMPT + tokens_of(got))
+
+
+def test_ctrl_c_while_a_pipelined_step_waits(case):
+    stream = case.start(block_size=1)
+    got = list(islice(stream, 4))
+    interrupt_once = patch.object(
+        mx, "eval", wraps=mx.eval, side_effect=[KeyboardInterrupt, DEFAULT]
+    )
+    with interrupt_once, pytest.raises(KeyboardInterrupt):
+        next(stream)
+    case.assert_cache_holds(PROMPT + tokens_of(got))
+
+
+def test_a_seed_gives_the_same_text_from_a_cached_start(case):
+    options = {"sampler": make_sampler(1.0, seed=0)}
+    whole, cache = tokens_of(case.start(**options)), make_prompt_cache(case.model)
+    case.model(mx.array([PROMPT[:9]]), cache=cache)
+    assert tokens_of(case.start(prompt=PROMPT[9:], cache=cache, **options)) == whole
 
 
 def test_max_tokens_anywhere_in_a_block(case):

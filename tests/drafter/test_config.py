@@ -9,10 +9,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import initialize_rope
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.drafter.config import parse_config, read_config
+from dflash2_mlx.drafter.config import parse_config
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.drafter.rope import parse_rope
-from tests.support import CHECKPOINTS
+from tests.support import CHECKPOINTS, read_config
 from tests.support.layouts import speculators
 from tests.support.tiny import DRAFTER
 

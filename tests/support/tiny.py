@@ -15,9 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from dflash2_mlx import load_drafter
-from dflash2_mlx.drafter.config import read_config
 from dflash2_mlx.drafter.model import Drafter
-from tests.support import CHECKPOINTS
+from tests.support import CHECKPOINTS, read_config
 
 VOCAB = 260  # the bytes, and four markers
 _SHARED = {

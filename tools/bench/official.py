@@ -25,7 +25,7 @@ def official_arm(loaded: Loaded, block_size: int) -> Arm | None:
         return None
     from dflash import model_mlx
 
-    drafter = _with_our_weights(model_mlx, loaded.drafter)
+    drafter = with_our_weights(model_mlx, loaded.drafter)
     model = copy.deepcopy(loaded.model)  # shares the arrays; their loop swaps layers for good
 
     def run(prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[Step]:
@@ -38,7 +38,7 @@ def official_arm(loaded: Loaded, block_size: int) -> Arm | None:
     return Arm(f"official {block_size}", run)
 
 
-def _with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
+def with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
     """Their loader takes no folder and no quantized file, and both arms must draft alike."""
     config = ours.config
     values = asdict(config) | {
