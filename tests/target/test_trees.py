@@ -140,7 +140,8 @@ def test_a_tree_never_waits_and_keeping_reads_no_weights(family):
     assert not [name for name in primitives(target.cache.arrays) if "Matmul" in name]
 
 
-def test_layers_share_one_mask():
+def test_layers_share_one_mask(monkeypatch):
+    monkeypatch.setattr(mx, "async_eval", lambda *_: None)  # keeps the whole graph lazy
     logits = new_target(model_of("qwen3"), 5).verify(mx.array(random_prompt(8)), BUSHY).logits
     assert primitives(logits)["Pad"] == 1
 
