@@ -1,0 +1,1 @@
+"""The one thread that owns MLX, and what it keeps between requests."""

@@ -1,0 +1,61 @@
+"""What other threads give the engine and get back. No MLX array crosses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..decoding.settings import Settings
+
+
+@dataclass(frozen=True)
+class Started:
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Emitted:
+    id: int
+    from_draft: bool
+    logprob: float | None = None  # after bias, penalties and grammar; before the sampler
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # best first, and none that is impossible
+
+
+@dataclass(frozen=True)
+class Block:
+    """One cycle's tokens. The first block is the lone token of the prompt's pass."""
+
+    tokens: list[Emitted]
+    rejected: int  # drafts that were verified and not emitted
+    finish_reason: str | None  # "length", or "stop": then the last token is an end token
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: Exception  # a DFlashError if the request is at fault; Stopping; or a fault of ours
+
+
+Update = Started | Block | Failed
+
+
+class Busy(Exception):
+    """The queue is full."""
+
+
+class Stopping(Exception):
+    """The engine is shutting down."""
+
+
+@dataclass(eq=False)
+class Job:
+    """`listener` is called on the engine's thread, so it must not block. Its last update is
+    `Failed`, or a block with a finish reason, unless the job is cancelled."""
+
+    prompt: list[int]
+    settings: Settings
+    listener: Callable[[Update], None]
+    save_points: tuple[int, ...] = ()  # lengths at which later prompts may diverge, rising
+    top_logprobs: int | None = None  # None for no log-probabilities at all
+    cancelled: bool = False
+
+    def cancel(self) -> None:
+        """From any thread, or the listener. Work stops after the running cycle or chunk."""
+        self.cancelled = True
