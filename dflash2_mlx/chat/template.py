@@ -1,37 +1,91 @@
-"""Messages to prompt text, through the model's chat template, and a reply back to a message."""
+"""Messages to a prompt, through the model's chat template."""
 
+import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from transformers import PreTrainedTokenizerBase
 
 from ..checks import check_utf8
 from ..errors import DFlashError
+from .calls import plain_tools
+from .effort import EFFORT_VARIABLES, EffortControls
+from .fitting import fitted
+from .messages import Message, plain_messages
+from .traits import MARK, Traits
 
-Message = dict[str, str]
+# Variables travel as keyword arguments, beside these. One of them takes a template to run.
+_NOT_VARIABLES = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    "conversations",
+    "messages",
+}
+_BARE_HEADER = 8  # tokens; an opening no longer than this holds no system turn
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    tokens: list[int]
+    # Rising counts of tokens, where later prompts are likely to part from this one: at the first
+    # user's text, and before the reply's opening, which the next turn may write differently.
+    save_points: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """mlx-lm adds `enable_thinking` where it is not given: true if the model has think tokens."""
+
     tokenizer: TokenizerWrapper
     variables: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
 
+    def prompt(
+        self,
+        messages: list[dict],
+        tools: list[dict] | None = None,
+        *,
+        reasoning_effort: str | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> ChatPrompt:
+        """From a request in OpenAI's shape. `variables` beat the effort, which beats our own."""
+        options = self._options(tools, reasoning_effort, variables or {})
+        start, end = self.tokenizer.think_start, self.tokenizer.think_end
+        history = plain_messages(messages, (start, end) if start else None)
+        continued = self._field_to_continue(history[-1])
+        earlier = history[:-1] if history[-1]["role"] == "assistant" else history
+        if not continued:
+            history = earlier = earlier or [{"role": "user", "content": ""}]
+
+        text = self._apply(
+            fitted(history, self._traits),
+            add_generation_prompt=not continued,
+            continue_final_message=continued,
+            **options,
+        )
+        if not (tokens := self.encode(text)):
+            raise DFlashError("The conversation gives an empty prompt. Send some text.")
+        points = {
+            *self._system_points(history, tokens, options),
+            self._reply_point(earlier, text, tokens, options),
+        }
+        return ChatPrompt(text, tokens, tuple(sorted(n for n in points if 0 < n < len(tokens))))
+
     def render(self, messages: list[Message], open_reply: bool = True) -> str:
-        """With `open_reply` the model speaks next: it continues a last message of its own."""
+        """Messages and variables go to the template as they are.
+
+        With `open_reply` the model speaks next: it continues a last message of its own.
+        """
         continues = open_reply and messages[-1]["role"] == "assistant"
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=open_reply and not continues,
-                continue_final_message=continues,
-                **self.variables,
-            )
-        except Exception as error:  # a template can raise anything
-            raise DFlashError(
-                f"The model's chat template refused the conversation: {error} "
-                "Check the system prompt and the template's config."
-            ) from error
+        return self._apply(
+            messages,
+            add_generation_prompt=open_reply and not continues,
+            continue_final_message=continues,
+            **self.variables,
+        )
 
     def encode(self, text: str) -> list[int]:
         check_utf8("The conversation", text)
@@ -49,6 +103,88 @@ class ChatTemplate:
             "content": answer.lstrip("\n"),
         }
 
+    @cached_property
+    def effort(self) -> EffortControls:
+        return EffortControls.of(self._probe)
+
+    @cached_property
+    def _traits(self) -> Traits:
+        return Traits.of(self._probe)
+
+    def _options(self, tools: list[dict] | None, effort: str | None, variables: dict) -> dict:
+        if reserved := sorted(_NOT_VARIABLES.intersection(variables)):
+            raise DFlashError(f"{reserved[0]} is not a variable of the chat template. Remove it.")
+        options = self.effort.variables(self.variables, {"reasoning_effort": effort}, variables)
+        if tools and not self._traits.tools:
+            raise DFlashError(
+                "This model's chat template has no place for tools. "
+                "Send none, or use a model that was trained to call them."
+            )
+        return options | ({"tools": plain_tools(tools)} if tools else {})
+
+    def _field_to_continue(self, last: Message) -> bool | str:
+        """As `continue_final_message` takes it: True for the content, False for a new reply."""
+        if "tool_calls" in last:
+            raise DFlashError("The last message has tool calls. Send their results after it.")
+        if last["role"] != "assistant":
+            return False
+        if not last["content"] and last.get("reasoning_content") and self._traits.last_reasoning:
+            return "reasoning_content"
+        return bool(last["content"])
+
+    def _system_points(self, history: list[Message], tokens: list[int], options: dict) -> list[int]:
+        """After the first system message, and after all that come before the conversation."""
+        leading = list(takewhile(lambda message: message["role"] == "system", history))
+        points = []
+        for count in {min(len(leading), 1), len(leading)}:
+            # Some templates raise without a user's message.
+            opening = fitted([*leading[:count], {"role": "user", "content": MARK}], self._traits)
+            head = self._try(opening, **options).rpartition(MARK)[0]
+            points.append(_shared_length(self.encode(head), tokens))
+        return [point for point in points if point > _BARE_HEADER]
+
+    def _reply_point(
+        self, earlier: list[Message], text: str, tokens: list[int], options: dict
+    ) -> int:
+        """Counted from the end, so that a long conversation is tokenized once."""
+        closed = self._try(fitted(earlier, self._traits), **options) if earlier else ""
+        if not closed:
+            return 0
+        tail = self.encode(text[_shared_length(closed, text) :])
+        point = len(tokens) - len(tail)
+        # Where a token spans the boundary, it is left out. The last token is always left to read.
+        return point if tail and tokens[point:] == tail else point - 1
+
+    def _probe(self, messages: list[Message], **variables: Any) -> str:
+        own = {
+            name: value for name, value in self.variables.items() if name not in EFFORT_VARIABLES
+        }
+        opens = messages[-1]["role"] != "assistant"
+        return self._try(messages, add_generation_prompt=opens, **own | variables)
+
+    def _try(self, messages: list[Message], /, **options: Any) -> str:
+        try:
+            return self._apply(messages, **options)
+        except DFlashError:
+            return ""
+
+    def _apply(self, messages: list[Message], /, **options: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template can raise anything
+            raise DFlashError(
+                f"The model's chat template refused the conversation: {error!s:.300} "
+                "Check the messages and the template's config."
+            ) from error
+
 
 def opening_messages(system_prompt: str | None) -> list[Message]:
     return [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+
+
+def _shared_length(head: Sequence, whole: Sequence) -> int:
+    if whole[: len(head)] == head:
+        return len(head)
+    return sum(
+        1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(head, whole, strict=False))
+    )

@@ -1,0 +1,95 @@
+"""Rewrites the messages that a template would refuse or drop.
+
+Each stays in its place, so that a longer conversation starts with the same text as a shorter one.
+"""
+
+import json
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import chain, groupby, pairwise
+
+from .messages import REASONING_NAMES, Message
+from .traits import Traits
+
+
+def fitted(messages: list[Message], traits: Traits) -> list[Message]:
+    if traits.calls and not traits.parallel_calls:
+        messages = list(_one_call_a_turn(messages))
+    messages = [_fit(message, index == 0, traits) for index, message in enumerate(messages)]
+    if not traits.no_user and all(message["role"] != "user" for message in messages):
+        messages.insert(int(messages[0]["role"] == "system"), {"role": "user", "content": ""})
+    return messages if traits.adjacent_users else list(_users_joined(messages))
+
+
+def _fit(message: Message, is_first: bool, traits: Traits) -> Message:
+    match message["role"]:
+        case "system" if not (traits.system if is_first else traits.late_system):
+            return _as_user("system", message)
+        case "tool" if not traits.calls:
+            return _as_user("tool_response", message)
+        case "tool":
+            return message | {"tool_call_id": _call_id(message["tool_call_id"], traits)}
+        case "assistant":
+            message = _with_calls(message, traits) if "tool_calls" in message else message
+            if reasoning := message.get("reasoning_content"):
+                return message | dict.fromkeys(REASONING_NAMES, reasoning)
+    return message
+
+
+def _as_user(tag: str, message: Message) -> Message:
+    return {"role": "user", "content": f"<{tag}>\n{message['content']}\n</{tag}>"}
+
+
+def _with_calls(message: Message, traits: Traits) -> Message:
+    message = dict(message)
+    calls = message.pop("tool_calls")
+    if not traits.calls:
+        written = ["{name}({arguments})".format_map(call["function"]) for call in calls]
+        return message | {"content": _paragraphs(message["content"], *written)}
+    if not traits.text_and_reasoning_with_calls and (reasoning := message.get("reasoning_content")):
+        message |= {"reasoning_content": _paragraphs(reasoning, message["content"]), "content": ""}
+    return message | {"tool_calls": [_call(call, traits) for call in calls]}
+
+
+def _call(call: dict, traits: Traits) -> dict:
+    function = call["function"]
+    if not traits.arguments_as_text:
+        function = function | {"arguments": json.loads(function["arguments"])}
+    return call | {"id": _call_id(call["id"], traits), "function": function}
+
+
+def _call_id(sent: str, traits: Traits) -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    if traits.long_call_ids or (len(sent) == 9 and sent.isalnum()):
+        return sent
+    return sha256(sent.encode(errors="replace")).hexdigest()[:9]
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each call goes just before its result, which such a template names after the last call."""
+    starts = [n for n, message in enumerate(messages) if n == 0 or message["role"] != "tool"]
+    for start, end in pairwise([*starts, len(messages)]):
+        turn, *results = messages[start:end]
+        if "tool_calls" not in turn:
+            yield from (turn, *results)
+            continue
+        answers: dict[str, list[Message]] = {}
+        for result in results:
+            answers.setdefault(result["tool_call_id"], []).append(result)
+        for call in turn["tool_calls"]:
+            yield turn | {"tool_calls": [call]}
+            yield from answers.pop(call["id"], [])
+            turn = {"role": "assistant", "content": ""}
+        yield from chain.from_iterable(answers.values())
+
+
+def _users_joined(messages: list[Message]) -> Iterator[Message]:
+    for role, run in groupby(messages, key=lambda message: message["role"]):
+        if role == "user":
+            yield {"role": role, "content": _paragraphs(*(message["content"] for message in run))}
+        else:
+            yield from run
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,108 @@
+"""Messages as clients send them, brought to one shape."""
+
+from typing import Any
+
+from ..errors import DFlashError
+from .calls import plain_call
+
+# Its `content` is a string. An assistant's may have `reasoning_content` and `tool_calls`; a tool's
+# has the `name` and `tool_call_id` of its call.
+Message = dict[str, Any]
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
+_MEDIA = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
+
+
+def plain_messages(
+    messages: list[dict], think_markers: tuple[str, str] | None = None
+) -> list[Message]:
+    if not messages:
+        raise DFlashError("The conversation is empty. Send at least one message.")
+    plain: list[Message] = []
+    unanswered: dict[str, str] = {}  # function names by call id
+    for index, sent in enumerate(messages):
+        where = f"messages[{index}]"
+        message: Message = {"role": _role(where, sent), "content": _text(where, sent)}
+        if message["role"] == "assistant":
+            message |= _reasoning(where, sent, message["content"], think_markers)
+            if calls := _calls(where, sent):
+                message["tool_calls"] = calls
+                unanswered = {call["id"]: call["function"]["name"] for call in calls}
+        elif message["role"] == "tool":
+            message |= _answered_call(sent, unanswered)
+        elif sent.get("name"):
+            message["name"] = sent["name"]
+        plain.append(message)
+    return plain
+
+
+def _role(where: str, sent: dict) -> str:
+    role = sent.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise DFlashError(f"{where} has the role {role!r:.60}. Use one of {', '.join(_ROLES)}.")
+    return _ROLES[role]
+
+
+def _text(where: str, sent: dict) -> str:
+    for key, media in [("images", "images"), ("audio", "audio")]:
+        if sent.get(key):
+            raise _not_text(where, media)
+    content = sent.get("content") or sent.get("refusal") or ""
+    parts = content if isinstance(content, list) else [content]
+    return "\n".join(_part_text(where, part) for part in parts)
+
+
+def _part_text(where: str, part: Any) -> str:
+    match part:
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": str(kind)}:
+            for word, media in _MEDIA.items():
+                if word in kind:
+                    raise _not_text(where, media)
+    raise DFlashError(
+        f"{where} has content that is not text: {part!r:.60}. "
+        'Send a string, or parts like {"type": "text", "text": "..."}.'
+    )
+
+
+def _not_text(where: str, media: str) -> DFlashError:
+    return DFlashError(f"Only text is supported, not {media}. Remove the {media} from {where}.")
+
+
+def _reasoning(where: str, sent: dict, content: str, markers: tuple[str, str] | None) -> Message:
+    """Templates want reasoning in a field of its own, and write its markers themselves."""
+    if reasoning := next(filter(None, map(sent.get, REASONING_NAMES)), None):
+        if not isinstance(reasoning, str):
+            raise DFlashError(f"The reasoning of {where} must be a string, not {reasoning!r:.60}.")
+        return {"reasoning_content": reasoning}
+    if markers and content.startswith(markers[0]):
+        reasoning, _, answer = content.removeprefix(markers[0]).partition(markers[1])
+        return {"reasoning_content": reasoning.strip("\n"), "content": answer.lstrip("\n")}
+    return {}
+
+
+def _calls(where: str, sent: dict) -> list[dict]:
+    calls = sent.get("tool_calls") or []
+    if not calls and sent.get("function_call"):
+        calls = [{"function": sent["function_call"]}]
+    if not isinstance(calls, list):
+        raise DFlashError(f"{where}.tool_calls must be a list, not {calls!r:.60}.")
+    return [plain_call(f"{where}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
+
+
+def _answered_call(sent: dict, unanswered: dict[str, str]) -> Message:
+    """Takes the call out of `unanswered`. A result without an id answers the first one there."""
+    call_id = str(sent.get("tool_call_id") or next(iter(unanswered), ""))
+    name = unanswered.pop(call_id, None) or sent.get("name") or "tool"
+    return {"tool_call_id": call_id, "name": name}

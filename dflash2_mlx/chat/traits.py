@@ -1,0 +1,89 @@
+"""What a chat template can write, found by giving it small conversations."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .calls import plain_tools
+from .messages import REASONING_NAMES, Message
+
+MARK = "zq7mark"  # in no template's own text
+
+
+class Probe(Protocol):
+    """The template's text, or "" where it raises."""
+
+    def __call__(self, messages: list[Message], **variables: Any) -> str: ...
+
+
+QUESTION = {"role": "user", "content": "Why?"}
+_ANSWER = {"role": "assistant", "content": "Because."}
+_SYSTEM = {"role": "system", "content": MARK}
+_TOOL_NAME = "zq7tool"
+_TOOLS = plain_tools([{"function": {"name": _TOOL_NAME}}])
+
+
+@dataclass(frozen=True)
+class Traits:
+    system: bool
+    late_system: bool  # in its place, and with no change to the turns before it
+    no_user: bool
+    adjacent_users: bool
+    last_reasoning: bool
+    tools: bool
+    calls: bool
+    parallel_calls: bool
+    arguments_as_text: bool  # it writes a JSON string out as it is
+    long_call_ids: bool
+    text_and_reasoning_with_calls: bool
+
+    @classmethod
+    def of(cls, probe: Probe) -> "Traits":
+        has_tools = _TOOL_NAME in probe([QUESTION], tools=_TOOLS)
+        offered: dict[str, Any] = {"tools": _TOOLS} if has_tools else {}
+        spelled = '{"key":"value"}'
+        as_text = spelled in probe(_round_of_calls([MARK], spelled), **offered)
+
+        def writes_calls(*names: str, call_id: str = "call0000", **fields: str) -> bool:
+            arguments = spelled if as_text else {"key": "value"}
+            return MARK in probe(
+                _round_of_calls(list(names), arguments, call_id, fields), **offered
+            )
+
+        reasoning = dict.fromkeys(REASONING_NAMES, MARK)
+        thoughts = dict.fromkeys(REASONING_NAMES, "Hm.")
+        return cls(
+            system=MARK in probe([_SYSTEM, QUESTION]),
+            late_system=_writes_late_system(probe, offered),
+            no_user=MARK in probe([_SYSTEM]),
+            adjacent_users=bool(probe([QUESTION, QUESTION])),
+            last_reasoning=MARK in probe([QUESTION, _ANSWER | reasoning]),
+            tools=has_tools,
+            calls=writes_calls(MARK),
+            parallel_calls=writes_calls("first", MARK),
+            arguments_as_text=as_text,
+            long_call_ids=writes_calls(MARK, call_id="call_" + "0" * 24),
+            text_and_reasoning_with_calls=writes_calls(MARK, content="Wait.", **thoughts),
+        )
+
+
+def _writes_late_system(probe: Probe, offered: dict[str, Any]) -> bool:
+    before = probe([QUESTION], **offered).partition(QUESTION["content"])[0]
+    after = probe([QUESTION, _ANSWER, _SYSTEM, QUESTION], **offered)
+    added = after.removeprefix(before)
+    return after.startswith(before) and MARK in added and _TOOL_NAME not in added
+
+
+def _round_of_calls(
+    names: list[str], arguments: Any, call_id: str = "call0000", fields: Message | None = None
+) -> list[Message]:
+    calls: list[dict] = [
+        {
+            "id": f"{call_id}{n}",
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+        for n, name in enumerate(names)
+    ]
+    asked = {"role": "assistant", "content": "", "tool_calls": calls, **(fields or {})}
+    result = {"role": "tool", "name": "tool", "content": "Done."}
+    return [QUESTION, asked, *(result | {"tool_call_id": call["id"]} for call in calls)]
