@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -21,8 +22,12 @@ def recommended_bytes() -> int | None:
 
 
 def weight_bytes(*models: nn.Module | None) -> int:
-    trees = [model.parameters() for model in models if model is not None]
-    return sum(array.nbytes for array in dict(tree_flatten(trees)).values())
+    return array_bytes([model.parameters() for model in models if model is not None])
+
+
+def array_bytes(tree: Any) -> int:
+    leaves = dict(tree_flatten(tree)).values()
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, mx.array))
 
 
 def warn_if_too_large(size: int) -> None:

@@ -62,6 +62,8 @@ class Match:
     ) -> tuple[mx.array, mx.array]:
         """Lazily, the target's token after each of `rows`, and their processed `logits`."""
         paths = [proposal.paths[row] for row in rows]
+        if proposal.allowed is not None:
+            logits = mx.where(mx.array(proposal.allowed[list(rows)]), logits, -mx.inf)
         logits = process_rows(self.processors, tokens, proposal.tokens, paths, logits)
         if self.temperature == 0:
             return mx.argmax(logits, axis=-1), logits
@@ -120,6 +122,7 @@ def choose_rule(
     fixed_walk: bool,
     start: int = 0,
 ) -> Match:
+    """`fixed_walk` says that the drafts reach the target as they were drawn."""
     sampler = sampler or greedy_sampler
     sampling = sampler if isinstance(sampler, Sampler) and sampler.temp > 0 else None
     # Only our own sampling draws from the noise; the others leave MLX's random state alone.

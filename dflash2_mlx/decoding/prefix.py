@@ -1,6 +1,7 @@
 """The tokens that target and drafter have read, with both their caches."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import mlx.nn as nn
 
 from ..drafter.selector import Lattice
 from ..interrupts import uninterrupted
+from ..memory import array_bytes
 from ..target.cache import TargetCache
 from ..target.passes import Target, Verified
 from .pair import Pair
@@ -15,13 +17,17 @@ from .proposal import Proposal
 from .proposer import Proposer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SavedPoint:
     """Shares the attention KV with its prefix, so it holds only while that prefix extends it."""
 
     length: int
     target: list[Any]
     proposer: Proposer | None
+
+    @cached_property
+    def nbytes(self) -> int:
+        return _nbytes(self.target, self.proposer)
 
 
 @dataclass
@@ -44,6 +50,7 @@ class Prefix:
     def __init__(self, model: nn.Module, cache: TargetCache, pair: Pair | None) -> None:
         self.tokens: list[int] = []
         self.pair = pair
+        self._model = model
         self.start = cache.start  # the position of `tokens[0]`; a caller's cache may hold more
         self._target = Target(model, cache, pair.drafter.config.target_layer_ids if pair else ())
         self._proposer = Proposer(pair) if pair else None
@@ -58,6 +65,10 @@ class Prefix:
     @property
     def target_arrays(self) -> list[Any]:
         return self._target.cache.arrays
+
+    @property
+    def nbytes(self) -> int:
+        return _nbytes(self.target_arrays, self._proposer)
 
     def read(self, tokens: list[int], upcoming: int = 0) -> None:
         """A chunk of the prompt; `upcoming` more tokens are read before the next draft."""
@@ -131,6 +142,13 @@ class Prefix:
         self._target.cache.restore(point.target)
         self._proposer = point.proposer.copy() if point.proposer else None
 
+    def fork(self, point: SavedPoint) -> "Prefix":
+        """Another prefix that stands at `point`. This one stays as it is, even inside a block."""
+        other = Prefix(self._model, self._target.cache.fork(point.target), self.pair)
+        other.tokens = self.tokens[: point.length]
+        other._proposer = point.proposer.copy() if point.proposer else None
+        return other
+
     def _open_block(self, tokens: mx.array, parents: tuple[int, ...] | None) -> _OpenBlock:
         self.close_block()
         self._block = _OpenBlock(self._target.verify(tokens, parents), [0])
@@ -142,3 +160,7 @@ class Prefix:
             features, rows = block.verified.features, block.rows
             in_place = rows[-1] == len(rows) - 1
             self._proposer.extend(features[: len(rows)] if in_place else features[mx.array(rows)])
+
+
+def _nbytes(target: list[Any], proposer: Proposer | None) -> int:
+    return array_bytes([target, proposer.context.arrays if proposer else []])

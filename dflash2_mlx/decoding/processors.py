@@ -20,6 +20,7 @@ class StatelessProcessor:
     function: Processor
     named_tokens: tuple[int, ...]
     looks_back: int  # how many of the latest tokens it reads; 0 for all
+    skips: int = 0  # how many of the first tokens it must not be given
 
     def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
         return self.function(tokens, logits)
@@ -64,6 +65,19 @@ def make_logits_processors(
     return [StatelessProcessor(function, tuple(bias), looks_back) for function in functions]
 
 
+def reply_penalties(
+    prompt_length: int, presence_penalty: float | None, frequency_penalty: float | None
+) -> list[Processor]:
+    """As OpenAI defines them: over all generated tokens, and none of the prompt."""
+    functions = sample_utils.make_logits_processors(
+        presence_penalty=number("presence_penalty", presence_penalty or 0),
+        presence_context_size=0,
+        frequency_penalty=number("frequency_penalty", frequency_penalty or 0),
+        frequency_context_size=0,
+    )
+    return [StatelessProcessor(function, (), 0, prompt_length) for function in functions]
+
+
 def process_rows(
     processors: Sequence[Processor],
     tokens: list[int],
@@ -74,13 +88,22 @@ def process_rows(
     """Lazily. Each row of `logits` is processed after `tokens` and the drafts on its own path."""
     if not processors:
         return logits
-    reaches = [p.looks_back if isinstance(p, StatelessProcessor) else 0 for p in processors]
-    known = mx.array(tokens[-max(reaches) :] if all(reaches) else tokens, mx.int32)
+    starts = [_first_read(processor, len(tokens)) for processor in processors]
+    known = {start: mx.array(tokens[start:], mx.int32) for start in set(starts)}
     drafts, logits, rows = drafts.astype(mx.int32), logits.astype(mx.float32), []
     for index, path in enumerate(paths):
-        seen = mx.concatenate([known, drafts[mx.array(path)]]) if path else known
+        seen = known
+        if path:
+            drafted = drafts[mx.array(path)]
+            seen = {start: mx.concatenate([before, drafted]) for start, before in known.items()}
         row = logits[index : index + 1]
-        for processor in processors:
-            row = processor(seen, row)
+        for processor, start in zip(processors, starts, strict=True):
+            row = processor(seen[start], row)
         rows.append(row)
     return mx.concatenate(rows)
+
+
+def _first_read(processor: Processor, length: int) -> int:
+    if not isinstance(processor, StatelessProcessor):
+        return 0
+    return max(processor.skips, length - (processor.looks_back or length))

@@ -16,11 +16,20 @@ class Proposal:
     # For the rejection rule, if the drafts were sampled. Both are [drafts, k].
     candidates: mx.array | None = None
     q: mx.array | None = None  # of the candidates; any other token's is zero
+    allowed: np.ndarray | None = None  # [1 + drafts, vocab] bool: what a grammar lets each row pick
 
     @classmethod
     def certain(cls, tokens: list[int], parents: tuple[int, ...] | None = None) -> "Proposal":
         """With no tokens, a plain step."""
         return cls(mx.array(tokens, mx.uint32), parents)
+
+    @classmethod
+    def of_paths(cls, paths: list[tuple[int, ...]]) -> "Proposal":
+        """Each row as the tokens from the anchor down to it, parents first."""
+        rows = {path: row for row, path in enumerate(paths)}
+        parents = [rows[path[:-1]] for path in paths[1:]]
+        is_chain = parents == list(range(len(parents)))
+        return cls.certain([path[-1] for path in paths[1:]], None if is_chain else (-1, *parents))
 
     def __len__(self) -> int:
         return len(self.tokens)

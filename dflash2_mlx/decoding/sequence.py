@@ -8,6 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from .acceptance import Token, choose_rule, own_rows
+from .guide import Guide
 from .planning import choose_planner
 from .prefix import Prefix, SavedPoint
 from .proposal import Proposal
@@ -26,20 +27,25 @@ class _Ahead(NamedTuple):
 
 class Sequence:
     def __init__(
-        self, prefix: Prefix, prompt: list[int], settings: Settings, save_at: int | None = None
+        self,
+        prefix: Prefix,
+        prompt: list[int],
+        settings: Settings,
+        save_points: tuple[int, ...] = (),
     ) -> None:
-        """`prompt` extends `prefix.tokens`. The point after `save_at` tokens goes to `saved`."""
+        """`prompt` extends `prefix.tokens`. On the way, `save_points` are lengths to save at."""
         self.prefix = prefix
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.cycles = 0
+        self.refused = 0  # drafts of the last cycle that were not emitted
         self.finish_reason: str | None = None
-        self.saved: SavedPoint | None = None
-        self._save_at = save_at
+        self.saved: list[SavedPoint] = []
+        self.to_save = sorted({n for n in save_points if len(prefix.tokens) <= n < len(prompt)})
         self._settings = settings
-        self._rule = choose_rule(
-            settings.sampler, settings.processors, settings.is_fixed_walk, prefix.start
-        )
+        self._guide = Guide(settings.grammar, settings.end_tokens) if settings.grammar else None
+        fixed_walk = settings.is_fixed_walk and not self._guide
+        self._rule = choose_rule(settings.sampler, settings.processors, fixed_walk, prefix.start)
         self._planner = choose_planner(prefix, self._rule, settings)
         self._ahead: _Ahead | None = None
 
@@ -52,14 +58,18 @@ class Sequence:
         """Tokens per cycle. The first token comes from the prompt's pass, and is left out."""
         return (self.generated - 1) / self.cycles if self.cycles else 0.0
 
-    def advance(self) -> list[Token]:
-        """The new tokens: none while the prompt is being read."""
-        if len(self.prefix.tokens) == self._save_at:
-            self.saved = self.prefix.save()
+    def advance(self, alone: bool = True) -> list[Token]:
+        """The new tokens: none while the prompt is being read.
+
+        Unless `alone`, nothing is started ahead, as it would run in another sequence's time.
+        """
+        if self.to_save[:1] == [len(self.prefix.tokens)]:
+            self.saved.append(self.prefix.save())
+            del self.to_save[0]
         if len(self.tokens) - len(self.prefix.tokens) > 1:
             self._prefill()
             return []
-        return self._cycle()
+        return self._cycle(alone)
 
     def stop_after(self, count: int) -> None:
         """Takes back the last block's tokens past the first `count` generated."""
@@ -73,23 +83,25 @@ class Sequence:
         self.prefix.settle()
 
     def _prefill(self) -> None:
-        start, anchor = len(self.prefix.tokens), len(self.tokens) - 1
-        end = min(start + self._settings.prefill_step_size, anchor)
-        if self._save_at is not None and start < self._save_at:
-            end = min(end, self._save_at)
-        self.prefix.read(self.tokens[start:end], upcoming=anchor - end)
+        start, stop = len(self.prefix.tokens), min([*self.to_save, len(self.tokens) - 1])
+        end = min(start + self._settings.prefill_step_size, stop)
+        # A saved point needs the drafter's whole window, so rows are skipped only on the way to it.
+        self.prefix.read(self.tokens[start:end], upcoming=stop - end)
         mx.clear_cache()
 
-    def _cycle(self) -> list[Token]:
+    def _cycle(self, alone: bool) -> list[Token]:
         started, ahead = perf_counter(), self._ahead
         proposal = self._propose()
         if len(proposal):
             logits = self.prefix.verify(self.tokens[-1], proposal)
             accepted = self._rule.accept(self.tokens, proposal, logits)
         else:
-            accepted = self._plain_step(proposal)
+            accepted = self._plain_step(proposal, alone)
         emitted = self._commit(accepted)
         ids = [token.id for token in emitted]
+        self.refused = len(proposal) - sum(token.row is not None for token in emitted)
+        if self._guide:
+            self._guide.commit(ids)
         self._planner.learn(self.tokens, ids, proposal, self._cycle_seconds(started, ahead))
         return emitted
 
@@ -106,11 +118,14 @@ class Sequence:
     def _propose(self) -> Proposal:
         deepest = min(self._tokens_left(), self.prefix.deepest_draft)
         # The first token comes from the prompt's last row alone.
-        if self._ahead or self.generated == 0 or deepest == 0:
-            return Proposal.certain([])
-        return self._planner.propose(self.tokens, deepest)
+        if self._ahead or self.generated == 0:
+            deepest = 0
+        proposal = self._planner.propose(self.tokens, deepest) if deepest else Proposal.certain([])
+        if self._guide:
+            return self._guide.revise(proposal, self._settings.most_drafts, deepest)
+        return proposal
 
-    def _plain_step(self, nothing: Proposal) -> Iterator[Token]:
+    def _plain_step(self, nothing: Proposal, alone: bool) -> Iterator[Token]:
         """While plain steps last, the next one starts before the host reads this one's token."""
         ahead, self._ahead = self._ahead, None
         logits = ahead.logits if ahead else self.prefix.verify(self.tokens[-1], nothing)
@@ -118,13 +133,18 @@ class Sequence:
         mx.async_eval(pick)
         (row,) = own_rows(logits, [0])
         following = None
-        if self.generated and self._tokens_left() > 1 and self._planner.rests(self.tokens):
+        if alone and self._stays_plain():
             mx.async_eval(following := self.prefix.step_ahead(pick))
         mx.eval(pick)
         if following is not None:
             self.prefix.tokens[-1] = int(pick)
             self._ahead = _Ahead(following, perf_counter())
         yield Token(int(pick), row)
+
+    def _stays_plain(self) -> bool:
+        if self._guide and self._guide.has_started and self._settings.most_drafts:
+            return False  # the grammar may force the next tokens
+        return self.generated > 0 and self._tokens_left() > 1 and self._planner.rests(self.tokens)
 
     def _commit(self, accepted: Iterator[Token]) -> list[Token]:
         """Stops at an end token or the limit, before any later row is looked at or kept."""

@@ -7,6 +7,7 @@ from typing import Literal
 from ..checks import MAX_BLOCK_SIZE, whole_number
 from ..errors import DFlashError
 from .acceptance import SamplerFunction
+from .grammar import Grammar
 from .processors import Processor, StatelessProcessor
 from .sampling import Sampler
 
@@ -25,6 +26,7 @@ class Settings:
     processors: Sequence[Processor] = ()
     end_tokens: frozenset[int] = frozenset()
     prefill_step_size: int = 2048
+    grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
         if self.proposal not in (None, "walk", "tree", "auto"):
@@ -44,6 +46,10 @@ class Settings:
     @property
     def is_fixed_walk(self) -> bool:
         return self.block_size != "auto" and self.proposal in (None, "walk")
+
+    @property
+    def most_drafts(self) -> int:
+        return (MAX_TREE_ROWS if self.block_size == "auto" else self.block_size) - 1
 
     def within(self, context_limit: int | None, used: int) -> "Settings":
         """With `max_tokens` cut to what the context has left after `used` tokens."""

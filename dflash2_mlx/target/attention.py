@@ -1,6 +1,9 @@
 """Plain and quantized KV caches, which only grow: an offset is their whole history."""
 
+import copy
 from typing import Any
+
+from mlx.utils import tree_map
 
 from .kind import CacheKind
 from .tree import Kept, Tree
@@ -17,6 +20,13 @@ class Attention(CacheKind):
 
     def restore(self, cache: Any, saved: int) -> None:
         cache.trim(cache.offset - saved)
+
+    def fork(self, cache: Any, saved: int) -> Any:
+        # These slices have no spare rows, so the next pass moves them to buffers of their own.
+        other = copy.copy(cache)
+        other.keys, other.values = tree_map(lambda x: x[:, :, :saved], (cache.keys, cache.values))
+        other.offset = saved
+        return other
 
     def for_tree(self, cache: Any, tree: Tree) -> TreeKV:
         return TreeKV(cache, tree, cache.offset)

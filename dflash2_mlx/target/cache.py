@@ -1,5 +1,6 @@
 """The target's caches for one sequence: mlx-lm's own list, and the kind of each entry."""
 
+import copy
 from typing import Any
 
 import mlx.nn as nn
@@ -55,6 +56,12 @@ class TargetCache:
     def restore(self, saved: list[Any]) -> None:
         for (kind, entry), state in zip(self._each(), saved, strict=True):
             kind.restore(entry, state)
+
+    def fork(self, saved: list[Any]) -> "TargetCache":
+        other = copy.copy(self)
+        each = zip(self._each(), saved, strict=True)
+        other.entries = [kind.fork(entry, state) for (kind, entry), state in each]
+        return other
 
     def keep(self, given: list[Any], saved: list[Any], tape: Tape, kept: Kept) -> None:
         for (kind, entry), stand_in, state in zip(self._each(), given, saved, strict=True):

@@ -21,6 +21,12 @@ class CacheKind:
     def restore(self, cache: Any, saved: Any) -> None:
         vars(cache).update(copy.deepcopy(saved))
 
+    def fork(self, cache: Any, saved: Any) -> Any:
+        """A cache of its own, as `cache` was when it was saved."""
+        other = copy.copy(cache)
+        self.restore(other, saved)
+        return other
+
     def recorded_modules(self) -> list[nn.Module]:
         """Whose calls `keep` needs on the tape."""
         return []

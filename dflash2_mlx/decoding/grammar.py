@@ -1,0 +1,61 @@
+"""llguidance's grammars, compiled for one model. Nothing here touches MLX."""
+
+import threading
+from dataclasses import dataclass
+
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.hf import from_tokenizer
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..errors import DFlashError
+
+
+@dataclass(frozen=True)
+class Constraint:
+    lark: str  # without `stop=` or `max_tokens=`, which cannot be rolled back
+    starts_after: int | None = None  # tokens are free up to this one, such as `</think>`
+
+
+@dataclass(frozen=True)
+class Grammar:
+    matcher: LLMatcher  # at the start; each sequence takes a copy
+    starts_after: int | None
+    vocab_size: int
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: TokenizerWrapper, vocab_size: int) -> None:
+        """`vocab_size` is the width of the model's head."""
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._lock = threading.Lock()
+        self._converted: LLTokenizer | None = None
+
+    @property
+    def llg_tokenizer(self) -> LLTokenizer:
+        """Takes seconds the first time."""
+        with self._lock:
+            self._converted = self._converted or self._convert()
+            return self._converted
+
+    def compile(self, constraint: Constraint) -> Grammar:
+        matcher = LLMatcher(self.llg_tokenizer, constraint.lark, log_level=0)
+        matcher.compute_bitmask()  # some faults show only here
+        if faults := [matcher.get_error()] * matcher.is_error() + matcher.get_grammar_warnings():
+            raise DFlashError(f"The schema cannot be enforced: {brief(faults[0])}. Simplify it.")
+        return Grammar(matcher, constraint.starts_after, self._vocab_size)
+
+    def _convert(self) -> LLTokenizer:
+        width = max(self._vocab_size, len(self._tokenizer))
+        try:
+            ends = sorted(self._tokenizer.eos_token_ids) or None
+            return from_tokenizer(self._tokenizer._tokenizer, width, ends)
+        except ValueError as error:
+            raise DFlashError(
+                f"llguidance cannot read this model's tokenizer: {brief(str(error))}. "
+                "Ask for the format in the prompt instead."
+            ) from error
+
+
+def brief(error: str) -> str:
+    """llguidance follows its first line with the grammar's source."""
+    return error.strip().partition("\n")[0][:300].rstrip(".")

@@ -1,0 +1,87 @@
+"""One sequence's way through a grammar: which drafts get a row, and what each row may pick."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import DFlashError
+from .grammar import Grammar, brief
+from .proposal import Proposal
+
+
+class _Row(NamedTuple):
+    path: tuple[int, ...]  # the drafts from the anchor down to it
+    allowed: np.ndarray  # [vocab] bool, for the token after it
+
+
+class Guide:
+    def __init__(self, grammar: Grammar, end_tokens: frozenset[int]) -> None:
+        self._matcher, self._vocab_size = grammar.matcher.deep_copy(), grammar.vocab_size
+        self._awaited, self._end_tokens = grammar.starts_after, end_tokens
+        self._tried: tuple[int, ...] = ()  # drafts that the matcher has read, and may roll back
+
+    @property
+    def has_started(self) -> bool:
+        return self._awaited is None
+
+    def revise(self, proposal: Proposal, most: int, deepest: float) -> Proposal:
+        """Without the drafts that the grammar forbids, and with those that it forces; up to
+        `most` in all. Waits for the drafts."""
+        drafts = np.array(proposal.tokens).tolist()
+        if not self.has_started and self._awaited not in drafts:
+            return proposal
+        rows: dict[tuple[int, ...], _Row] = {(): self._row(())}
+
+        def add(path: tuple[int, ...] | None) -> None:
+            """A row, and then what is forced after it: that is just as likely to be reached."""
+            while path and path not in rows and len(rows) <= most and len(path) <= deepest:
+                parent, token = rows.get(path[:-1]), path[-1]
+                if parent is None or not parent.allowed[token] or token in self._end_tokens:
+                    return
+                rows[path] = self._row(path)
+                path = _forced(rows[path])
+
+        add(_forced(rows[()]))
+        most = min(most, len(rows) - 1 + len(drafts))  # the planner chose the rest of the size
+        for indices in proposal.paths[1:]:
+            add(tuple(drafts[index] for index in indices))
+        allowed = np.stack([row.allowed for row in rows.values()])
+        return replace(Proposal.of_paths(list(rows)), allowed=allowed)
+
+    def commit(self, tokens: list[int]) -> None:
+        self._read(self._constrained(tuple(t for t in tokens if t not in self._end_tokens)) or ())
+        self._tried = ()
+        if self._awaited in tokens:
+            self._awaited = None
+
+    def _row(self, path: tuple[int, ...]) -> _Row:
+        if (constrained := self._constrained(path)) is None:
+            return _Row(path, np.ones(self._vocab_size, bool))
+        self._read(constrained)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return _Row(path, np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool))
+
+    def _constrained(self, path: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The part that the grammar covers; None if it has not started by the end."""
+        if self._awaited is None:
+            return path
+        return path[path.index(self._awaited) + 1 :] if self._awaited in path else None
+
+    def _read(self, path: tuple[int, ...]) -> None:
+        shared = min(len(path), len(self._tried))
+        shared = next((n for n in range(shared) if path[n] != self._tried[n]), shared)
+        self._matcher.rollback(len(self._tried) - shared)
+        self._matcher.consume_tokens(list(path[shared:]))
+        self._tried = path
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            fault = brief(self._matcher.get_error())
+            raise DFlashError(f"The schema could not be followed: {fault}. Simplify it.")
+
+
+def _forced(row: _Row) -> tuple[int, ...] | None:
+    return (*row.path, int(row.allowed.argmax())) if np.count_nonzero(row.allowed) == 1 else None

@@ -1,0 +1,85 @@
+"""How much context, and how many saved prefixes, fit in this machine's memory."""
+
+import os
+from dataclasses import dataclass
+
+from ..drafter.model import Drafter
+from ..errors import DFlashError, warn
+from ..loading import Loaded
+from ..memory import recommended_bytes, weight_bytes
+from ..target.cache_options import CacheOptions
+from ..target.cache_size import CacheSize, cache_size
+
+# Where the device recommends no working set.
+_SHARE_OF_MEMORY = 0.75
+# The rest of what the weights leave is for a pass's activations, and for a buffer that grows.
+_SHARE_FOR_CACHES = 0.7
+# A conversation's own state, and that of the points saved in it.
+_STATES_PER_CONVERSATION = 4
+_LEAST_CONTEXT = 4096
+_LONGEST_CONTEXT = 2**20  # for a model that states none
+# By default the prefix cache holds the longest conversation and some side requests.
+_CACHED_CONTEXTS, _LEAST_CACHE = 1.5, 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_context: int
+    cache_bytes: int  # for prefixes that no request is using
+    room: int  # for those and the live requests together
+    size: CacheSize  # of target and drafter
+
+    @classmethod
+    def of(
+        cls,
+        loaded: Loaded,
+        cache_options: CacheOptions,
+        max_context: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> "Capacity":
+        """Each of the last two is by default what memory allows."""
+        size = _with_drafter(cache_size(loaded.model, cache_options), loaded.drafter)
+        left = _working_set() - weight_bytes(loaded.model, loaded.drafter)
+        room = max(int(_SHARE_FOR_CACHES * left), 0)
+        fits = (room - _STATES_PER_CONVERSATION * size.fixed) // max(size.per_token, 1)
+        context = _context(max_context, loaded.context_limit, max(fits, _LEAST_CONTEXT))
+        longest = context * size.per_token + _STATES_PER_CONVERSATION * size.fixed
+        if cache_bytes is None:
+            cache_bytes = max(
+                min(room, max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)), longest
+            )
+        elif cache_bytes > room:
+            warn(
+                f"Only {room / 1e9:.1f} GB are free for the prefix cache. More than that may swap."
+            )
+        return cls(context, cache_bytes, max(room, longest, cache_bytes), size)
+
+    def bytes_for(self, tokens: int) -> int:
+        return self.size.fixed + tokens * self.size.per_token
+
+
+def _context(asked: int | None, model_limit: int | None, fits: int) -> int:
+    if asked is None:
+        return min(model_limit or _LONGEST_CONTEXT, fits)
+    if model_limit is not None and asked > model_limit:
+        raise DFlashError(
+            f"max_context is {asked:,}, but the model's context holds {model_limit:,}. Lower it."
+        )
+    if asked > fits:
+        warn(f"About {fits:,} tokens fit in memory. A longer context may swap; see --kv-bits.")
+    return asked
+
+
+def _working_set() -> int:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return recommended_bytes() or int(_SHARE_OF_MEMORY * memory)
+
+
+def _with_drafter(size: CacheSize, drafter: Drafter | None) -> CacheSize:
+    if drafter is None:
+        return size
+    config = drafter.config
+    row = 2 * config.num_key_value_heads * config.head_dim * drafter.dtype.size
+    windows = [window for window in config.windows if window is not None]
+    unbounded = len(config.windows) - len(windows)
+    return CacheSize(size.per_token + row * unbounded, size.fixed + row * sum(windows))

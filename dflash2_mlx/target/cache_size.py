@@ -1,0 +1,32 @@
+"""The memory that a target's caches take, from a graph that is never run."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
+
+from ..memory import array_bytes
+from .cache_options import CacheOptions
+
+
+class CacheSize(NamedTuple):
+    per_token: int  # of layers that keep every row
+    fixed: int  # of recurrent layers, and of sliding ones at their window
+
+
+def cache_size(model: nn.Module, options: CacheOptions) -> CacheSize:
+    entries = make_prompt_cache(model, options.max_kv_size)
+    model(mx.array([[0]]), cache=entries)
+    per_token = fixed = 0
+    for entry in entries:
+        if isinstance(entry, KVCache) and entry.keys is not None:
+            rows = entry.keys.shape[2]
+            if options.kv_bits:
+                entry = entry.to_quantized(options.kv_group_size, options.kv_bits)
+            per_token += entry.nbytes // rows
+        elif isinstance(entry, RotatingKVCache) and entry.keys is not None:
+            fixed += entry.nbytes // entry.keys.shape[2] * entry.max_size
+        else:
+            fixed += array_bytes(entry.state)
+    return CacheSize(per_token, fixed)
