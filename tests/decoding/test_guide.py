@@ -1,0 +1,113 @@
+import json
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from dflash2_mlx import DFlashError, make_sampler, stream_generate
+from dflash2_mlx.decoding.grammar import Constraint, GrammarCompiler
+from dflash2_mlx.decoding.guide import Guide
+from dflash2_mlx.decoding.pair import make_pair
+from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.decoding.proposal import Proposal
+from dflash2_mlx.decoding.sequence import Sequence
+from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.target.cache import TargetCache
+from dflash2_mlx.target.cache_options import CacheOptions
+from tests.support.scripted import PLANNED, scripted_lattices, tokens_of
+from tests.support.tiny import VOCAB, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+
+END, THINK_END = 257, 259
+TOKENIZER, PROMPT = tiny_tokenizer([END]), random_prompt(12)
+COMPILER = GrammarCompiler(TOKENIZER, VOCAB)
+RECORD = r'start: "{\"name\": \"" /[a-z]{8,12}/ "\", \"sizes\": [" /[1-9](, [1-9]){3,5}/ "]}"'
+
+
+def encode(text):
+    return TOKENIZER.encode(text, add_special_tokens=False)
+
+
+@cache
+def pair():
+    model = tiny_target("qwen3_5")
+    return model, make_pair(model, tiny_drafter())
+
+
+def generate(constraint, **options):
+    model, joined = pair()
+    grammar = COMPILER.compile(constraint)
+    settings = Settings(max_tokens=90, end_tokens=frozenset([END]), grammar=grammar, **options)
+    sequence = Sequence(Prefix(model, TargetCache(model, CacheOptions()), joined), PROMPT, settings)
+    while not sequence.finish_reason:
+        sequence.advance()
+    return sequence
+
+
+@cache
+def token_by_token(constraint, sampler):
+    """The obvious way: a processor that masks one step at a time."""
+    matcher = COMPILER.compile(constraint).matcher
+
+    def mask(tokens, logits):
+        reply = tokens.tolist()[len(PROMPT) :]
+        if (gate := constraint.starts_after) is not None:
+            if gate not in reply:
+                return logits
+            reply = reply[reply.index(gate) + 1 :]
+        matcher.reset()
+        assert matcher.consume_tokens(reply)
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:VOCAB] > 0
+        return mx.where(mx.array(allowed), logits, -mx.inf)
+
+    options = {"sampler": sampler, "logits_processors": [mask]}
+    return tokens_of(stream_generate(pair()[0], TOKENIZER, PROMPT, 90, **options))
+
+
+@pytest.mark.parametrize("sampler", [None, make_sampler(1.0, top_k=20, seed=3)])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("planned", [{"block_size": 1}, {"block_size": 5}, *PLANNED[::2]])
+def test_speculating_equals_masking_token_by_token(sampler, gated, planned):
+    free = tokens_of(stream_generate(pair()[0], TOKENIZER, PROMPT, 14, sampler=sampler))
+    constraint = Constraint(RECORD, free[-1] if gated else None)
+    expected = token_by_token(constraint, sampler)
+    with scripted_lattices(PROMPT + expected, skill=0.8):
+        sequence = generate(constraint, sampler=sampler, **planned)
+    assert sequence.tokens[len(PROMPT) :] == expected
+    answer = expected[free.index(free[-1]) + 1 if gated else 0 : -1]
+    assert json.loads(TOKENIZER.decode(answer)).keys() == {"name", "sizes"}
+    assert (sequence.acceptance_length > 1.3) == (planned["block_size"] != 1)
+
+
+def test_forced_tokens_fill_blocks_that_a_useless_drafter_cannot():
+    sequence = generate(Constraint(f'start: "{"forced " * 7}"'), block_size=8)
+    assert (sequence.generated, sequence.cycles) == (50, 7)
+
+
+def revised(lark, paths, most=8, deepest=8, starts_after=None):
+    guide = Guide(COMPILER.compile(Constraint(lark, starts_after)), frozenset([END]))
+    proposal = Proposal.of_paths([tuple(encode(path)) for path in ["", *paths]])
+    proposal = guide.revise(proposal, most, deepest)
+    tokens = proposal.tokens.tolist()
+    return [TOKENIZER.decode([tokens[index] for index in path]) for path in proposal.paths[1:]]
+
+
+def test_forbidden_drafts_go_and_forced_ones_take_their_rows():
+    lark = 'start: ("a" | "bcd") /[0-9]+/'
+    assert revised(lark, ["a", "x", "x1", "a1", "ax"]) == ["a", "a1"]
+    assert revised(lark, ["b", "bx", "bx1", "a"]) == ["b", "bc", "bcd", "a"]
+    assert revised(lark, ["b", "x"]) == ["b", "bc"]
+    assert revised(lark, ["b", "x", "y"], deepest=1) == ["b"]
+    assert revised('start: "abcdef"', [], most=4) == ["a", "ab", "abc", "abcd"]
+
+
+def test_the_grammar_may_start_inside_a_block():
+    paths = ["x", "x</think>", "x</think>y", "xy"]
+    got = revised('start: "a" /[0-9]/', paths, starts_after=THINK_END)
+    assert got == ["x", "x</think>", "x</think>a", "xy"]
+
+
+@pytest.mark.parametrize("schema", [{"type": "nothing"}, {"type": "array", "uniqueItems": True}])
+def test_a_schema_that_cannot_be_enforced_is_refused(schema):
+    with pytest.raises(DFlashError, match="cannot be enforced"):
+        COMPILER.compile(Constraint(f"start: %json {json.dumps(schema)}"))

@@ -1,0 +1,83 @@
+"""An engine on its own thread, and jobs that record what they are told."""
+
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.engine.capacity import Capacity
+from dflash2_mlx.engine.job import Block, Failed, Job
+from dflash2_mlx.engine.loop import Engine
+from dflash2_mlx.loading import Loaded
+from dflash2_mlx.target.cache_options import CacheOptions
+from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
+
+
+def tiny_loaded(family="qwen3_5"):
+    return Loaded(tiny_target(family), tiny_tokenizer(), tiny_drafter(), Path(), 8192)
+
+
+@contextmanager
+def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, **capacity):
+    made, options = Future(), cache_options or CacheOptions()
+
+    def serve():
+        try:
+            loaded = tiny_loaded(family) if isinstance(family, str) else family()
+            limits = replace(Capacity.of(loaded, options), **capacity)
+            engine = Engine(loaded, options, limits, max_live, max_waiting)
+        except Exception as error:
+            made.set_exception(error)
+        else:
+            made.set_result(engine)
+            engine.run()
+
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    engine = made.result(60)
+    try:
+        yield engine
+    finally:
+        engine.stop()
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+class Recorded:
+    def __init__(self, prompt, points=(), top_logprobs=None, on_update=None, **settings):
+        settings = Settings(**{"block_size": 4, "max_tokens": 12} | settings)
+        self.job = Job(prompt, settings, self._listen, points, top_logprobs)
+        self.updates, self._on_update, self._ended = [], on_update, threading.Event()
+
+    def _listen(self, update):
+        self.updates.append(update)
+        if self._on_update:
+            self._on_update(self)
+        if isinstance(update, Failed) or getattr(update, "finish_reason", None):
+            self._ended.set()
+
+    def wait(self):
+        assert self._ended.wait(60)
+        return self
+
+    def on(self, engine):
+        engine.submit([self.job])
+        return self.wait()
+
+    @property
+    def cached(self):
+        return self.updates[0].cached_tokens
+
+    @property
+    def blocks(self):
+        return [update for update in self.updates if isinstance(update, Block)]
+
+    @property
+    def emitted(self):
+        return [token for block in self.blocks for token in block.tokens]
+
+    @property
+    def tokens(self):
+        return [token.id for token in self.emitted]

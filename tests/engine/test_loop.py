@@ -1,0 +1,131 @@
+import os
+import time
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
+from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.decoding.processors import reply_penalties
+from dflash2_mlx.engine.job import Busy, Failed, Stopping
+from tests.engine.running import Recorded, running
+from tests.support.scripted import plain_reply, tokens_of
+from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
+
+PROMPT = random_prompt(20)
+
+
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_each_of_several_gives_the_text_it_gives_alone(family):
+    options = [
+        {"sampler": make_sampler(1.0, top_k=20, seed=1), "block_size": "auto"},
+        {"sampler": make_sampler(1.0, seed=2), "block_size": 1},
+        {"processors": make_logits_processors({5: 3.0}, 1.5)},  # made on another thread
+        {"block_size": 6, "proposal": "tree"},
+    ]
+    jobs = [Recorded(PROMPT + random_prompt(n * 9, n), **each) for n, each in enumerate(options)]
+    with running(family) as engine:
+        engine.submit([each.job for each in jobs])
+        for each in jobs:
+            prompt, settings = each.job.prompt, each.job.settings
+            same = {"sampler": settings.sampler, "logits_processors": settings.processors}
+            alone = stream_generate(tiny_target(family), tiny_tokenizer(), prompt, 12, **same)
+            assert each.wait().tokens == tokens_of(alone)
+
+
+def test_a_short_request_overtakes_a_long_prefill_and_a_long_reply():
+    prefill = Recorded(random_prompt(6000), prefill_step_size=16)
+    reply, short = Recorded(PROMPT, max_tokens=5000), Recorded(PROMPT[::-1])
+    with running() as engine:
+        engine.submit([prefill.job, reply.job, short.job])
+        short.wait()
+        assert not prefill.blocks
+        assert 0 < len(reply.tokens) < 5000
+    assert isinstance(reply.updates[-1].error, Stopping)
+    with pytest.raises(Stopping):
+        engine.submit([Recorded(PROMPT).job])
+
+
+def test_the_queue_is_bounded_and_a_cancelled_job_frees_its_place():
+    first, second, third = (Recorded(PROMPT, max_tokens=n) for n in (5000, 3, 3))
+    with running(max_live=1, max_waiting=1) as engine:
+        engine.submit([first.job])
+        with pytest.raises(Busy):
+            engine.submit([second.job, third.job])
+        engine.submit([second.job])
+        while not first.blocks:
+            time.sleep(0.01)
+        assert engine.status()[:2] == (1, 1)
+        first.job.cancel()
+        assert len(third.on(engine).tokens) == len(second.tokens) == 3
+
+
+def test_requests_that_do_not_fit_in_memory_together_run_in_turn():
+    order = []
+    jobs = [Recorded(random_prompt(30, n), on_update=order.append) for n in range(2)]
+    with running(room=1) as engine:
+        engine.submit([each.job for each in jobs])
+        jobs[1].wait()
+    assert order == sorted(order, key=jobs.index)
+
+
+def test_a_listener_can_stop_its_job_at_once():
+    stopped = Recorded(PROMPT, on_update=lambda me: len(me.blocks) == 2 and me.job.cancel())
+    with running(max_live=1) as engine:
+        engine.submit([stopped.job])
+        Recorded(PROMPT).on(engine)
+    assert len(stopped.blocks) == 2
+
+
+@pytest.mark.parametrize("step", ["read", "verify", "save", "fork"])
+def test_after_a_failure_the_next_request_works(step):
+    expected = tokens_of(plain_reply(tiny_target("qwen3_5"), PROMPT, 12))
+    with running() as engine:
+        Recorded(PROMPT[:10] + PROMPT, (10, 25)).on(engine)
+        with patch.object(Prefix, step, side_effect=RuntimeError("out of memory")):
+            failed = Recorded(PROMPT).on(engine)
+        assert isinstance(failed.updates[-1], Failed)
+        assert Recorded(PROMPT).on(engine).tokens == expected
+
+
+def test_logprobs_are_mlx_lms():
+    expected = plain_reply(tiny_target("qwen3_5"), PROMPT, 12)
+    with running() as engine:
+        got = Recorded(PROMPT, top_logprobs=3).on(engine)
+    for token, response in zip(got.emitted, expected, strict=True):
+        logprobs = np.array(response.logprobs)
+        ids, values = map(list, zip(*token.top_logprobs, strict=True))
+        assert ids == np.argsort(-logprobs)[:3].tolist()
+        np.testing.assert_allclose([token.logprob, *values], logprobs[[token.id, *ids]], atol=2e-4)
+    drafts = [sum(t.from_draft for t in block.tokens) + block.rejected for block in got.blocks]
+    assert drafts[:4] == [0, 3, 3, 3]
+
+
+def test_reply_penalties_count_every_generated_token_and_no_other():
+    def by_definition(tokens, logits):
+        counts = np.bincount(np.array(tokens)[len(PROMPT) :], minlength=logits.shape[1])
+        return logits - (0.3 * (counts > 0) + 0.2 * counts).astype(np.float32)
+
+    each = [reply_penalties(len(PROMPT), 0.3, 0.2), [by_definition]]
+    with running() as engine:
+        got, expected = (
+            Recorded(PROMPT, top_logprobs=0, processors=one, max_tokens=40).on(engine).emitted
+            for one in each
+        )
+    np.testing.assert_allclose(*([t.logprob for t in e] for e in (got, expected)), atol=2e-4)
+
+
+def test_a_mac_is_kept_awake_while_there_is_work(tmp_path, monkeypatch):
+    program, calls = tmp_path / "caffeinate", tmp_path / "calls"
+    program.write_text(f'#!/bin/sh\necho "$@" > "{calls}.new"; mv "{calls}.new" "{calls}"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    with running() as engine:
+        time.sleep(0.2)
+        assert not calls.exists()
+        Recorded(PROMPT).on(engine)
+        deadline = time.monotonic() + 30
+        while not calls.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert calls.read_text().split() == ["-i", "-t", "120", "-w", str(os.getpid())]

@@ -1,0 +1,145 @@
+from unittest.mock import patch
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.engine.prefix_cache import common_length
+from dflash2_mlx.target.cache_options import CacheOptions
+from tests.engine.running import Recorded, running
+from tests.support.scripted import plain_reply, tokens_of
+from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target
+
+SYSTEM, FIRST, SECOND, OPENING = (random_prompt(n, n) for n in (30, 41, 22, 3))
+
+
+def turn(*parts, **settings):
+    """A chat's prompt, saved after the system turn and before the reply's opening."""
+    closed = [token for part in (SYSTEM, *parts) for token in part]
+    return Recorded(closed + OPENING, (len(SYSTEM), len(closed)), **settings)
+
+
+def with_lattices(recorded, engine):
+    """The drafter's scores show its whole state; a random one's acceptance would show nothing."""
+    real, scores = Prefix.lattice, []
+
+    def lattice(self, *arguments):
+        found = real(self, *arguments)
+        scores.append(np.sort(np.array(found.scores), axis=None))
+        return found
+
+    with patch.object(Prefix, "lattice", lattice):
+        return recorded.on(engine), np.concatenate(scores)
+
+
+@pytest.mark.parametrize("family", [*CACHE_KINDS, "gemma4"])
+def test_a_cached_turn_equals_a_cold_one_in_text_and_drafts(family):
+    options = {"prefill_step_size": 16, "top_logprobs": 0}
+    with running(family) as engine, running(family, cache_bytes=0) as cold_engine:
+        reply = turn(FIRST, **options).on(engine).tokens
+        history = len(SYSTEM + FIRST)
+        for parts, cached in [
+            ((FIRST, OPENING, reply, SECOND), history + len(OPENING + reply) - 1),
+            ((SECOND,), len(SYSTEM)),  # a side request
+            ((FIRST, SECOND), history),  # the reply is rendered differently
+            ((FIRST, SECOND), history + len(SECOND)),  # the same again
+            ((FIRST, OPENING, reply, SECOND, FIRST), history + len(OPENING + reply + SECOND)),
+        ]:
+            warm, warm_scores = with_lattices(turn(*parts, **options), engine)
+            cold = Recorded(warm.job.prompt, **options)
+            cold, cold_scores = with_lattices(cold, cold_engine)
+            assert (warm.cached, cold.cached) == (cached, 0)
+            assert warm.tokens == tokens_of(plain_reply(tiny_target(family), warm.job.prompt, 12))
+            logprobs = ([token.logprob for token in each.emitted] for each in (warm, cold))
+            np.testing.assert_allclose(*logprobs, atol=2e-4)
+            np.testing.assert_allclose(warm_scores, cold_scores, atol=2e-3)
+
+
+def test_a_fork_works_on_a_quantized_cache():
+    options = CacheOptions(kv_bits=8, kv_group_size=32, quantized_kv_start=0)
+    with running("qwen3", cache_options=options) as engine:
+        first, side, again = (turn(part).on(engine) for part in (FIRST, SECOND, FIRST))
+    assert (side.cached, again.cached) == (len(SYSTEM), len(SYSTEM + FIRST))
+    assert again.tokens == first.tokens
+
+
+def test_bare_prompts_are_saved_where_they_were_seen_to_diverge():
+    shared = random_prompt(100)
+    with running() as engine:
+        jobs = [Recorded(shared + end).on(engine) for end in (FIRST, SECOND, SYSTEM)]
+    assert [job.cached for job in jobs] == [0, 0, 100]
+
+
+def test_choices_share_one_prefill():
+    jobs = [turn(FIRST, prefill_step_size=8) for _ in range(3)]
+    with running() as engine:
+        engine.submit([each.job for each in jobs])
+        assert [each.wait().cached for each in jobs] == [0, *[len(SYSTEM + FIRST)] * 2]
+    assert jobs[0].tokens == jobs[1].tokens == jobs[2].tokens
+
+
+def test_a_cancelled_prefill_stops_at_the_next_chunk_and_is_kept():
+    prompt, real = random_prompt(200), Prefix.read
+    left = Recorded(prompt, prefill_step_size=32)
+
+    def read(self, tokens, upcoming):
+        real(self, tokens, upcoming)
+        if len(self.tokens) == 64:
+            left.job.cancel()
+
+    retry = Recorded(prompt)
+    with running(max_live=1) as engine, patch.object(Prefix, "read", read):
+        engine.submit([left.job, retry.job])
+        assert retry.wait().cached == 64
+    assert not left.blocks
+    assert retry.tokens == tokens_of(plain_reply(tiny_target("qwen3_5"), prompt, 12))
+
+
+def held_after(engine, jobs):
+    for job in jobs:
+        job.on(engine)
+    engine.stop()
+    while engine.is_running:
+        pass
+    return engine.status().cache_bytes
+
+
+def test_the_least_recently_used_goes_first():
+    a, b, c = (random_prompt(40, seed) for seed in range(3))
+    with running() as engine:
+        budget = int(2.5 * held_after(engine, [Recorded(a)]))
+    jobs = [Recorded(prompt) for prompt in (a, b, a, c, a, b)]
+    with running(cache_bytes=budget) as engine:
+        assert 0 < held_after(engine, jobs) <= budget
+    assert [job.cached for job in jobs] == [0, 0, 39, 0, 39, 0]
+
+
+def test_a_prompt_beyond_the_budget_leaves_the_others():
+    short = random_prompt(40)
+    with running("qwen3") as engine:
+        budget = int(1.5 * held_after(engine, [Recorded(short)]))
+    with running("qwen3", cache_bytes=budget) as engine:
+        jobs = [Recorded(prompt).on(engine) for prompt in (short, random_prompt(900, 1), short)]
+    assert jobs[-1].cached == 39
+
+
+def test_the_turns_of_a_conversation_share_their_attention_kv():
+    parts, kv_bytes = [random_prompt(1500)], 1500 * 4 * 2 * 2 * 32 * 4
+    with running("qwen3") as engine:
+        turn(*parts).on(engine)
+        before = mx.get_active_memory()
+        for _ in range(8):
+            parts.append(OPENING[::-1])
+            assert turn(*parts).on(engine).cached > 1500
+        assert mx.get_active_memory() - before < 0.6 * kv_bytes
+
+
+@given(*[st.lists(st.integers(0, 1), max_size=20)] * 3)
+def test_common_length(shared, a, b):
+    a, b = shared + a, shared + b
+    length = common_length(a, b)
+    assert a[:length] == b[:length]
+    assert length == min(len(a), len(b)) or a[length] != b[length]
