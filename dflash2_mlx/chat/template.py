@@ -1,10 +1,8 @@
 """Messages to a prompt, through the model's chat template."""
 
 import inspect
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -16,7 +14,8 @@ from .calls import plain_tools
 from .effort import EFFORT_VARIABLES, EffortControls
 from .fitting import fitted
 from .messages import Message, plain_messages
-from .traits import MARK, Traits
+from .save_points import save_points
+from .traits import Traits
 
 # Variables travel as keyword arguments, beside these. One of them takes a template to run.
 _NOT_VARIABLES = {
@@ -24,16 +23,13 @@ _NOT_VARIABLES = {
     "conversations",
     "messages",
 }
-_BARE_HEADER = 8  # tokens; an opening no longer than this holds no system turn
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str
     tokens: list[int]
-    # Rising counts of tokens, where later prompts are likely to part from this one: at the first
-    # user's text, and before the reply's opening, which the next turn may write differently.
-    save_points: tuple[int, ...]
+    save_points: tuple[int, ...]  # rising: after the system turn, and before the reply's opening
 
 
 @dataclass(frozen=True)
@@ -68,11 +64,11 @@ class ChatTemplate:
         )
         if not (tokens := self.encode(text)):
             raise DFlashError("The conversation gives an empty prompt. Send some text.")
-        points = {
-            *self._system_points(history, tokens, options),
-            self._reply_point(earlier, text, tokens, options),
-        }
-        return ChatPrompt(text, tokens, tuple(sorted(n for n in points if 0 < n < len(tokens))))
+
+        def closed(some: list[Message]) -> str:
+            return self._try(fitted(some, self._traits), **options)
+
+        return ChatPrompt(text, tokens, save_points(earlier, text, tokens, closed, self.encode))
 
     def render(self, messages: list[Message], open_reply: bool = True) -> str:
         """Messages and variables go to the template as they are.
@@ -132,29 +128,6 @@ class ChatTemplate:
             return "reasoning_content"
         return bool(last["content"])
 
-    def _system_points(self, history: list[Message], tokens: list[int], options: dict) -> list[int]:
-        """After the first system message, and after all that come before the conversation."""
-        leading = list(takewhile(lambda message: message["role"] == "system", history))
-        points = []
-        for count in {min(len(leading), 1), len(leading)}:
-            # Some templates raise without a user's message.
-            opening = fitted([*leading[:count], {"role": "user", "content": MARK}], self._traits)
-            head = self._try(opening, **options).rpartition(MARK)[0]
-            points.append(_shared_length(self.encode(head), tokens))
-        return [point for point in points if point > _BARE_HEADER]
-
-    def _reply_point(
-        self, earlier: list[Message], text: str, tokens: list[int], options: dict
-    ) -> int:
-        """Counted from the end, so that a long conversation is tokenized once."""
-        closed = self._try(fitted(earlier, self._traits), **options) if earlier else ""
-        if not closed:
-            return 0
-        tail = self.encode(text[_shared_length(closed, text) :])
-        point = len(tokens) - len(tail)
-        # Where a token spans the boundary, it is left out. The last token is always left to read.
-        return point if tail and tokens[point:] == tail else point - 1
-
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         own = {
             name: value for name, value in self.variables.items() if name not in EFFORT_VARIABLES
@@ -180,11 +153,3 @@ class ChatTemplate:
 
 def opening_messages(system_prompt: str | None) -> list[Message]:
     return [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
-
-
-def _shared_length(head: Sequence, whole: Sequence) -> int:
-    if whole[: len(head)] == head:
-        return len(head)
-    return sum(
-        1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(head, whole, strict=False))
-    )

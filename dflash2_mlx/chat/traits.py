@@ -1,5 +1,6 @@
 """What a chat template can write, found by giving it small conversations."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ class Probe(Protocol):
 QUESTION = {"role": "user", "content": "Why?"}
 _ANSWER = {"role": "assistant", "content": "Because."}
 _SYSTEM = {"role": "system", "content": MARK}
+_ARGUMENTS = {"key": "value"}
 _TOOL_NAME = "zq7tool"
 _TOOLS = plain_tools([{"function": {"name": _TOOL_NAME}}])
 
@@ -32,7 +34,7 @@ class Traits:
     tools: bool
     calls: bool
     parallel_calls: bool
-    arguments_as_text: bool  # it writes a JSON string out as it is
+    arguments_as_text: bool  # which keeps the model's own spelling of them
     long_call_ids: bool
     text_and_reasoning_with_calls: bool
 
@@ -40,11 +42,10 @@ class Traits:
     def of(cls, probe: Probe) -> "Traits":
         has_tools = _TOOL_NAME in probe([QUESTION], tools=_TOOLS)
         offered: dict[str, Any] = {"tools": _TOOLS} if has_tools else {}
-        spelled = '{"key":"value"}'
-        as_text = spelled in probe(_round_of_calls([MARK], spelled), **offered)
+        as_text = _takes_arguments_as_text(probe, offered)
 
         def writes_calls(*names: str, call_id: str = "call0000", **fields: str) -> bool:
-            arguments = spelled if as_text else {"key": "value"}
+            arguments = json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS
             return MARK in probe(
                 _round_of_calls(list(names), arguments, call_id, fields), **offered
             )
@@ -54,7 +55,7 @@ class Traits:
         return cls(
             system=MARK in probe([_SYSTEM, QUESTION]),
             late_system=_writes_late_system(probe, offered),
-            no_user=MARK in probe([_SYSTEM]),
+            no_user=MARK in probe([_SYSTEM], **offered),
             adjacent_users=bool(probe([QUESTION, QUESTION])),
             last_reasoning=MARK in probe([QUESTION, _ANSWER | reasoning]),
             tools=has_tools,
@@ -71,6 +72,13 @@ def _writes_late_system(probe: Probe, offered: dict[str, Any]) -> bool:
     after = probe([QUESTION, _ANSWER, _SYSTEM, QUESTION], **offered)
     added = after.removeprefix(before)
     return after.startswith(before) and MARK in added and _TOOL_NAME not in added
+
+
+def _takes_arguments_as_text(probe: Probe, offered: dict[str, Any]) -> bool:
+    """Gemma's template takes a string too, but then writes a call in another form."""
+    from_text = probe(_round_of_calls([MARK], json.dumps(_ARGUMENTS)), **offered)
+    from_mapping = probe(_round_of_calls([MARK], _ARGUMENTS), **offered)
+    return MARK in from_text and from_mapping in (from_text, "")
 
 
 def _round_of_calls(
