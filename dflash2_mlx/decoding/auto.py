@@ -7,7 +7,6 @@ from .forecast import Forecast, Place
 from .forecasting import Forecasting
 from .policy import SIZES, Choice, best_choice
 from .proposal import Proposal
-from .record import Experience, Record
 from .tree import grow
 
 # A draft with less chance than this does not repay its row on any machine.
@@ -20,15 +19,9 @@ _MOST_UNTIMED = 5
 class Auto(Forecasting):
     """In each cycle, whatever is expected to give the most tokens per second."""
 
-    def __init__(
-        self,
-        drafting: Drafting,
-        record: Record,
-        experience: Experience,
-        branching: tuple[bool, ...],
-    ) -> None:
-        super().__init__(drafting, record, experience, branching)
-        self._value = experience.drafting_value
+    def __init__(self, drafting: Drafting, branching: tuple[bool, ...]) -> None:
+        super().__init__(drafting, branching)
+        self._value = self._experience.drafting_value
         self._value.restart()
         self._full_cycles = self._untimed = 0
         self._drafted: tuple[Choice, Choice] | None = None  # without the lattice, and with
@@ -54,9 +47,8 @@ class Auto(Forecasting):
     ) -> None:
         if self._drafted and seconds is not None:
             (undrafted, choice), costs = self._drafted, self._costs(tokens)
-            plain = _plain(costs)
-            self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, plain)
-            if self._value.is_close(plain, costs.draft(self._drafting.trained_depth)):
+            self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, costs)
+            if self._value.is_close(costs, self._drafting.trained_depth):
                 costs.doubt_plain()
         self._drafted = None
         super().learn(tokens, emitted, proposal, seconds)
@@ -69,14 +61,13 @@ class Auto(Forecasting):
         if self._plan is None or self._plan[0] != len(tokens):
             costs = self._costs(tokens)
             copy = self._index.continuation(tokens, SIZES[-1] - 1)
-            forecast, plain = Forecast(self._calibrations, copy), _plain(costs)
+            forecast, depth = Forecast(self._calibrations, copy), self._drafting.trained_depth
             choice = self._best(
                 forecast, costs, (False,), 0.0, len(copy.tokens) * costs.knows_plain
             )
-            draft = costs.draft(self._drafting.trained_depth)
-            drafts = costs.knows_plain and self._value.worth_drafting(choice, plain, draft)
+            drafts = costs.knows_plain and self._value.worth_drafting(choice, costs, depth)
             if not drafts:
-                self._value.skipped(choice, plain)
+                self._value.skipped(choice, costs)
                 self._watched = self._watched or (forecast, Place())
             self._plan = (len(tokens), copy, choice, drafts)
         return self._plan[1:]
@@ -105,9 +96,5 @@ class Auto(Forecasting):
         choice = self._best(forecast, costs, self._branching, spent, deepest)
         self._drafted = (undrafted, choice)
         if filling:
-            deep_drafting.learn(deep, choice.tokens * _plain(costs) / (spent + choice.seconds))
+            deep_drafting.learn(deep, choice.rate(spent) * costs.plain)
         return choice
-
-
-def _plain(costs: Costs) -> float:
-    return costs.curve([1], False)[1]

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median, median_low
 
@@ -50,10 +50,14 @@ class Costs:
     def record_draft(self, depth: int, seconds: float) -> None:
         self._drafts.setdefault(depth, Timing()).add(seconds, self._cycle)
 
-    def draft(self, depth: int) -> float:
-        """Free until it has been timed twice, so that it is."""
+    def draft(self, depth: int, samples: int = 2) -> float:
+        """Free until it has been timed that often, so that it is."""
         timing = self._drafts.get(depth, Timing())
-        return timing.seconds if len(timing.samples) > 1 else 0.0
+        return timing.seconds if len(timing.samples) >= samples else 0.0
+
+    @property
+    def plain(self) -> float:
+        return self.curve([1], False)[1]
 
     @property
     def knows_plain(self) -> bool:
@@ -69,9 +73,9 @@ class Costs:
     @property
     def widest_to_try(self) -> int:
         """Doubling bounds what a wrong guess can lose."""
-        return max(4, 2 * max(self._measured(True), default=1))
+        return 2 * max(self._measured(True), default=1)
 
-    def curve(self, sizes: Sequence[int], branches: bool) -> dict[int, float]:
+    def curve(self, sizes: Iterable[int], branches: bool) -> dict[int, float]:
         measured = {1: min(self._measured(True).values(), default=1.0)} | self._measured(branches)
         measured = _rising(measured)
         return {rows: measured.get(rows) or _guess(measured, rows) for rows in sizes}

@@ -7,6 +7,7 @@ from .acceptance import Match
 from .forecast import HostLattice
 from .prefix import Prefix
 from .proposal import Proposal
+from .record import Experience
 
 
 class Drafting:
@@ -14,9 +15,17 @@ class Drafting:
         assert prefix.pair is not None
         self._prefix, self._rule, self._pair = prefix, rule, prefix.pair
         config = prefix.pair.drafter.config
+        self.start = prefix.start
+        self.record = prefix.pair.record
         self.trained_depth = max(config.block_size - 1, 1)
         # Without a selector, rows sampled alone rarely fit together: the best token does better.
         self._temperature = rule.temperature if config.selector_rank else None
+
+    @property
+    def experience(self) -> Experience:
+        temperature = self._rule.temperature
+        sampling = "hidden" if temperature is None else "ours" if temperature else "greedy"
+        return self.record.experience[sampling]
 
     def walk(self, tokens: list[int], depth: int) -> Proposal:
         """No wait: it runs while the host builds the verify pass."""

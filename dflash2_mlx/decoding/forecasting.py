@@ -9,23 +9,16 @@ from .forecast import Calibrations, Forecast, Place
 from .planner import Planner
 from .policy import best_choice
 from .proposal import Proposal
-from .record import Experience, Record
 from .tree import grow
 
 
 class Forecasting(Planner):
     """Grows drafts on the host, from the lattice and a copy, and learns from what follows."""
 
-    def __init__(
-        self,
-        drafting: Drafting,
-        record: Record,
-        experience: Experience,
-        branching: tuple[bool, ...],
-    ) -> None:
-        self._drafting, self._record, self._experience = drafting, record, experience
-        self._branching = branching
-        self._calibrations = experience.calibrations
+    def __init__(self, drafting: Drafting, branching: tuple[bool, ...]) -> None:
+        self._drafting, self._branching = drafting, branching
+        self._experience = drafting.experience
+        self._calibrations = self._experience.calibrations
         self._index = ContextIndex()
         # The latest forecast is followed through plain steps too, which check it for free.
         self._watched: tuple[Forecast, Place] | None = None
@@ -43,7 +36,7 @@ class Forecasting(Planner):
         return forecast
 
     def _costs(self, tokens: list[int]) -> Costs:
-        return self._experience.costs_at(len(tokens))
+        return self._experience.costs_at(self._drafting.start + len(tokens))
 
     def learn(
         self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
@@ -53,7 +46,7 @@ class Forecasting(Planner):
             shape = (len(proposal) + 1, proposal.parents is not None)
             self._costs(tokens).record_pass(*shape, seconds - self._draft_seconds)
         if self._first_draft is not None:
-            self._record.count_draft(first_was_right=emitted[0] == self._first_draft)
+            self._drafting.record.count_draft(first_was_right=emitted[0] == self._first_draft)
         self._draft_seconds, self._first_draft = 0.0, None
         for token in emitted:
             if self._watched:
@@ -65,15 +58,8 @@ class Forecasting(Planner):
 class FixedRows(Forecasting):
     """The same number of rows in every block: a tree, or the better of a tree and a chain."""
 
-    def __init__(
-        self,
-        drafting: Drafting,
-        record: Record,
-        experience: Experience,
-        branching: tuple[bool, ...],
-        block_size: int,
-    ) -> None:
-        super().__init__(drafting, record, experience, branching)
+    def __init__(self, drafting: Drafting, branching: tuple[bool, ...], block_size: int) -> None:
+        super().__init__(drafting, branching)
         self._calibrations = Calibrations.fresh()  # so that a prompt always drafts the same way
         self._drafts = block_size - 1
 
@@ -83,7 +69,7 @@ class FixedRows(Forecasting):
         options = [grow(forecast, self._drafts, deepest, kind, 0.0) for kind in self._branching]
         costs, spent = self._costs(tokens), self._draft_seconds
         filled = [best_choice([each], costs, [len(each.tokens) + 1]) for each in options]
-        choice = max(filled, key=lambda choice: choice.tokens / (spent + choice.seconds))
+        choice = max(filled, key=lambda choice: choice.rate(spent))
         return choice.drafts.proposal(choice.count)
 
     def rests(self, tokens: list[int]) -> bool:

@@ -2,7 +2,6 @@
 
 from .drafting import Drafting
 from .proposal import Proposal
-from .record import Record
 
 
 class Planner:
@@ -23,8 +22,8 @@ class Planner:
 
 
 class FixedWalk(Planner):
-    def __init__(self, drafting: Drafting, record: Record, block_size: int) -> None:
-        self._drafting, self._record, self._drafts = drafting, record, block_size - 1
+    def __init__(self, drafting: Drafting, block_size: int) -> None:
+        self._drafting, self._drafts = drafting, block_size - 1
 
     def propose(self, tokens: list[int], deepest: float) -> Proposal:
         return self._drafting.walk(tokens, int(min(self._drafts, deepest)))
@@ -36,4 +35,4 @@ class FixedWalk(Planner):
         self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
     ) -> None:
         if len(proposal):
-            self._record.count_draft(first_was_right=len(emitted) > 1)
+            self._drafting.record.count_draft(first_was_right=len(emitted) > 1)

@@ -18,11 +18,11 @@ def choose_planner(prefix: Prefix, rule: Match, settings: Settings) -> Planner:
         return Planner()
     drafting = Drafting(prefix, rule)
     if block_size != "auto" and settings.is_fixed_walk:
-        return FixedWalk(drafting, pair.record, block_size)
+        return FixedWalk(drafting, block_size)
 
     if settings.proposal == "tree" and not pair.takes_trees:
         raise DFlashError("This model's caches or positions cannot verify a tree. Use the walk.")
     branching = _BRANCHING[settings.proposal] if pair.takes_trees else (False,)
-    sampling = "hidden" if rule.temperature is None else "ours" if rule.temperature else "greedy"
-    shared = (drafting, pair.record, pair.record.experience[sampling], branching)
-    return Auto(*shared) if block_size == "auto" else FixedRows(*shared, block_size)
+    if block_size == "auto":
+        return Auto(drafting, branching)
+    return FixedRows(drafting, branching, block_size)

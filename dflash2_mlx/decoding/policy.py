@@ -21,6 +21,9 @@ _CLOSE = 0.3
 _TRY_THE_OTHER_EVERY = 8
 # The drafter adds less where copying is already fast: these speeds, over plain, part the cases.
 _COPY_SPEED_EDGES = (1.3, 2.5, 5.0)
+# By rows, if four drafts in five are right.
+_GOOD_DRAFTER_TOKENS = {rows: (1 - 0.8**rows) / 0.2 for rows in (1, 2, 4, 8)}
+_DEAR_ROWS = 0.75  # where even that saves less than this, in plain steps
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Choice:
     @property
     def tokens(self) -> float:
         return self.drafts.expected[self.count]
+
+    def rate(self, spent: float) -> float:
+        return self.tokens / (spent + self.seconds)
 
 
 def best_choice(
@@ -45,7 +51,7 @@ def best_choice(
         for rows in sizes
         if rows - 1 <= len(drafts.tokens)
     )
-    return max(choices, key=lambda choice: choice.tokens / (spent + choice.seconds))
+    return max(choices, key=lambda choice: choice.rate(spent))
 
 
 class DraftingValue:
@@ -55,38 +61,57 @@ class DraftingValue:
     """
 
     def __init__(self) -> None:
-        cases = len(_COPY_SPEED_EDGES) + 1
-        self._saved = [1.0] * cases
-        self._idle = [0.0] * cases
+        self._cases = [_Savings() for _ in range(len(_COPY_SPEED_EDGES) + 1)]
 
     def restart(self) -> None:
         """New text may draft better than the last did, so a cheap trial comes at once."""
-        self._idle = [float(_PAUSE)] * len(self._idle)
+        for case in self._cases:
+            case.idle = _PAUSE
 
-    def worth_drafting(self, undrafted: Choice, plain: float, draft: float) -> bool:
-        case = _case(undrafted, plain)
-        loss = draft / plain + _MARGIN - self._saved[case]
-        return loss < self._idle[case] * _TRIAL_SHARE
+    def worth_drafting(self, undrafted: Choice, costs: Costs, depth: int) -> bool:
+        case, hope = self._case(undrafted, costs), _hope(costs)
+        # A first draft may include a kernel's build. Where rows are dear, it is believed anyway.
+        draft = costs.draft(depth, samples=2 if hope > _DEAR_ROWS else 1) / costs.plain
+        return draft + _MARGIN - case.saved(hope) < case.idle * _TRIAL_SHARE
 
-    def is_close(self, plain: float, draft: float) -> bool:
+    def is_close(self, costs: Costs, depth: int) -> bool:
         """Whether drafting beats plain steps so narrowly that a stale timing could decide."""
-        return self._saved[0] - draft / plain < _CLOSE
+        return self._cases[0].saved(_hope(costs)) - costs.draft(depth) / costs.plain < _CLOSE
 
-    def skipped(self, undrafted: Choice, plain: float) -> None:
-        self._idle[_case(undrafted, plain)] += undrafted.seconds / plain
+    def skipped(self, undrafted: Choice, costs: Costs) -> None:
+        self._case(undrafted, costs).idle += undrafted.seconds / costs.plain
 
-    def drafted(self, undrafted: Choice, tokens: float, seconds: float, plain: float) -> None:
+    def drafted(self, undrafted: Choice, tokens: float, seconds: float, costs: Costs) -> None:
         """The tokens as expected, which is steadier than as emitted. The seconds as measured,
         since the size that was chosen is the one whose estimate was most hopeful."""
-        case = _case(undrafted, plain)
         saved = tokens * undrafted.seconds / undrafted.tokens - seconds
-        weight = _NEWEST_WEIGHT + _WEIGHT_AFTER_PAUSE * min(self._idle[case] / _PAUSE, 1)
-        self._saved[case] += weight * (max(saved / plain, -_CLOSE) - self._saved[case])
-        self._idle[case] = 0.0
+        self._case(undrafted, costs).add(max(saved / costs.plain, -_CLOSE))
+
+    def _case(self, undrafted: Choice, costs: Costs) -> "_Savings":
+        speed = undrafted.tokens * costs.plain / undrafted.seconds
+        return self._cases[bisect(_COPY_SPEED_EDGES, speed)]
 
 
-def _case(undrafted: Choice, plain: float) -> int:
-    return bisect(_COPY_SPEED_EDGES, undrafted.tokens * plain / undrafted.seconds)
+@dataclass
+class _Savings:
+    measured: float = 0.0
+    unknown: float = 1.0  # the weight that no measurement has taken yet
+    idle: float = 0.0  # since the last draft
+
+    def saved(self, hope: float) -> float:
+        return self.measured + self.unknown * hope
+
+    def add(self, saved: float) -> None:
+        weight = _NEWEST_WEIGHT + _WEIGHT_AFTER_PAUSE * min(self.idle / _PAUSE, 1)
+        self.measured += weight * (saved - self.measured)
+        self.unknown *= 1 - weight
+        self.idle = 0.0
+
+
+def _hope(costs: Costs) -> float:
+    """What a good drafter would save at this machine's cost of rows, up to one step."""
+    curve = costs.curve(_GOOD_DRAFTER_TOKENS.keys(), False)
+    return min(max(n - curve[rows] / curve[1] for rows, n in _GOOD_DRAFTER_TOKENS.items()), 1.0)
 
 
 class DeepDrafting:

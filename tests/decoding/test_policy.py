@@ -29,21 +29,25 @@ def drafter(skill=0.75, text=TEXT):
     return synthetic_lattices(text, skill if callable(skill) else lambda _: skill)
 
 
-def best_fixed(**options):
-    """With hindsight, the best size and shape, or plain decoding."""
-    shapes = [((kind,), rows) for kind in (False, True) for rows in (3, 5, 7, 8, 12, 16)]
-    rates = [machine(**options).run(TEXT, 10, drafter(), FixedRows, *shape)[0] for shape in shapes]
-    return max(1, *rates)
+def over_best_fixed(**options):
+    """Against the best size and shape with hindsight, or plain decoding. One text is too noisy."""
+
+    def rate(*plan, seeds=range(3)):
+        drafters = (synthetic_lattices(TEXT, lambda _: 0.75, seed) for seed in seeds)
+        return np.mean([machine(**options).run(TEXT, 10, each, *plan)[0] for each in drafters])
+
+    plans = [(FixedRows, (kind,), rows) for kind in (False, True) for rows in (3, 5, 7, 8, 12, 16)]
+    best = max(plans, key=lambda plan: rate(*plan, seeds=[0]))
+    return rate() / max(1, rate(*best))
 
 
 @pytest.mark.parametrize("curve", CURVES)
 def test_auto_is_near_the_best_fixed_choice(curve):
-    assert machine(curve).run(TEXT, 10, drafter())[0] > 0.95 * best_fixed(curve=curve)
+    assert over_best_fixed(curve=curve) > 0.95
 
 
 def test_and_with_noisy_timings():
-    rate, _ = machine("gentle", noise=0.2).run(TEXT, 10, drafter())
-    assert rate > 0.9 * best_fixed(curve="gentle", noise=0.2)
+    assert over_best_fixed(curve="gentle", noise=0.2) > 0.9
 
 
 @pytest.mark.parametrize(("curve", "rows"), [("flat to 16", 16), ("a step at 8", 7), ("linear", 1)])
@@ -63,6 +67,36 @@ def test_a_tree_is_used_only_where_it_earns_its_cost(extra, share):
 def test_a_useless_drafter_costs_little(curve, draft):
     rate, _ = machine(curve, draft).run(TEXT[:400], 10, drafter(0))
     assert rate * CURVES[curve](1) > 0.95
+
+
+@pytest.mark.parametrize(("draft", "least"), [(0.3, 0.97), (1.7, 0.95)])
+def test_even_the_first_reply_loses_little_where_rows_are_dear(draft, least):
+    assert machine("linear", draft).run(TEXT[:138], 10, drafter(0.5))[0] > least
+
+
+def test_kernels_that_are_built_on_first_use_do_not_end_drafting():
+    built, steady = set(), machine("flat to 16")
+
+    def with_build(cost, seconds):
+        def first_use_is_slow(*shape):
+            extra = seconds * (shape not in built)
+            built.add(shape)
+            return cost(*shape) + extra
+
+        return first_use_is_slow
+
+    cold = Machine(with_build(steady.cost, 3), with_build(steady.draft_cost, 10))
+    _, cycles = cold.run(TEXT, 10, drafter())
+    assert np.mean([drafted for at, *_, drafted in cycles if at > 100]) > 0.9
+    assert np.median([rows for at, rows, *_ in cycles if at > 900]) >= 12
+
+
+def test_a_callers_cache_counts_as_context():
+    simulated = machine("flat to 16")
+    simulated.start = 50_000
+    simulated.run(TEXT[:100], 10, drafter())
+    assert simulated.experience.costs_at(50_000).knows_plain
+    assert not simulated.experience.costs_at(100).knows_plain
 
 
 def test_drafting_stops_and_resumes_with_the_text():

@@ -35,11 +35,16 @@ class Machine:
     record: Record = field(default_factory=Record)
     now: float = 0.0
     trained_depth: int = 7
+    start: int = 0
+
+    @property
+    def experience(self):
+        return self.record.experience["greedy"]
 
     def run(self, text, start, lattice_at, planner=Auto, branching=(False, True), *arguments):
         """Gives tokens per second, and (position, rows, branches, drafted) for each cycle."""
         self._lattice_at, began, cycles = lattice_at, self.now, []
-        plan = planner(self, self.record, self.record.experience["greedy"], branching, *arguments)
+        plan = planner(self, branching, *arguments)
         tokens = text[:start]
         with patch.object(forecasting, "perf_counter", lambda: self.now):
             while len(tokens) < len(text):
