@@ -84,7 +84,7 @@ def stream_generate(
         end_tokens=frozenset(tokenizer.eos_token_ids),
         prefill_step_size=prefill_step_size,
     )
-    settings.check_vocabulary(tokens, find_parts(model).vocab_size)
+    settings.check_vocabulary(tokens, (pair.target if pair else find_parts(model)).vocab_size)
     cache_options = CacheOptions(max_kv_size, kv_bits, kv_group_size, quantized_kv_start)
     cache = TargetCache(model, cache_options, prompt_cache)
     prefix = Prefix(model, cache, pair if settings.block_size != 1 else None)

@@ -126,10 +126,10 @@ def load_pair(
     elif draft_model is not False:
         source = named_drafter(draft_model, target, config)
     check_choice(empty_target(target), source is not None)
-    if target.folder:
-        fetch_target(target)  # a damaged folder is refused before the drafter is downloaded
+    # A damaged folder is refused before the drafter is downloaded.
+    folder = fetch_target(target) if target.folder else None
     checkpoint = Checkpoint(source) if source else None
-    folder = fetch_target(target)
+    folder = folder or fetch_target(target)
 
     use_openblas()
     network, tokenizer = open_target(folder, **mlx_lm_options)

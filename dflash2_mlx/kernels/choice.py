@@ -62,30 +62,31 @@ def _checked_tree_delta(shapes: DeltaShapes) -> Callable[..., mx.array]:
 @cache
 def _checked_kernels(shapes: Shapes) -> Kernels:
     chosen = {name: mx.compile(twin) for name, twin in vars(TWINS).items()}
-    faults = []
+    faults: list[str] = []
     for name, calls in examples(shapes).items():
-        if name == "walk" and shapes.top_k > MAX_CANDIDATES:
-            continue
-        kernel, twin = vars(METAL)[name], chosen[name]
-        if fault := fault_of(kernel, twin, calls):
-            faults.append(f"{name} {fault}")
-        elif not _twin_is_faster(kernel, twin, calls):
-            chosen[name] = kernel
+        if name != "walk" or shapes.top_k <= MAX_CANDIDATES:
+            chosen[name] = _better(name, vars(METAL)[name], chosen[name], calls, faults.append)
     if faults:
-        _warn_of(faults)
+        _warn_of("; ".join(faults))
     return Kernels(**chosen)
 
 
-def _better(name: str, kernel: Callable, twin: Callable, calls: list[tuple[Any, ...]]) -> Callable:
+def _better(
+    name: str,
+    kernel: Callable,
+    twin: Callable,
+    calls: list[tuple[Any, ...]],
+    report: Callable[[str], None] | None = None,
+) -> Callable:
     if fault := fault_of(kernel, twin, calls):
-        _warn_of([f"{name} {fault}"])
+        (report or _warn_of)(f"{name} {fault}")
         return twin
     return twin if _twin_is_faster(kernel, twin, calls) else kernel
 
 
-def _warn_of(faults: list[str]) -> None:
+def _warn_of(faults: str) -> None:
     warn(
-        f"Metal kernel {'; '.join(faults)}. Plain MLX ops take over: "
+        f"Metal kernel {faults}. Plain MLX ops take over: "
         "the text is the same, drafting is a little slower."
     )
 
