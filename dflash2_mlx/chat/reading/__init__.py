@@ -1,0 +1,1 @@
+"""A reply's tokens to events, and grammars for replies that read as JSON or as tool calls."""

@@ -1,0 +1,67 @@
+"""Calls that one of mlx-lm's parsers reads. It takes a whole block, so nothing is streamed."""
+
+import json
+import re
+from re import Match
+from typing import Any
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from .output import Output
+from .scanner import SPACE, Reading, Scanner
+from .spelling import Spelling
+
+Call = tuple[str, str]  # name and arguments
+NAME_WITHIN = 400  # characters from a block's start
+
+
+class Blocks:
+    def __init__(self, tokenizer: TokenizerWrapper, spelling: Spelling) -> None:
+        self.start, self.end = tokenizer.tool_call_start, tokenizer.tool_call_end
+        self.opening = f"(?P<space>{SPACE}){spelling.pattern(self.start)}"
+        self._closing = spelling.any_of([self.end] if self.end else [])  # Mistral has none
+        self._parser = tokenizer.tool_parser
+
+    def read(self, scan: Scanner, out: Output, opening: Match[str]) -> Reading[None]:
+        pieces: list[str] = []
+        is_closed = (yield from scan.until(self._closing, pieces.append)) is not None
+        body = "".join(pieces)
+        calls = self._parsed(body, out, is_closed) or _salvaged(body, out)
+        for name, arguments in calls:
+            out.start_call(name)
+            out.arguments(arguments)
+            if is_closed or not scan.is_cut_off:
+                out.end_call()
+        if not calls:
+            out.text(opening["space"] + self.start + body + self.end * is_closed)
+            yield from scan.before(r"\S", out.text)
+
+    def _parsed(self, body: str, out: Output, is_closed: bool) -> list[Call]:
+        tools = [
+            {"type": "function", "function": {"name": name, "parameters": parameters}}
+            for name, parameters in out.tools.items()
+        ]
+        try:
+            parsed = self._parser(body, tools)
+            calls = [_call(one) for one in (parsed if isinstance(parsed, list) else [parsed])]
+        except Exception:  # each parser fails in its own way
+            return []
+        # GLM's parser names what it cannot read "unknown", and takes half a name for a whole one.
+        unlisted = {name for name, _ in calls} - out.tools.keys()
+        return [] if "unknown" in unlisted or (unlisted and not is_closed) else calls
+
+
+def _call(parsed: dict[str, Any]) -> Call:
+    name, arguments = parsed["name"], parsed.get("arguments") or {}
+    if not (name and name.isprintable()):
+        raise ValueError(name)
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    return name, arguments.encode(errors="backslashreplace").decode()  # half a surrogate pair
+
+
+def _salvaged(body: str, out: Output) -> list[Call]:
+    """A broken block stays a call if it names a tool. What follows the name goes on as it is."""
+    names = "|".join(map(re.escape, out.tools))
+    found = re.search(rf'(?<![\w-])({names})(?=[^\w.-])(",\s*"arguments":\s*)?', body[:NAME_WITHIN])
+    return [(found[1], body[found.end() :])] if found else []

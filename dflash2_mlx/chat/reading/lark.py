@@ -1,0 +1,64 @@
+"""Writes llguidance's Lark. What a user wrote enters it only escaped, and so stays data."""
+
+import json
+
+from ...checks import check_utf8
+from ...errors import DFlashError
+from .schemas import Schema
+from .spelling import Spelling
+
+ANY_TEXT = "/(?s:.*)/"  # but no marker's token, and no end token
+MAX_CHARACTERS = 8_000_000
+
+# Replaces a schema's own options, which could lift the bound or have keywords ignored.
+_JSON_OPTIONS = {
+    "whitespace_pattern": r"[ \t]{1,4}|\n{1,2}[ \t]{0,64}",
+    "json_allow_general_unicode_escapes": True,
+}
+
+
+class Lark:
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling = spelling
+        self._names: dict[str, str] = {}  # by definition
+        self._size = 0
+
+    def rule(self, definition: str) -> str:
+        """Its name."""
+        return self._define("rule", definition)
+
+    def terminal(self, definition: str) -> str:
+        return self._define("TERMINAL", definition)
+
+    def json(self, schema: Schema) -> str:
+        return self.rule(json_rule(schema))
+
+    def marker(self, text: str) -> str:
+        """To llguidance an added token <…> is not text, whether it is marked special or not."""
+        added = self._spelling.added
+        parts = self._spelling.split(text)
+        return " ".join(f"<[{added[part]}]>" if part in added else literal(part) for part in parts)
+
+    def source(self, start: str) -> str:
+        lines = [f"{name}: {definition}" for definition, name in self._names.items()]
+        source = "\n".join([f"start: {start}", *lines])
+        check_utf8("The schema", source)
+        return source
+
+    def _define(self, kind: str, definition: str) -> str:
+        self._size += len(definition)
+        if self._size > MAX_CHARACTERS:
+            raise DFlashError("The schemas make too large a grammar. Send fewer or simpler ones.")
+        return self._names.setdefault(definition, f"{kind}_{len(self._names)}")
+
+
+def json_rule(schema: Schema) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"

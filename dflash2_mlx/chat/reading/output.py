@@ -1,0 +1,58 @@
+"""Where parsers write: it numbers the calls, and ends the reply at a stop string or a last call."""
+
+from collections.abc import Sequence
+
+from ..events import Event, Reasoning, Text, ToolArguments, ToolCall
+from .schemas import Schema
+from .stops import StopFilter
+
+
+class Output:
+    def __init__(
+        self, tools: dict[str, Schema], stop: Sequence[str], max_calls: int | None = None
+    ) -> None:
+        self.tools = tools
+        self.calls = 0
+        self.stopped = self.is_reasoning = False
+        self._stops, self._max_calls = StopFilter(stop), max_calls
+        self._events: list[Event] = []
+        self._gaps: dict[type, str] = {}  # before the next piece of each kind that has begun
+
+    def reasoning(self, text: str) -> None:
+        self._add(Reasoning(self._gap(Reasoning) + text))
+
+    def text(self, text: str) -> None:
+        if not self.stopped:
+            self._add(Text(self._stops.feed(self._gap(Text) + text)))
+            self.stopped = self._stops.has_matched
+
+    def end_passage(self) -> None:
+        """More reasoning or text, should any come, starts a paragraph."""
+        self._gaps = dict.fromkeys(self._gaps, "\n\n")
+
+    def start_call(self, name: str) -> None:
+        self.flush()
+        if not self.stopped:
+            self._events.append(ToolCall(self.calls, name))
+            self.calls += 1
+
+    def arguments(self, text: str) -> None:
+        self._add(ToolArguments(self.calls - 1, text))
+
+    def end_call(self) -> None:
+        self.stopped |= self.calls == self._max_calls
+
+    def flush(self) -> None:
+        self._add(Text(self._stops.flush()))
+
+    def drain(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def _gap(self, kind: type) -> str:
+        gap, self._gaps[kind] = self._gaps.get(kind, ""), ""
+        return gap
+
+    def _add(self, event: Reasoning | Text | ToolArguments) -> None:
+        if event.text and not self.stopped:
+            self._events.append(event)

@@ -1,0 +1,106 @@
+"""What a tool's JSON schema says of its parameters. The schema itself may be malformed."""
+
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from ...errors import DFlashError
+
+Schema = dict[str, Any]
+Case = list[Schema]  # one way to satisfy a schema: all of these hold, their combinators aside
+
+_KIND_OF = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+KINDS = frozenset(_KIND_OF.values())
+MAX_STEPS, MAX_DEPTH = 2000, 32
+
+
+def tool_schemas(tools: list[dict[str, Any]] | None) -> dict[str, Schema]:
+    """Each function's parameters, by its name."""
+    functions = [tool.get("function", tool) for tool in tools or []]
+    nothing = {"properties": {}, "additionalProperties": False}
+    return {f["name"]: {"type": "object", **(f.get("parameters") or nothing)} for f in functions}
+
+
+def kind_of(value: Any) -> str:
+    return _KIND_OF[type(value)]
+
+
+def parameter_kinds(parameters: Schema, key: str) -> frozenset[str]:
+    """The JSON types that a parameter may have; all of them if the schema does not tell."""
+    with suppress(DFlashError):
+        parts = [part for case in cases(parameters, parameters) for part in case]
+        found = [properties(part)[key] for part in parts if key in properties(part)]
+        schema = {"anyOf": found} if found else parameters.get("additionalProperties")
+        return frozenset().union(*map(case_kinds, cases(schema, parameters))) or KINDS
+    return KINDS
+
+
+def properties(schema: Schema) -> dict[str, Any]:
+    return found if isinstance(found := schema.get("properties"), dict) else {}
+
+
+def case_kinds(case: Case) -> frozenset[str]:
+    kinds = KINDS
+    for part in case:
+        if "type" in part:
+            names = part["type"] if isinstance(part["type"], list) else [part["type"]]
+            kinds &= {"number" if name == "integer" else str(name) for name in names}
+        if (values := listed_values(part)) is not None:
+            kinds &= set(map(kind_of, values))
+    return kinds
+
+
+def listed_values(schema: Schema) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def cases(schema: Any, root: Schema) -> list[Case]:
+    """Multiplies out `$ref`, `allOf`, `anyOf` and `oneOf`."""
+    steps = 0
+
+    def expand(schema: Any, depth: int) -> list[Case]:
+        nonlocal steps
+        if not isinstance(schema, dict):
+            return [] if schema is False else [[]]
+        choices = [[member] for member in _members(schema, "allOf")]
+        choices += [members for key in ("anyOf", "oneOf") if (members := _members(schema, key))]
+        if "$ref" in schema:
+            choices.append([_referred(schema["$ref"], root)])
+        found = [[schema]]
+        for members in choices:
+            if depth > MAX_DEPTH:
+                raise DFlashError("A tool's schema refers to itself without end. Simplify it.")
+            options = [case for member in members for case in expand(member, depth + 1)]
+            if (steps := steps + len(members) + len(found) * len(options)) > MAX_STEPS:
+                raise DFlashError("A tool's schema has too many alternatives. Simplify it.")
+            found = [case + option for case in found for option in options]
+        return found
+
+    return expand(schema, 0)
+
+
+def _members(schema: Schema, key: str) -> list[Any]:
+    return members if isinstance(members := schema.get(key), list) else []
+
+
+def _referred(reference: Any, root: Schema) -> Any:
+    start, *steps = unquote(str(reference)).split("/")
+    with suppress(LookupError, TypeError, ValueError):
+        found: Any = {"#": root}[start]
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+        return found
+    raise DFlashError(
+        f"A tool's schema refers to {reference!r:.80}, which it does not hold. "
+        "Refer to its own parts, as in #/$defs/name."
+    )

@@ -1,0 +1,67 @@
+"""What each token spells.
+
+mlx-lm's detokenizers drop a leading space, write U+FFFD for half a character, and copy the whole
+text at every token, so replies are put together from the tokens' bytes instead.
+"""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+# Goes before a marker's own token, to tell it from the same letters spelled out by other tokens.
+# It is half a surrogate pair, which no bytes decode to.
+FLAG = "\ud800"
+
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+class Spelling:
+    def __init__(self, tokenizer: TokenizerWrapper) -> None:
+        self.added: dict[str, int] = tokenizer.get_added_vocab()
+        self._tokenizer, self._size = tokenizer, len(tokenizer)
+        self._lead = tokenizer.encode("a", add_special_tokens=False)
+        self._flagged: set[int] = set()
+        self._known: dict[int, bytes] = {}
+
+    def split(self, marker: str) -> list[str]:
+        """Into the added tokens of the form <…> or […], and the text between them."""
+        found = [part for part in re.findall(r"<[^<>]+>|\[\w+\]", marker) if part in self.added]
+        parts = re.split(f"({'|'.join(map(re.escape, found))})", marker) if found else [marker]
+        return [part for part in parts if part]
+
+    def pattern(self, marker: str) -> str:
+        """Matches the marker in its own tokens only, which are flagged from here on."""
+        parts = self.split(marker)
+        self._flagged.update(self.added[part] for part in parts if part in self.added)
+        return "".join(FLAG * (part in self.added) + re.escape(part) for part in parts)
+
+    def any_of(self, markers: Iterable[str]) -> str:
+        return f"(?:{'|'.join(map(self.pattern, markers)) or '(?!)'})"
+
+    def stream(self) -> Callable[[int], str]:
+        """Gives the characters that each token completes. Bytes that form none are dropped."""
+        decode = codecs.getincrementaldecoder("utf-8")("ignore").decode
+        return lambda token: FLAG * (token in self._flagged) + decode(self._bytes(token))
+
+    def _bytes(self, token: int) -> bytes:
+        if token not in self._known:
+            # A model's head can be wider than its vocabulary.
+            self._known[token] = self._look_up(token) if token < self._size else b""
+        return self._known[token]
+
+    def _look_up(self, token: int) -> bytes:
+        # After another token, because SentencePiece drops the space of the first.
+        text = self._decode([*self._lead, token]).removeprefix(self._decode(self._lead))
+        if "\ufffd" in text:
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if re.fullmatch("<0x[0-9A-F]{2}>", name):
+                return bytes.fromhex(name[3:5])
+            if set(name) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[letter] for letter in name)
+        return text.encode()
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -1,0 +1,34 @@
+"""Ends a text before its first stop string, without ever showing a part of one."""
+
+from collections.abc import Sequence
+
+
+class StopFilter:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.has_matched = False
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        """The text that is now safe to show."""
+        text, self._held = self._held + text, ""
+        # The first to end wins, as it would if the text came a character at a time.
+        spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if spans:
+            self.has_matched = True
+            return text[: min(spans)[1]]
+        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _possible_start(text: str, stop: str) -> int:
+    at = max(len(text) - len(stop), -1)
+    while (at := text.find(stop[0], at + 1)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+    return len(text)

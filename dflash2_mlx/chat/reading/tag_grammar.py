@@ -1,0 +1,111 @@
+"""The grammar of a call in tags. llguidance knows JSON only, so bare strings are defined here."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from ...decoding.grammar import brief
+from ...errors import DFlashError
+from .lark import ANY_TEXT, Lark, either, json_rule, literal
+from .schemas import Case, Schema, case_kinds, cases, listed_values, properties
+from .tags import NAME, Tags
+
+# They tie parameters to each other, which a row of tags cannot follow.
+_TYING = {"anyOf", "oneOf", "enum", "const", "patternProperties", "minProperties", "maxProperties"}
+_SHAPING = {"properties", "required", "additionalProperties"}
+
+
+def tagged_call(lark: Lark, tags: Tags, name: str, parameters: Schema) -> str:
+    """Parameters come in the schema's order, as they do in llguidance's JSON."""
+    shape = _shape(name, parameters)
+    required, others = shape.get("required", []), shape.get("additionalProperties")
+    listed = properties(shape)
+    listed = listed | {key: others for key in required if key not in listed}
+    rows = []
+    for key, schema in listed.items():
+        if value := _value(lark, tags, schema, parameters):
+            tag = literal(tags.parameter + _checked(key) + tags.name_end + tags.padding)
+            rows.append(f"({tag} {value})" + "?" * (key not in required))
+    takes_others = others is not None or "properties" not in shape
+    if takes_others and (value := _value(lark, tags, others, parameters)):
+        key = "/[A-Za-z0-9_.-]{1,64}/" + "".join(f" & ~{literal(key)}" for key in listed)
+        tag = f"{literal(tags.parameter)} ({key}) {literal(tags.name_end + tags.padding)}"
+        rows.append(f"({lark.terminal(tag)} {value})*")
+    opening = lark.marker(tags.block)
+    function = literal(f"\n{tags.function}{_checked(name)}{tags.name_end}\n")
+    closing = lark.marker(f"{tags.function_end}\n{tags.block_end}")
+    return lark.rule(" ".join([opening, function, *rows, closing]))
+
+
+def _shape(name: str, parameters: Schema) -> Schema:
+    """The one part of the schema that lists the parameters."""
+    if fault := LLMatcher.validate_grammar(f"start: {json_rule(parameters)}"):
+        raise DFlashError(f"The schema of {name} cannot be enforced: {brief(fault)}. Simplify it.")
+    parts = [part for case in cases(parameters, parameters) for part in case]
+    shapes = [part for part in parts if _SHAPING & part.keys()]
+    tying = sorted(key for part in parts for key in _TYING & part.keys())
+    if tying or len(shapes) > 1 or parameters["type"] != "object":
+        raise DFlashError(
+            f"This model's calls cannot be held to {[*tying, 'what is'][0]} at the top of the "
+            f"schema of {name}. Make it one object with properties."
+        )
+    return shapes[0] if shapes else {}
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise DFlashError(f"This model cannot write the name {name!r:.80} in a call. Rename it.")
+    return name
+
+
+def _value(lark: Lark, tags: Tags, schema: Any, root: Schema) -> str | None:
+    """With its closing tag. None if the schema allows no value."""
+    found = cases(schema, root)
+    others = sorted({kind for case in found for kind in case_kinds(case)} - {"string"})
+    closing = f"{tags.padding}{tags.parameter_end}\n"
+    options = [_string(lark, tags, case, others) for case in found if "string" in case_kinds(case)]
+    if others:
+        typed = {"allOf": [True if schema is None else schema, {"type": others}]}
+        options.append(f"{lark.json(_standalone(typed, root))} {literal(closing)}")
+    return either(options) if options else None
+
+
+def _string(lark: Lark, tags: Tags, case: Case, other_kinds: list[str]) -> str:
+    """One lexeme with its closing tag: llguidance's lexer would not find the end of a shorter."""
+    closing = re.escape(tags.parameter_end) + r"\n"
+    rules = [rule for part in case for rule in _string_rules(part)]
+    text = f"({' & '.join(rules)}) {literal(tags.padding)}" if rules else ANY_TEXT
+    # What the reader would take for the value's end, or for another type.
+    refused = [f".*{closing}.+", f".*{tags.value_end}.*"]
+    refused += [rf"\{b}.*" for kind, b in (("array", "["), ("object", "{")) if kind in other_kinds]
+    return lark.terminal(f"({text} {_regex(closing)}) & ~{_regex('(?s)' + '|'.join(refused))}")
+
+
+def _string_rules(schema: Schema) -> list[str]:
+    """`format` stays an annotation, as JSON Schema has it by default."""
+    rules = []
+    if (values := listed_values(schema)) is not None:
+        rules.append(either([literal(value) for value in values if isinstance(value, str)]))
+    if "minLength" in schema or "maxLength" in schema:
+        most = int(schema["maxLength"]) if "maxLength" in schema else ""
+        rules.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{most}}})/")
+    if pattern := schema.get("pattern"):
+        body = pattern.removeprefix("^")
+        inner = re.sub(r"(?<!\\)\$\Z", "", body)
+        before, after = ANY_TEXT * (body == pattern), ANY_TEXT * (inner == body)
+        rules.append(f"({before} {_regex(inner) if inner else literal('')} {after})")
+    return rules
+
+
+def _regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def _standalone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root`, with what it refers to."""
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = {**schema, "$defs": {"root": {key: root[key] for key in root if key != "$id"}}}
+    return json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))
