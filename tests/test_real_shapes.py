@@ -7,6 +7,7 @@ from unittest.mock import DEFAULT, patch
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
@@ -17,14 +18,18 @@ from dflash2_mlx.decoding.pair import Pair
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.decoding.record import Record
+from dflash2_mlx.decoding.sequence import Sequence
+from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.kernels.choice import METAL
+from dflash2_mlx.kernels.tree_delta import tree_delta
+from dflash2_mlx.target import tree_mixer
 from dflash2_mlx.target.cache import TargetCache
 from dflash2_mlx.target.cache_options import CacheOptions
 from dflash2_mlx.target.parts import find_parts
 from dflash2_mlx.tools.bench.official import with_our_weights
 from tests.support import CHECKPOINTS, read_config
-from tests.support.graphs import traced
+from tests.support.graphs import primitives, traced
 
 CONTEXT, KEPT = 4000, 5
 # Of z-lab's drafter in `dflash` 0.1.0, on a CPU's graph. The last test checks it.
@@ -131,6 +136,32 @@ def test_a_cycle_reads_little_more_than_a_plain_step(pair_and_model):
     print(f"plain step {step / 1e9:.2f} GB; a cycle {ratio:.3f} of that")
     assert 14e9 < step < 16e9
     assert 1.1 < ratio <= 1.15
+
+
+@pytest.mark.parametrize(
+    ("options", "waits"),
+    [({"block_size": 8}, 1), ({"block_size": 8, "proposal": "tree"}, 2), ({}, 2)],
+)
+def test_the_hosts_waits_in_a_cycle(pair_and_model, options, waits):
+    prefix, real_array = prefix_at_context(*pair_and_model), np.array
+    for _ in range(3):
+        prefix.pair.record.experience["greedy"].costs_at(0).record_pass(1, False, 1.0)
+
+    def read(array, *arguments):
+        if not isinstance(array, mx.array) or not primitives(array):
+            return real_array(array, *arguments)
+        awaited = tree_flatten([call.args for call in mx.eval.call_args_list])
+        assert any(array is each for _, each in awaited), "a read that is a wait of its own"
+        return (np.arange(array.size) % 16 * 9).reshape(array.shape)
+
+    sequence = Sequence(prefix, [1], Settings(**{"block_size": "auto"} | options))
+    sequence.tokens.append(2)  # the reply's first
+    mx.eval.reset_mock()
+    with patch.object(np, "array", read), patch.object(tree_mixer, "choose_tree_delta") as choose:
+        choose.return_value = tree_delta
+        trace_from_memory(lambda: [token.logits for token in sequence.advance()], prefix)
+    assert sequence.generated + sequence.refused > 2  # it verified drafts
+    assert mx.eval.call_count == waits
 
 
 def test_the_drafter_has_half_the_official_primitives_at_most(pair_and_model):
