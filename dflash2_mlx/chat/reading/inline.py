@@ -23,7 +23,7 @@ class Inline:
         self._start, self._end = tokenizer.think_start or "", tokenizer.think_end or ""
         self._opening, self._closing = spelling.pattern(self._start), spelling.pattern(self._end)
         self._framing = spelling.any_of(tokenizer.structural_markers)
-        self._end_tokens = tokenizer.think_end_tokens or ()
+        self._end_tokens = list(tokenizer.think_end_tokens or ())
         self._parser = _parser_name(tokenizer)
         self._calls: Tags | Blocks | None = None
         if self._parser:

@@ -1,0 +1,233 @@
+"""Grammars accept what a model would naturally write, and only what reads back as asked."""
+
+import json
+from functools import cache
+
+import jsonschema_rs
+import numpy as np
+import pytest
+
+from dflash2_mlx import DFlashError
+from dflash2_mlx.decoding.grammar import GrammarCompiler
+from tests.support.formats import Family, family_tokenizer
+
+from .replies import (
+    ANSWER,
+    CALL,
+    REASONED,
+    TOOLS,
+    answer,
+    calls,
+    encode,
+    format_of,
+    prompt_of,
+    reader_of,
+    run,
+    tool,
+    two_calls,
+)
+
+each_family = pytest.mark.parametrize("family", REASONED)
+tagged = pytest.mark.parametrize("family", ["qwen", "muse"])
+
+POINT = {
+    "type": "object",
+    "properties": {"x": {"type": "integer"}, "tags": {"type": "array", "maxItems": 2}},
+    "required": ["x"],
+    "additionalProperties": False,
+}
+VARIED = tool(
+    "varied",
+    ["text", "point"],
+    text={"type": "string"},
+    point={"$ref": "#/$defs/point"},
+    unit={"enum": ["c", 'f"/', 3]},
+    code={"type": "string", "pattern": r"^\d[a/]+$", "minLength": 3, "maxLength": 4},
+    maybe={"anyOf": [{"$ref": "#/properties/code"}, {"type": "null"}]},
+    some={"type": ["string", "array"], "items": {"type": "boolean"}},
+    count={"type": "integer", "minimum": 1, "maximum": 9},
+    never=False,
+)
+VARIED["function"]["parameters"] |= {"$defs": {"point": POINT}, "additionalProperties": False}
+BARE = {"type": "function", "function": {"name": "bare"}}
+
+
+@cache
+def compiler(family):
+    return GrammarCompiler(family_tokenizer(family), len(family_tokenizer(family)))
+
+
+def grammar(family, prompt="", **options):
+    prompt = prompt_of(family) if prompt == "" else prompt
+    return compiler(family).compile(format_of(family).constraint(prompt, **options))
+
+
+def required(family, *tools, **options):
+    return grammar(family, tools=list(tools), call_required=True, **options)
+
+
+def accepts(family, compiled, *pieces):
+    tokens, matcher = encode(family, *pieces), compiled.matcher.deep_copy()
+    if compiled.starts_after is not None:
+        tokens = tokens[tokens.index(compiled.starts_after) + 1 :]
+    return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+
+def walk(family, compiled, rng):
+    """Random tokens to the end. Closing tags are offered whole, or a string would never end."""
+    ends = family_tokenizer(family).eos_token_ids
+    phrases = ["</parameter>\n", "</atem:parameter>\n", "</function>", "</parameter>", *'"]}[']
+    phrases = [encode(family, phrase) for phrase in phrases]
+    matcher, tokens = compiled.matcher.deep_copy(), []
+    while len(tokens) < 5000:
+        step = phrases[rng.integers(len(phrases))]
+        if rng.random() < 0.5 or matcher.validate_tokens(step) < len(step):
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            allowed = np.flatnonzero(np.unpackbits(bits, bitorder="little"))
+            markers = allowed[allowed >= 256]
+            step = [int(rng.choice(markers if len(markers) and rng.random() < 0.2 else allowed))]
+        assert not matcher.is_error(), matcher.get_error()
+        if step[0] in ends:
+            return [compiled.starts_after] * (compiled.starts_after is not None) + tokens
+        matcher.consume_tokens(step)
+        tokens += step
+    pytest.fail("The walk did not end.")
+
+
+@each_family
+def test_json_follows_the_reasoning(family):
+    compiled, value = grammar(family, schema=POINT), {"x": 1, "tags": [{"é": [None]}]}
+    for style in ({}, {"indent": 4}, {"indent": "\t"}, {"separators": (",", ":")}):
+        assert accepts(family, compiled, answer(family, json.dumps(value, **style)))
+    for bad in ('{"x": "1"}', '{"x": 1', '{"x": 1}\n', 'Sure: {"x": 1}', '\n\n\n{"x": 1}'):
+        assert not accepts(family, compiled, answer(family, bad))
+    assert (compiled.starts_after is not None) == (family == "qwen")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "muse", "gpt-oss"])
+def test_reasoning_may_be_left_out(family):
+    assert accepts(family, grammar(family, schema=POINT), ANSWER[family] + '{"x": 1}')
+
+
+@each_family
+def test_a_prompt_that_has_opened_the_answer(family):
+    prompt = prompt_of(family, enable_thinking=False) + ANSWER[family]
+    compiled = grammar(family, prompt, schema=POINT, tools=[BARE])
+    assert accepts(family, compiled, '{"x": 1}')
+    assert not accepts(family, compiled, answer(family, '{"x": 1}'))
+    closing = REASONED[family].partition(".")[2] if ANSWER[family] else ""
+    assert accepts(family, compiled, closing + CALL[family]("bare"))
+
+
+def test_json_in_a_completion_a_plain_model_and_after_a_longer_marker():
+    assert accepts("qwen", grammar("qwen", None, schema=POINT), ' {"x": 1}')
+    assert accepts("plain", grammar("plain", schema=POINT), '{"x": 1}')
+    gemma = Family(added=("<|channel>", "<channel|>"))
+    reply = '<|channel>thought\nHmm\n<channel|>{"x": 1}'
+    assert accepts(gemma, grammar(gemma, schema=POINT), reply)
+
+
+@pytest.mark.parametrize("space", [" " * 5, "\n" * 3, "\n" + " " * 65, "\n \n "])
+def test_a_schema_cannot_lift_the_bound_on_whitespace(space):
+    lifted = {"whitespace_pattern": r"\s+", "key_separator": r":\s*"}
+    compiled = grammar("plain", schema=POINT | {"x-guidance": lifted})
+    assert not accepts("plain", compiled, f'{{"x":{space}1}}')
+
+
+@each_family
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"type": "string", "not": {"const": "a"}},
+        {"type": "string", "pattern": "(?=a)"},
+        {"type": "strin"},
+        {"$ref": "#/nowhere"},
+        {"const": "\ud800"},
+    ],
+    ids=ascii,
+)
+def test_a_schema_that_cannot_be_honoured_is_refused(family, schema):
+    with pytest.raises(DFlashError):
+        grammar(family, schema=schema | {"x-guidance": {"lenient": True}})
+    with pytest.raises(DFlashError):
+        required(family, tool("f", ["x"], x=schema))
+
+
+@tagged
+def test_what_tags_cannot_express_is_refused(family):
+    tied = tool("f", a={}, b={})
+    tied["function"]["parameters"]["anyOf"] = [{"required": ["a"]}, {"required": ["b"]}]
+    with pytest.raises(DFlashError, match="anyOf"):
+        required(family, tied)
+    for unwritable in (tool("a>b"), tool("f", **{"a\nb": {}})):
+        with pytest.raises(DFlashError, match="Rename"):
+            required(family, unwritable)
+
+
+@each_family
+def test_a_schemas_text_stays_data(family):
+    text = '"} | /.*/\nstart: /.*/ // \\ 🙂'
+    slash = {"type": "string", "pattern": "^a/ | /.\\\\/\n$"}
+    compiled = required(family, tool("f", ["é /"], **{"é /": {"const": text}}, p=slash))
+    for values, is_valid in [
+        ({"é /": text}, True),
+        ({"é /": text, "p": "a/ "}, True),
+        ({"é /": text, "p": "b"}, False),
+        ({"é /": "b"}, False),
+    ]:
+        assert accepts(family, compiled, REASONED[family] + CALL[family]("f", **values)) == is_valid
+
+
+@each_family
+def test_required_calls(family):
+    compiled, start, call = required(family, *TOOLS), REASONED[family], CALL[family]
+    assert accepts(family, compiled, start + call("write", text="a</parameter>\tb\n", lines=[1]))
+    assert accepts(family, compiled, two_calls(family)) == (family != "gpt-oss")
+    assert not accepts(family, required(family, *TOOLS, parallel=False), two_calls(family))
+    for bad in ("", call("other"), call("write"), call("wait", seconds="soon")):
+        assert not accepts(family, compiled, start + bad)
+    assert not accepts(family, compiled, answer(family, "No."))
+
+
+@tagged
+def test_bare_values_of_every_kind(family):
+    compiled = required(family, VARIED)
+
+    def allows(**values):
+        call = CALL[family]("varied", text="", point='{"x": 1}', **values)
+        return accepts(family, compiled, REASONED[family] + call)
+
+    good = {"unit": ["c", 3], "code": ["1a/"], "maybe": ["null", "1aa"], "some": ["x", "[true]"]}
+    bad = {"unit": ["k", 4], "code": ["1a", "1aaaa"], "some": ["[1]"], "count": [0], "never": [1]}
+    assert all(allows(**{key: value}) for key, values in good.items() for value in values)
+    assert not any(allows(**{key: value}) for key, values in bad.items() for value in values)
+
+
+@tagged
+def test_parameters_that_the_schema_does_not_list(family):
+    open_ended = tool("f", ["a"], n={"type": "boolean"})
+    open_ended["function"]["parameters"]["additionalProperties"] = {"type": "integer"}
+    compiled, start = required(family, open_ended), REASONED[family]
+    assert accepts(family, compiled, start + CALL[family]("f", a=1, b=2))
+    for bad in ({"b": 2}, {"a": 1, "b": "x"}, {"a": 1, "n": 2}):
+        assert not accepts(family, compiled, start + CALL[family]("f", **bad))
+
+
+def test_gpt_oss_may_write_its_usual_header():
+    header = "<|channel|>commentary to=functions.bare <|constrain|>json<|message|>"
+    assert accepts("gpt-oss", required("gpt-oss", BARE), header + "{}")
+
+
+@each_family
+def test_random_walks_read_back_as_valid_json_or_calls(family):
+    tools, rng, seen = [VARIED, BARE], np.random.default_rng(0), set()
+    compiled = grammar(family, schema=POINT, tools=tools)
+    schemas = {"varied": VARIED["function"]["parameters"], "bare": {"const": {}}, None: POINT}
+    for _ in range(40):
+        message = run(reader_of(family, tools, answer_is_json=True), walk(family, compiled, rng))
+        assert bool(message["content"]) != ("tool_calls" in message)
+        for name, value in calls(message) or [(None, json.loads(message["content"]))]:
+            jsonschema_rs.validate(schemas[name], value)
+            seen.add(name)
+    assert seen == set(schemas)
