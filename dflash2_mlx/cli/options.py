@@ -48,7 +48,7 @@ def check_flags(args: Namespace) -> None:
         refuse_typed(args, ["draft_bits", "proposal"], "has no use with --no-draft")
     with spelled_as_flags(args):
         block_size = requested_block_size(args.block_size, args.num_draft_tokens)
-        _settings(_typed(args) | {"block_size": block_size})
+        settings_from(_typed(args) | {"block_size": block_size})
     cache_options(args)
 
 
@@ -75,6 +75,13 @@ def cache_options(args: Namespace) -> CacheOptions:
 
 
 def generation_settings(args: Namespace, loaded: Loaded) -> Settings:
+    values = generation_values(args, loaded)
+    _warn_of_idle_flags(args, values)
+    return settings_from(values)
+
+
+def generation_values(args: Namespace, loaded: Loaded) -> dict[str, Any]:
+    """Also gives the tokenizer its extra end tokens."""
     tokenizer = loaded.tokenizer
     for token in args.extra_eos_token or ():
         _add_end_token(loaded, token)
@@ -84,8 +91,7 @@ def generation_settings(args: Namespace, loaded: Loaded) -> Settings:
     values["end_tokens"] = frozenset(tokenizer.eos_token_ids)
     # As in mlx-lm, XTC never excludes a line break or an end token.
     values["xtc_special_tokens"] = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
-    _warn_of_idle_flags(args, values)
-    return _settings(values)
+    return values
 
 
 def _warn_of_idle_flags(args: Namespace, values: dict[str, Any]) -> None:
@@ -96,7 +102,7 @@ def _warn_of_idle_flags(args: Namespace, values: dict[str, Any]) -> None:
                 warn(f"{_flag(name)} has no effect unless {_flag(needed)} is above 0.")
 
 
-def _settings(values: dict[str, Any]) -> Settings:
+def settings_from(values: dict[str, Any]) -> Settings:
     return Settings(
         sampler=make_sampler(**_among(values, list(signature(make_sampler).parameters))),
         processors=make_logits_processors(
@@ -118,7 +124,7 @@ def _model_defaults(path: Path) -> dict[str, Any]:
     if config.get("do_sample") is not None:
         values["temp"] = values.get("temp", 1.0) if config["do_sample"] else 0.0
     try:
-        _settings(values)
+        settings_from(values)
     except DFlashError as error:
         raise DFlashError(f"{path}: {error}") from None
     return values

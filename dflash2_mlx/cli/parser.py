@@ -1,16 +1,25 @@
-"""Every command's flags. Names are mlx-lm's; a flag that was not typed is None."""
+"""Every command's flags. Names are mlx-lm's; a flag left to the model is None."""
 
 import argparse
 import json
+from collections.abc import Callable, Container
 from importlib.metadata import version
 from typing import Any
 
+from ..chat.effort import EFFORTS
+from .server_flags import add_server_flags
+
 Parser = argparse.ArgumentParser
+AddFlag = Callable[..., argparse.Action]
 
 _PENALTIES = {
     "repetition": "divide the logits of recent tokens by this",
     "presence": "subtract this from the logits of recent tokens",
     "frequency": "subtract this for each recent use of a token",
+}
+_REPLY_PENALTIES = {
+    "presence": "subtract this from the logits of the reply's tokens",
+    "frequency": "subtract this for each use of a token in the reply",
 }
 
 
@@ -27,6 +36,7 @@ def build_parser() -> Parser:
     _add_prompt_flags(generate)
     _add_generation_flags(generate)
     _add_generation_flags(command("chat", "Hold a conversation. Ctrl-C stops a reply; q quits."))
+    _add_serve_flags(command("serve", "Serve OpenAI's API. Flags are the requests' defaults."))
     _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
     command("doctor", "Check the kernels and the loop on this machine. Downloads nothing.")
@@ -37,9 +47,33 @@ def build_parser() -> Parser:
 def _add_generation_flags(parser: Parser) -> None:
     _add_model_flags(parser)
     _add_drafting_flags(parser)
-    _add_reply_flags(parser)
-    _add_sampling_flags(parser)
+    add = _add_reply_flags(parser)
+    add("--system-prompt", metavar="TEXT", help="the system message")
+    add(
+        "--verbose",
+        type=_boolean,
+        default=True,
+        metavar="BOOL",
+        help="false leaves out notes, prompt progress and the closing line",
+    )
+    _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES, windowed=_PENALTIES)
     _add_cache_flags(parser)
+    _add_refused_flags(parser)
+
+
+def _add_serve_flags(parser: Parser) -> None:
+    add_server_flags(parser)
+    _add_model_flags(parser)
+    _add_drafting_flags(parser)
+    add = _add_reply_flags(parser)
+    add("--reasoning-effort", choices=EFFORTS, help="(default: the template's own)")
+    _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES | _REPLY_PENALTIES, ["repetition"])
+    # Other requests wait while one pass reads a prompt.
+    _add_cache_flags(parser, prefill_step_size=512)
+    _add_refused_flags(parser)
+
+
+def _add_refused_flags(parser: Parser) -> None:
     # mlx-lm's, and parsed only to be refused with a reason.
     parser.add_argument("--image", nargs="+", help=argparse.SUPPRESS)
     parser.add_argument("--pipeline", action="store_true", help=argparse.SUPPRESS)
@@ -94,9 +128,8 @@ def _add_prompt_flags(parser: Parser) -> None:
     add("--prompt-cache-file", metavar="FILE", help="continue from mlx_lm.cache_prompt's file")
 
 
-def _add_reply_flags(parser: Parser) -> None:
+def _add_reply_flags(parser: Parser) -> AddFlag:
     add = parser.add_argument_group("reply").add_argument
-    add("--system-prompt", metavar="TEXT", help="the system message")
     add(
         "--chat-template-config",
         type=_json_object,
@@ -111,16 +144,10 @@ def _add_reply_flags(parser: Parser) -> None:
         help="(default: until the end token or the context limit)",
     )
     add("--extra-eos-token", nargs="+", metavar="TOKEN", help="more end tokens, as text or ids")
-    add(
-        "--verbose",
-        type=_boolean,
-        default=True,
-        metavar="BOOL",
-        help="false leaves out notes, prompt progress and the closing line",
-    )
+    return add
 
 
-def _add_sampling_flags(parser: Parser) -> None:
+def _add_sampling_flags(parser: Parser) -> AddFlag:
     description = "Defaults come from the model's generation_config.json; without one, greedy."
     add = parser.add_argument_group("sampling", description).add_argument
     add("--temp", type=float, metavar="X", help="temperature; 0 is greedy")
@@ -131,14 +158,25 @@ def _add_sampling_flags(parser: Parser) -> None:
     add("--xtc-probability", type=float, metavar="X", help="chance to exclude the top choices")
     add("--xtc-threshold", type=float, metavar="X", help="what makes a top choice (default: 0.1)")
     add("--seed", type=int, metavar="N", help="repeat a sampled reply")
-    for name, meaning in _PENALTIES.items():
+    return add
+
+
+def _add_penalty_flags(add: AddFlag, meanings: dict[str, str], windowed: Container[str]) -> None:
+    for name, meaning in meanings.items():
         add(f"--{name}-penalty", type=float, metavar="X", help=meaning)
-        add(f"--{name}-context-size", type=int, metavar="N", help="tokens that count (default: 20)")
+        if name in windowed:
+            add(f"--{name}-context-size", type=int, metavar="N", help="recent tokens (default: 20)")
 
 
-def _add_cache_flags(parser: Parser) -> None:
+def _add_cache_flags(parser: Parser, prefill_step_size: int = 2048) -> None:
     add = parser.add_argument_group("cache").add_argument
-    add("--prefill-step-size", type=int, metavar="N", help="prompt tokens a pass (default: 2048)")
+    add(
+        "--prefill-step-size",
+        type=int,
+        default=prefill_step_size,
+        metavar="N",
+        help="prompt tokens a pass (default: %(default)s)",
+    )
     add("--max-kv-size", type=int, metavar="N", help="forget tokens older than this")
     add("--kv-bits", type=int, metavar="N", help="quantize the KV cache")
     add("--kv-group-size", type=int, metavar="N", help="for --kv-bits (default: 64)")
@@ -161,11 +199,17 @@ def _add_bench_flags(parser: Parser) -> None:
         metavar="N",
         help="for the loops with a fixed block (default: the drafter's own)",
     )
+    add("--server", action="store_true", help="time the server instead of the loops")
     add("--tasks", nargs="+", choices=["code", "arithmetic", "chat", "edit"], help="(default: all)")
     add("--prompts", metavar="FILE", help="your own: .json, .jsonl, or text with one on each line")
     add("--limit", type=int, metavar="N", help="only the first N prompts of each task")
     add("--sampling", nargs="+", choices=["greedy", "sampled"], help="(default: both)")
-    add("--context", type=int, metavar="N", help="pad each prompt to N tokens")
+    add(
+        "--context",
+        type=int,
+        metavar="N",
+        help="pad each prompt to N tokens; with --server, the long chat (default: 4000)",
+    )
     add("--json", metavar="FILE", help="save every run, with the chip and the versions")
     add("--max-tokens", "-m", type=int, default=128, metavar="N", help="a reply (default: 128)")
     add("--repeats", type=int, default=2, metavar="N", help="runs of each prompt (default: 2)")

@@ -1,0 +1,88 @@
+"""The flags that only `dflash2 serve` has."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
+_HOST = re.compile(r"\[?([0-9a-f]*:[0-9a-f:.]*:[0-9a-f.]*)\]?|([a-z0-9_.-]+?)\.?(?::[0-9]+)?")
+
+
+def add_server_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add(
+        "--port",
+        type=_between(int, 0, 65535),
+        default=8080,
+        metavar="N",
+        help="0 takes a free one (default: %(default)s)",
+    )
+    add("--api-key", metavar="KEY", help="require this bearer token (default: $DFLASH2_API_KEY)")
+    add(
+        "--allowed-origins",
+        type=_origin,
+        nargs="+",
+        action="extend",
+        metavar="ORIGIN",
+        help="web pages that may use the server, such as http://localhost:3000, or *",
+    )
+    add(
+        "--allowed-hosts",
+        type=_host,
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="more names for this machine, such as host.docker.internal, or *",
+    )
+    add(
+        "--max-context",
+        type=_between(int, 2, 2**31 - 1),
+        metavar="N",
+        help="tokens of a prompt and its reply (default: what fits in memory)",
+    )
+    add(
+        "--prefix-cache-gb",
+        type=_between(float, 0, 10**6),
+        metavar="X",
+        help="memory for prompts that may come again; 0 keeps none (default: from free memory)",
+    )
+    add(
+        "--max-live",
+        type=_between(int, 1, 1024),
+        default=8,
+        metavar="N",
+        help="replies that take turns (default: %(default)s)",
+    )
+    add(
+        "--max-waiting",
+        type=_between(int, 0, 65536),
+        default=64,
+        metavar="N",
+        help="replies that queue behind those; more get 429 (default: %(default)s)",
+    )
+
+
+def _between(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise ArgumentTypeError(f"must be from {low} to {high}, not {text}")
+        return value
+
+    return number
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    origin = text.lower().removesuffix("/")
+    if origin not in ("*", "null") and not _ORIGIN.fullmatch(origin):
+        raise ArgumentTypeError(f"{text!r} is no origin: give one like http://localhost:3000")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _host(text: str) -> str:
+    if text == "*":
+        return text
+    if not (match := _HOST.fullmatch(text.lower())):
+        raise ArgumentTypeError(f"{text!r} is no host: give a name like host.docker.internal")
+    return match[1] or match[2]

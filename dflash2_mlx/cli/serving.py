@@ -1,0 +1,119 @@
+"""`dflash2 serve`, once it has its port: answer 503, load the model, run the engine."""
+
+import logging
+import os
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from .. import small_pair
+from ..decoding.sampling import Sampler
+from ..engine.capacity import Capacity
+from ..engine.loop import Engine
+from ..errors import DFlashError, warn
+from ..loading import Loaded
+from ..server.app import App
+from ..server.defaults import Defaults
+from ..server.guards import Access
+from ..server.listening import base_url, is_loopback
+from ..server.log import logger
+from ..server.running import answering
+from ..server.served import Served
+from .options import (
+    cache_options,
+    check_flags,
+    generation_values,
+    refuse_typed,
+    settings_from,
+    spelled_as_flags,
+)
+from .output import note
+from .pair import load_from_flags
+from .serve import Shutdown
+
+_KEY_VARIABLE = "DFLASH2_API_KEY"
+_PENALTIES = [
+    "repetition_penalty",
+    "repetition_context_size",
+    "presence_penalty",
+    "frequency_penalty",
+]
+
+
+def load_and_serve(args: Namespace, listener: socket.socket, shutdown: Shutdown) -> None:
+    check_flags(args)
+    app, url = App(_access(args, listener)), base_url(listener)
+    with _log_shown(), answering(app, listener):
+        note(args, f"Listening on {url}. Loading the model.")
+        served = _served(args, load_from_flags(args, cache_options(args)))
+        shutdown.action = served.engine.stop
+        if shutdown.is_asked:  # a library swallowed the interrupt
+            return
+        app.serve(served)
+        context = f"a context of {served.max_context:,} tokens"
+        note(args, f"Serving {served.name} at {url}/v1, with {context}. To chat, open {url}/")
+        served.engine.run()
+
+
+def _access(args: Namespace, listener: socket.socket) -> Access:
+    key = args.api_key if args.api_key is not None else os.environ.get(_KEY_VARIABLE)
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise DFlashError(
+            f"The key in --api-key or {_KEY_VARIABLE} is empty, or has spaces or characters "
+            "beyond ASCII, which a header cannot carry. Choose another."
+        )
+    if key is None and not is_loopback(listener):
+        warn(f"Anyone who can reach {base_url(listener)} can use the model. Set --api-key.")
+    hosts = (*(args.allowed_hosts or ()), args.host.lower())
+    return Access(key, tuple(args.allowed_origins or ()), hosts, is_loopback(listener))
+
+
+def _served(args: Namespace, loaded: Loaded) -> Served:
+    defaults, caching = _defaults(args, loaded), cache_options(args)
+    cache_bytes = None if args.prefix_cache_gb is None else int(args.prefix_cache_gb * 1e9)
+    with spelled_as_flags(args):
+        capacity = Capacity.of(loaded, caching, args.max_context, cache_bytes)
+    engine = Engine(loaded, caching, capacity, args.max_live, args.max_waiting)
+    name = os.fsencode(args.model or small_pair.MODEL).decode(errors="replace")
+    max_jobs = args.max_live + args.max_waiting
+    served = Served(engine, loaded, capacity.max_context, name, defaults, max_jobs)
+    _check_template(args, served)
+    return served
+
+
+def _defaults(args: Namespace, loaded: Loaded) -> Defaults:
+    values = generation_values(args, loaded)
+    settings = settings_from(values)
+    effort = {"reasoning_effort": args.reasoning_effort} if args.reasoning_effort else {}
+    return Defaults(
+        settings,
+        cast(Sampler, settings.sampler),
+        template_variables=(args.chat_template_config or {}) | effort,
+        **{name: values[name] for name in _PENALTIES if name in values},
+    )
+
+
+def _check_template(args: Namespace, served: Served) -> None:
+    """Now, or a bad flag would fail every request."""
+    if not served.tokenizer.has_chat_template:
+        refuse_typed(args, ["reasoning_effort", "chat_template_config"], "needs a chat template")
+        warn("This model has no chat template, so only /v1/completions will work.")
+    elif served.template.variables:
+        served.template.prompt([{"role": "user", "content": "Hello"}])
+        if not (served.template.effort.switch or served.template.effort.dial):
+            refuse_typed(args, ["reasoning_effort"], "needs a model whose template takes one")
+
+
+@contextmanager
+def _log_shown() -> Iterator[None]:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,75 @@
+"""A chat request to the engine's orders."""
+
+from dataclasses import replace
+
+from dflash2_mlx.chat.template import ChatPrompt
+from dflash2_mlx.decoding.grammar import Grammar
+
+from .chat_replies import ChatReplies
+from .choice import Order
+from .errors import invalid, unsupported
+from .planning import answer_schema, check_room, check_schema_size, choice_settings
+from .requests import ChatRequest, Object
+from .served import Served
+from .tool_choice import ToolUse
+
+
+def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatReplies]:
+    check_room(served, request.n or 1)
+    if request.top_logprobs and not request.logprobs:
+        raise invalid("top_logprobs", "top_logprobs needs `logprobs: true`.")
+    tools, schema = ToolUse.of(request), answer_schema(request)
+    if tools.required and schema is not None:
+        schema = None  # the reply is calls, so there is no answer for it to shape
+    if tools.shown and not served.format.parses_tools:
+        raise unsupported("tools", "This model has no known format for calls. Use another one.")
+
+    prompt = _prompt(served, request, tools)
+    choices = choice_settings(served, request, prompt.tokens)
+    grammar = _grammar(served, prompt.text, schema, tools)
+    orders = [
+        Order(
+            prompt.tokens,
+            replace(settings, grammar=grammar),
+            served.format.reader(
+                prompt.text,
+                tools.shown or None,
+                request.stop_strings,
+                max_calls=None if tools.parallel else 1,
+                answer_is_json=schema is not None,
+            ),
+            (request.top_logprobs or 0) if request.logprobs else None,
+            prompt.save_points,
+        )
+        for settings in choices
+    ]
+    token_bytes = served.grammars.llg_tokenizer if request.logprobs else None
+    return orders, ChatReplies(served.name, token_bytes)
+
+
+def _prompt(served: Served, request: ChatRequest, tools: ToolUse) -> ChatPrompt:
+    if not served.tokenizer.has_chat_template:
+        raise invalid("messages", "This model has no chat template. Use /v1/completions.")
+    switch = {} if request.enable_thinking is None else {"enable_thinking": request.enable_thinking}
+    nested_effort = request.reasoning.effort if request.reasoning else None
+    return served.template.prompt(
+        request.sent["messages"],
+        tools.shown or None,
+        reasoning_effort=request.reasoning_effort or nested_effort,
+        variables=switch | (request.chat_template_kwargs or {}),
+    )
+
+
+def _grammar(served: Served, prompt: str, schema: Object | None, tools: ToolUse) -> Grammar | None:
+    if schema is None and not tools.required:
+        return None
+    parameters = [tool["function"].get("parameters") for tool in tools.callable]
+    check_schema_size("tools" if schema is None else "response_format", [schema, parameters])
+    constraint = served.format.constraint(
+        prompt,
+        schema=schema,
+        tools=tools.callable or None,
+        call_required=tools.required,
+        parallel=tools.parallel,
+    )
+    return served.grammars.compile(constraint)

@@ -1,0 +1,90 @@
+"""One of a request's replies. The engine's thread reads its tokens into pieces, here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from time import perf_counter
+
+from dflash2_mlx.chat.events import Event
+from dflash2_mlx.chat.reading.format import ReplyReader
+from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.engine.job import Block, Emitted
+
+from .usage import Tally
+from .wire import Drafting, FinishReason
+
+
+@dataclass(frozen=True)
+class Piece:
+    choice: int
+    events: list[Event]
+    scored: list[Emitted]  # the tokens behind the events, if log-probabilities were asked for
+    finish_reason: FinishReason | None
+    drafting: Drafting | None
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one choice asks of the engine, and how its tokens are read."""
+
+    prompt: list[int]
+    settings: Settings
+    reader: ReplyReader
+    top_logprobs: int | None
+    save_points: tuple[int, ...] = ()
+
+
+class Choice:
+    def __init__(self, index: int, order: Order, marks_drafts: bool) -> None:
+        self.tally = Tally(len(order.prompt))
+        self.finish_reason: FinishReason | None = None
+        self._index, self._reader, self._marks_drafts = index, order.reader, marks_drafts
+        self._scored: list[Emitted] = []
+        self._held: list[Emitted] = []  # for as long as their text is: it may be a stop string
+
+    def read(self, block: Block) -> list[Piece]:
+        self.tally.count_block(block.rejected, perf_counter())
+        ends = block.finish_reason == "stop"
+        tokens = block.tokens[:-1] if ends else block.tokens
+        pieces = []
+        for from_draft, run in groupby(tokens, lambda each: self._marks_drafts and each.from_draft):
+            if events := self._feed(run):
+                pieces.append(self._piece(events, from_draft))
+        if ends and not self._reader.stopped:
+            self.tally.count_token(block.tokens[-1])
+        if block.finish_reason or self._reader.stopped:
+            pieces.append(self._finish(block.finish_reason == "length"))
+        return pieces
+
+    def _feed(self, tokens: Iterable[Emitted]) -> list[Event]:
+        events: list[Event] = []
+        for token in tokens:
+            if self._reader.stopped:
+                break
+            self.tally.count_token(token)
+            if token.logprob is not None:
+                self._held.append(token)
+            if fresh := self._reader.feed(token.id):
+                events += fresh
+                self._release_held()
+        return events
+
+    def _release_held(self) -> None:
+        self._scored += self._held
+        self._held = []
+
+    def _finish(self, at_limit: bool) -> Piece:
+        events = self._reader.finish(cut_off=at_limit and not self._reader.stopped)
+        if at_limit and not self._reader.stopped:
+            self.finish_reason = "length"
+        else:
+            self.finish_reason = "tool_calls" if self._reader.calls else "stop"
+        if not self._reader.stopped:
+            self._release_held()
+        self.tally.reasoning = self._reader.reasoning_tokens
+        return self._piece(events, from_draft=False)
+
+    def _piece(self, events: list[Event], from_draft: bool) -> Piece:
+        drafting = self.tally.drafting(from_draft) if self._marks_drafts else None
+        scored, self._scored = self._scored, []
+        return Piece(self._index, events, scored, self.finish_reason, drafting)

@@ -1,0 +1,92 @@
+"""One request's jobs, and the hand-over from the engine's thread to the event loop."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+
+from dflash2_mlx.engine.job import Block, Failed, Job, Started, Stopping, Update
+from dflash2_mlx.engine.loop import Engine
+
+from . import limits
+from .choice import Choice, Order, Piece
+from .requests import GenerationRequest
+from .usage import timings, usage
+from .wire import Timings, Usage
+
+
+class Exchange:
+    """The engine never waits for a client: pieces pile up here, at most a reply's worth."""
+
+    def __init__(self, engine: Engine, request: GenerationRequest, orders: list[Order]) -> None:
+        options = request.stream_options
+        marks_drafts = bool(request.stream and options and options.include_drafts)
+        self.choices = [Choice(index, order, marks_drafts) for index, order in enumerate(orders)]
+        self._jobs = [
+            Job(
+                order.prompt,
+                order.settings,
+                partial(self._listen, index),
+                order.save_points,
+                order.top_logprobs,
+            )
+            for index, order in enumerate(orders)
+        ]
+        self._engine, self._n, self._unfinished = engine, request.n or 1, len(orders)
+        self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._pieces: list[Piece] = []
+        self._failure: Exception | None = None
+        self._submitted_at = perf_counter()
+        engine.submit(self._jobs)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished
+
+    async def next_pieces(self) -> list[Piece]:
+        """All that have arrived, or none after a silence. A failure follows what came before it."""
+        if not self._pieces and not self._failure:
+            self._arrived.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(limits.KEEP_ALIVE_SECONDS):
+                    await self._arrived.wait()
+        pieces, self._pieces = self._pieces, []
+        if not pieces and (self._failure or not self._engine.is_running):
+            raise self._failure or Stopping()
+        self._unfinished -= sum(piece.finish_reason is not None for piece in pieces)
+        return pieces
+
+    def close(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+            job.listener = lambda _: None  # ends a reference cycle that holds the whole prompt
+
+    def usage(self) -> Usage:
+        return usage([choice.tally for choice in self.choices], self._n)
+
+    def timings(self) -> Timings | None:
+        return timings([choice.tally for choice in self.choices], self._submitted_at)
+
+    def _listen(self, index: int, update: Update) -> None:
+        """On the engine's thread, which turns an exception from here into `Failed`."""
+        choice = self.choices[index]
+        match update:
+            case Started():
+                choice.tally.cached, choice.tally.started_at = update.cached_tokens, perf_counter()
+            case Failed():
+                self._hand_over([], update.error)
+            case Block():
+                pieces = choice.read(update)
+                if choice.finish_reason:
+                    self._jobs[index].cancel()  # first, so that its place is free for the next
+                if pieces:
+                    self._hand_over(pieces, None)
+
+    def _hand_over(self, pieces: list[Piece], failure: Exception | None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._receive, pieces, failure)
+
+    def _receive(self, pieces: list[Piece], failure: Exception | None) -> None:
+        self._pieces += pieces
+        self._failure = self._failure or failure
+        self._arrived.set()

@@ -1,0 +1,19 @@
+"""What the server refuses beyond. `docs/server.md` states each of these."""
+
+BODY_BYTES = 32 * 2**20
+BODY_SECONDS = 60.0  # for a body to arrive
+NESTING = 64
+JSON_VALUES = 2_000_000  # each costs tens of bytes once parsed
+MESSAGES = 20_000
+TOOLS = 512
+SCHEMA_BYTES = 256 * 2**10  # all the schemas of one grammar
+STOP_STRINGS = 16
+STOP_LENGTH = 1024
+N = 16
+PROMPTS = 64
+TOP_LOGPROBS = 20
+
+PREPARING_THREADS = 4
+KEEP_ALIVE_SECONDS = 5.0
+STALLED_READER_SECONDS = 600.0
+RETRY_AFTER_SECONDS = 2

@@ -1,0 +1,44 @@
+"""The loaded model, as the HTTP side sees it. Nothing here holds an MLX array."""
+
+import time
+from dataclasses import replace
+
+from dflash2_mlx.chat.reading.format import reply_format
+from dflash2_mlx.decoding.grammar import GrammarCompiler
+from dflash2_mlx.engine.loop import Engine
+from dflash2_mlx.loading import Loaded
+
+from .context import BoundedTemplate
+from .defaults import Defaults
+from .wire import ModelCard
+
+
+class Served:
+    def __init__(
+        self,
+        engine: Engine,
+        loaded: Loaded,
+        max_context: int,
+        name: str = "dflash2",
+        defaults: Defaults | None = None,
+        max_jobs: int = 72,
+    ) -> None:
+        """`max_jobs` is the engine's live and waiting places together."""
+        defaults, tokenizer = defaults or Defaults(), loaded.tokenizer
+        self.engine, self.name, self.tokenizer = engine, name, tokenizer
+        self.max_context, self.max_jobs = max_context, max_jobs
+        self.has_drafter = loaded.drafter is not None
+        settings = replace(defaults.settings, end_tokens=frozenset(tokenizer.eos_token_ids))
+        self.defaults = replace(defaults, settings=settings)
+        self.template = BoundedTemplate(tokenizer, defaults.template_variables, max_context)
+        self.format = reply_format(tokenizer)
+        self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
+        self.card = ModelCard(
+            id=name,
+            object="model",
+            created=int(time.time()),
+            owned_by="dflash2",
+            max_context=max_context,
+            context_length=max_context,
+            max_model_len=max_context,
+        )
