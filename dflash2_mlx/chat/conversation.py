@@ -7,7 +7,9 @@ from ..decoding.prefix import Prefix, SavedPoint
 from ..decoding.responses import GenerationResponse, Progress, responses
 from ..decoding.sequence import Sequence
 from ..decoding.settings import Settings
+from .reading.format import reply_format
 from .template import ChatTemplate, opening_messages
+from .transcript import Transcript
 
 
 class Conversation:
@@ -21,6 +23,7 @@ class Conversation:
     ) -> None:
         self.messages = opening_messages(system_prompt)
         self._template = template
+        self._format = reply_format(template.tokenizer)
         self._new_prefix = new_prefix
         self._settings = settings
         self._context_limit = context_limit
@@ -30,30 +33,29 @@ class Conversation:
     def reply(
         self, text: str, progress: Progress | None = None
     ) -> Generator[GenerationResponse, None, None]:
-        """A reply that is stopped early stays in the history, as far as it got.
+        """Each text is for a person to read: any model's reasoning stands between think tags.
 
-        If it had not begun, `text` is forgotten too.
+        A reply that is stopped early stays in the history, as far as it got. If it had not begun,
+        `text` is forgotten too.
         """
         messages = [*self.messages, {"role": "user", "content": text}]
-        rendered = self._template.render(messages)
-        prompt = self._template.encode(rendered)
-        settings = self._settings.within(self._context_limit, len(prompt))
-        self._rewind_to(prompt)
-        # The next turn may render this reply differently, and recurrent state cannot be cut
-        # back. So save the point before the reply's opening.
-        closed = self._template.encode(self._template.render(messages, open_reply=False))
-        sequence = Sequence(self._prefix, prompt, settings, min(len(closed), len(prompt) - 1))
+        prompt = self._template.prompt(messages)
+        settings = self._settings.within(self._context_limit, len(prompt.tokens))
+        self._rewind_to(prompt.tokens)
+        sequence = Sequence(self._prefix, prompt.tokens, settings, prompt.save_points[-1:])
+        transcript = Transcript(self._format.reader(prompt.text))
 
-        pieces = []
+        has_begun = False
         try:
             with closing(responses(sequence, self._template.tokenizer, progress)) as each:
                 for response in each:
-                    pieces.append(response.text)
+                    has_begun = True
+                    response.text = transcript.add(response.token, response.finish_reason)
                     yield response
         finally:
-            if pieces:
-                self._saved = sequence.saved or self._saved
-                self.messages = [*messages, self._template.reply_message(rendered, "".join(pieces))]
+            if has_begun:
+                self._saved = sequence.saved[-1] if sequence.saved else self._saved
+                self.messages = [*messages, transcript.message()]
 
     def _rewind_to(self, prompt: list[int]) -> None:
         """Leaves the longest prefix at hand that `prompt` extends."""

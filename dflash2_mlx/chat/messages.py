@@ -32,7 +32,10 @@ def plain_messages(
         where = f"messages[{index}]"
         message: Message = {"role": _role(where, sent), "content": _text(where, sent)}
         if message["role"] == "assistant":
-            message |= _reasoning(where, sent, message["content"], think_markers)
+            if reasoning := _reasoning(where, sent):
+                message["reasoning_content"] = reasoning
+            elif think_markers:
+                message |= _split(message["content"], *think_markers, index == len(messages) - 1)
             if calls := _calls(where, sent):
                 message["tool_calls"] = calls
                 unanswered = {call["id"]: call["function"]["name"] for call in calls}
@@ -52,8 +55,8 @@ def _role(where: str, sent: dict) -> str:
 
 
 def _text(where: str, sent: dict) -> str:
-    for key, media in [("images", "images"), ("audio", "audio")]:
-        if sent.get(key):
+    for media in ("images", "audio"):
+        if sent.get(media):
             raise _not_text(where, media)
     content = sent.get("content") or sent.get("refusal") or ""
     parts = content if isinstance(content, list) else [content]
@@ -80,16 +83,19 @@ def _not_text(where: str, media: str) -> DFlashError:
     return DFlashError(f"Only text is supported, not {media}. Remove the {media} from {where}.")
 
 
-def _reasoning(where: str, sent: dict, content: str, markers: tuple[str, str] | None) -> Message:
+def _reasoning(where: str, sent: dict) -> str:
+    reasoning = next(filter(None, map(sent.get, REASONING_NAMES)), "")
+    if not isinstance(reasoning, str):
+        raise DFlashError(f"The reasoning of {where} must be a string, not {reasoning!r:.60}.")
+    return reasoning
+
+
+def _split(content: str, start: str, end: str, may_be_open: bool) -> Message:
     """Templates want reasoning in a field of its own, and write its markers themselves."""
-    if reasoning := next(filter(None, map(sent.get, REASONING_NAMES)), None):
-        if not isinstance(reasoning, str):
-            raise DFlashError(f"The reasoning of {where} must be a string, not {reasoning!r:.60}.")
-        return {"reasoning_content": reasoning}
-    if markers and content.startswith(markers[0]):
-        reasoning, _, answer = content.removeprefix(markers[0]).partition(markers[1])
-        return {"reasoning_content": reasoning.strip("\n"), "content": answer.lstrip("\n")}
-    return {}
+    reasoning, closed, answer = content.removeprefix(start).partition(end)
+    if not content.startswith(start) or not (closed or may_be_open):
+        return {}
+    return {"reasoning_content": reasoning.strip("\n"), "content": answer.lstrip("\n")}
 
 
 def _calls(where: str, sent: dict) -> list[dict]:

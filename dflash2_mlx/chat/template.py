@@ -85,19 +85,8 @@ class ChatTemplate:
 
     def encode(self, text: str) -> list[int]:
         check_utf8("The conversation", text)
-        return self.tokenizer.encode(text, add_special_tokens=False)  # the template wrote them
-
-    def reply_message(self, prompt: str, reply: str) -> Message:
-        """Templates want reasoning in a field of its own, and write its markers themselves."""
-        start, end = self.tokenizer.think_start, self.tokenizer.think_end
-        if start is None or not (prompt.rstrip().endswith(start) or reply.startswith(start)):
-            return {"role": "assistant", "content": reply}
-        reasoning, _, answer = reply.removeprefix(start).partition(end)
-        return {
-            "role": "assistant",
-            "reasoning_content": reasoning.strip("\n"),
-            "content": answer.lstrip("\n"),
-        }
+        # The template wrote the special tokens, and we check the length ourselves.
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     @cached_property
     def effort(self) -> EffortControls:

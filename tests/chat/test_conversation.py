@@ -25,7 +25,7 @@ def converse(model, template, drafter, block_size=8):
 
 
 def last_prompt(conversation, template):
-    return template.encode(template.render(conversation.messages[:-1]))
+    return template.prompt(conversation.messages[:-1]).tokens
 
 
 @pytest.mark.parametrize("family", CACHE_KINDS)
@@ -61,9 +61,8 @@ def test_the_drafter_remembers_earlier_turns(small_target):
     assert warm[0].prompt_tokens < 20
 
 
-def test_a_reply_with_reasoning_renders_back_as_it_was_written():
-    template, question = ChatTemplate(tiny_tokenizer()), {"role": "user", "content": "Why?"}
-    prompt, reply = template.render([question]), "Let me see.\n</think>\n\nBecause."
-    message = template.reply_message(prompt, reply)
-    assert (message["reasoning_content"], message["content"]) == ("Let me see.", "Because.")
-    assert template.render([question, message, question]).startswith(prompt + reply)
+def test_the_history_holds_what_was_shown():
+    conversation = converse(tiny_target(), ChatTemplate(tiny_tokenizer()), tiny_drafter())
+    shown = "".join(response.text for response in conversation.reply("Why?"))
+    reasoning = conversation.messages[-1]["reasoning_content"]
+    assert shown == f"<think>\n{reasoning}\n</think>\n\n"

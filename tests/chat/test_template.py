@@ -107,6 +107,7 @@ def test_reasoning_inside_the_content_is_not_wrapped_twice():
     assert prompt("qwen", [user("a"), inside, user("b")]) == prompt(
         "qwen", [user("a"), apart, user("b")]
     )
+    assert prompt("qwen", [user("a"), said("<think>\nHm")]).text.endswith("assistant\n<think>\nHm")
 
 
 @calling_families
