@@ -6,11 +6,13 @@ from argparse import Namespace
 from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from rich.console import Console
+from rich.table import Table
 
 from ..checks import MAX_BLOCK_SIZE, whole_number
 from ..decoding.settings import Settings
@@ -21,10 +23,12 @@ from ..memory import wired_limit
 from ..target.parts import find_parts
 from ..tools.bench.anatomy import dissect
 from ..tools.bench.arms import GREEDY, SAMPLED, Arm, our_arm, plain_arm
+from ..tools.bench.client import local_server
 from ..tools.bench.measure import measure
 from ..tools.bench.official import official_arm
 from ..tools.bench.prompts import Texts, bundled_texts, encode_prompts, read_texts
-from ..tools.bench.report import phase_table, position_table, speed_table
+from ..tools.bench.report import phase_table, position_table, server_table, speed_table
+from ..tools.bench.serving import CLIENTS, ServerBench
 from ..tools.bench.summary import summarise
 from .options import refuse_typed
 from .output import note, progress_bar
@@ -32,12 +36,26 @@ from .pair import load_from_flags
 
 _INSTALL_OFFICIAL = "pip install --no-deps dflash==0.1.0"
 _LONGEST_CONTEXT = 2**21
+_CHAT_TOKENS = 4000
+
+# Tables to print, and the same for --json.
+Report = tuple[list[Table], dict[str, Any]]
 
 
 def run(args: Namespace) -> None:
     _check_flags(args)
     texts = _texts(args)
     loaded = load_from_flags(args)
+    tables, results = (_measure_server if args.server else _measure_loops)(args, loaded, texts)
+    setting = _setting(loaded)
+    print(", ".join(f"{name} {value}" for name, value in setting.items()))
+    Console(width=200, markup=False, emoji=False).print(*tables)
+    if args.json:
+        saved = {"setting": setting, "flags": vars(args), **results}
+        write_whole(Path(args.json).expanduser(), json.dumps(saved, indent=1) + "\n")
+
+
+def _measure_loops(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
     assert loaded.drafter is not None
     blocks = list(dict.fromkeys(args.block_size or [loaded.drafter.config.block_size]))
     arms = _arms(args, loaded, blocks)
@@ -56,17 +74,25 @@ def run(args: Namespace) -> None:
         anatomy = dissect(loaded, one_of_each, max(blocks[0], 2), args.max_tokens)
         bar.update(task, advance=1, refresh=True)
 
-    rows, setting = summarise(runs, [arm.name for arm in arms]), _setting(loaded)
-    print(", ".join(f"{name} {value}" for name, value in setting.items()))
-    console = Console(width=200, markup=False, emoji=False)
-    console.print(speed_table(rows), phase_table(anatomy), position_table(anatomy))
-    if args.json:
-        results = {"rows": [*map(asdict, rows)], "runs": [*map(asdict, runs)], **asdict(anatomy)}
-        saved = {"setting": setting, "flags": vars(args), **results}
-        write_whole(Path(args.json).expanduser(), json.dumps(saved, indent=1) + "\n")
+    rows = summarise(runs, [arm.name for arm in arms])
+    results = {"rows": [*map(asdict, rows)], "runs": [*map(asdict, runs)], **asdict(anatomy)}
+    return [speed_table(rows), phase_table(anatomy), position_table(anatomy)], results
+
+
+def _measure_server(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
+    context, comparisons = args.context or _CHAT_TOKENS, []
+    Settings().within(loaded.context_limit, context)
+    with local_server(loaded, CLIENTS) as url:
+        bench = ServerBench(loaded, url, list(chain(*texts.values())), args.max_tokens)
+        for comparison in bench.comparisons(context, args.repeats):
+            note(args, f"Measured: {comparison.name}")
+            comparisons.append(comparison)
+    return [server_table(comparisons)], {"server": [*map(asdict, comparisons)]}
 
 
 def _check_flags(args: Namespace) -> None:
+    if args.server:
+        refuse_typed(args, ["loops", "block_size", "sampling"], "has no use with --server")
     whole_number("--max-tokens", args.max_tokens, 2)
     whole_number("--repeats", args.repeats)
     for name in ("limit", "context"):

@@ -75,6 +75,17 @@ def test_the_command(dflash2, pair_flags, tmp_path):
     assert saved["setting"].keys() >= {"chip", "mlx", "mlx-lm", "dflash2-mlx"}
 
 
+def test_the_servers_comparisons(dflash2, pair_flags, tmp_path):
+    flags = ["--server", "--tasks", "chat", "--limit", 1, "-m", 6, "--repeats", 1, "--context", 200]
+    code, out, _ = dflash2("bench", *pair_flags, *flags, "--json", tmp_path / "out.json")
+    assert (code, "over the library" in out) == (0, True)
+    saved = json.loads((tmp_path / "out.json").read_text())["server"]
+    assert all(row["value"] > 0 and row["baseline"] > 0 for row in saved)
+    # A random model writes no JSON unasked.
+    assert [row["same_text"] for row in saved] == [None, 1, 1, 0, 1, None]
+    assert "--loops has no use" in dflash2("bench", "--server", "--loops", "auto")[2]
+
+
 def bench_small_pair(dflash2, path, *loops):
     flags = ["--tasks", "code", "--limit", 1, "-m", 24, "--repeats", 1, "--sampling", "greedy"]
     assert dflash2("bench", *flags, "--json", path, "--loops", *loops)[0] == 0

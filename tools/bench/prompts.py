@@ -42,7 +42,8 @@ def read_texts(path: Path) -> Texts:
         elif path.suffix.lower() == ".json":
             entries = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise DFlashError(f"{path} cannot be read ({error}). Save it as UTF-8, whole.") from None
+        remedy = "Save it as UTF-8" if isinstance(error, UnicodeError) else "Correct its JSON"
+        raise DFlashError(f"{path} cannot be read ({error}). {remedy}.") from None
     if not isinstance(entries, list) or not entries:
         raise DFlashError(f"{path} holds no list of prompts. See `dflash2 bench --help`.")
 
@@ -57,12 +58,12 @@ def read_texts(path: Path) -> Texts:
 
 def encode_prompts(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Prompt]:
     """Each is padded to `context` tokens, with text before the conversation."""
-    filler = _filler(tokenizer, context)
+    padding = filler(tokenizer, context)
     encoded = [(task, _encode(tokenizer, text)) for task in texts for text in texts[task]]
-    return [Prompt(task, filler[len(tokens) :] + tokens) for task, tokens in encoded]
+    return [Prompt(task, padding[len(tokens) :] + tokens) for task, tokens in encoded]
 
 
-def _filler(tokenizer: TokenizerWrapper, length: int) -> list[int]:
+def filler(tokenizer: TokenizerWrapper, length: int) -> list[int]:
     """Numbered lines that no reply has a reason to copy."""
     tokens: list[int] = []
     for number, thing in enumerate(cycle(["crates", "barrels", "sacks", "coils", "planks"])):

@@ -4,6 +4,7 @@ from rich import box
 from rich.table import Column, Table
 
 from .anatomy import Anatomy
+from .serving import Comparison
 from .summary import Row
 
 
@@ -39,6 +40,19 @@ def position_table(anatomy: Anatomy) -> Table:
     table.add_row("accepted", *(f"{p.accepted:.0%}" for p in positions))
     table.add_row("recall at 1", *(f"{p.recall_at_1:.0%}" for p in positions))
     table.add_row(f"recall at {anatomy.candidates}", *(f"{p.recall_at_k:.0%}" for p in positions))
+    return table
+
+
+def server_table(comparisons: list[Comparison]) -> Table:
+    table = _table(["server"], ["measured", "baseline", "ratio", "same text"])
+    for each in comparisons:
+        table.add_row(
+            each.name,
+            f"{each.value:.2f} {each.unit}",
+            f"{each.baseline:.2f} {each.unit}",
+            f"{each.value / each.baseline:.3f}" if each.baseline else "-",
+            "-" if each.same_text is None else f"{each.same_text}/{each.runs}",
+        )
     return table
 
 

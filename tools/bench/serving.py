@@ -1,0 +1,116 @@
+"""What the server adds to the library: pairs of requests over loopback, run in turn. All greedy."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dflash2_mlx.chat.template import ChatTemplate
+from dflash2_mlx.loading import Loaded
+
+from .arms import GREEDY, our_arm
+from .client import Client, Timed
+from .prompts import bundled_texts, filler
+
+CLIENTS = 8
+# Too small to change a token, so that both sides write the same text. The work is the same.
+_TINY = 1e-6
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "penalties": {
+        "presence_penalty": _TINY,
+        "frequency_penalty": _TINY,
+        "repetition_penalty": 1 + _TINY,
+    },
+    "log-probabilities": {"logprobs": True, "top_logprobs": 5},
+}
+# It forces no token, so the grammar costs time and saves none.
+_ANY_OBJECT = {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "object"}}}
+_JSON_TASKS = [
+    bundled_texts()["edit"][2],
+    "Describe a library book in JSON: its title, author, year, publisher, pages and subjects.",
+]
+
+Side = Callable[[], Timed]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    unit: str
+    value: float
+    baseline: float
+    same_text: int | None  # of `runs`
+    runs: int
+
+
+class ServerBench:
+    def __init__(self, loaded: Loaded, url: str, texts: list[str], max_tokens: int) -> None:
+        self._loaded, self._client, self._max_tokens = loaded, Client(url, max_tokens), max_tokens
+        self._chats = [[{"role": "user", "content": text}] for text in texts]
+
+    def comparisons(self, context: int, repeats: int) -> Iterator[Comparison]:
+        chat, chats = self._client.chat, self._chats
+        chat(chats[0], **_OPTIONS["log-probabilities"])  # a warm-up
+        library = [(partial(chat, each), partial(self._library, each)) for each in chats]
+        yield _rates("streamed, over the library", library * repeats)
+        for name, options in _OPTIONS.items():
+            pairs = [(partial(chat, each, **options), partial(chat, each)) for each in chats]
+            yield _rates(f"with {name}, over without", pairs * repeats)
+        yield _rates("with a schema, over without", [*map(self._json_pair, _JSON_TASKS)] * repeats)
+        yield _rates(f"{CLIENTS} clients at once, over in turn", [self._crowd_pair()] * repeats)
+        yield self._second_turn(context)
+
+    def _library(self, messages: list[dict[str, Any]]) -> Timed:
+        prompt = ChatTemplate(self._loaded.tokenizer).prompt(messages).tokens
+        steps = our_arm(self._loaded, "auto").run(prompt, self._max_tokens, GREEDY)
+        times = [time.perf_counter() for _ in steps]
+        return Timed(None, len(times) - 1, times[-1] - times[0], 0.0)
+
+    def _json_pair(self, task: str) -> tuple[Side, Side]:
+        """After a code fence the model writes JSON unasked. Both stop where the schema's does."""
+        template = ChatTemplate(self._loaded.tokenizer)
+        opened = template.prompt([{"role": "user", "content": task}], reasoning_effort="none").text
+        complete = partial(self._client.complete, template.encode(opened + "```json\n"))
+        tokens = max(complete(response_format=_ANY_OBJECT).tokens, 2)
+        bare = partial(complete, max_tokens=tokens)
+        return partial(bare, response_format=_ANY_OBJECT), bare
+
+    def _crowd_pair(self) -> tuple[Side, Side]:
+        chats = (self._chats * CLIENTS)[:CLIENTS]
+        for messages in chats:  # so that both sides find the prompts cached
+            self._client.chat(messages, max_tokens=1)
+
+        def all_replies(at_once: int) -> Timed:
+            started = time.perf_counter()
+            with ThreadPoolExecutor(at_once) as pool:
+                replies = list(pool.map(self._client.chat, chats))
+            text, tokens = str([r.text for r in replies]), sum(r.tokens for r in replies)
+            return Timed(text, tokens, time.perf_counter() - started, 0.0)
+
+        return partial(all_replies, CLIENTS), partial(all_replies, 1)
+
+    def _second_turn(self, context: int) -> Comparison:
+        tokenizer = self._loaded.tokenizer
+        ledger = tokenizer.decode(filler(tokenizer, context))
+        messages = [{"role": "user", "content": f"{ledger}\nWhat is this list about?"}]
+        first = self._client.chat(messages, max_tokens=16)
+        reply = {"role": "assistant", "content": first.text}
+        question = {"role": "user", "content": "Which dock took in the most?"}
+        second = self._client.chat([*messages, reply, question], max_tokens=2)
+        name = f"turn 2's first token, over turn 1's at {context:,} tokens"
+        return Comparison(name, "s", second.first_token_seconds, first.first_token_seconds, None, 1)
+
+
+def _rates(name: str, pairs: Sequence[tuple[Side, Side]]) -> Comparison:
+    runs = []
+    for index, pair in enumerate(pairs):
+        order = -1 if index % 2 else 1  # neither side always goes first
+        runs.append([side() for side in pair[::order]][::order])
+    value, baseline = (
+        sum(run.tokens for run in side) / max(sum(run.seconds for run in side), 1e-9)
+        for side in zip(*runs, strict=True)
+    )
+    same = None if runs[0][1].text is None else sum(a.text == b.text for a, b in runs)
+    return Comparison(name, "tokens/s", value, baseline, same, len(runs))
