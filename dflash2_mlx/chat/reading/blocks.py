@@ -64,4 +64,8 @@ def _salvaged(body: str, out: Output) -> list[Call]:
     """A broken block stays a call if it names a tool. What follows the name goes on as it is."""
     names = "|".join(map(re.escape, out.tools))
     found = re.search(rf'(?<![\w-])({names})(?=[^\w.-])(",\s*"arguments":\s*)?', body[:NAME_WITHIN])
-    return [(found[1], body[found.end() :])] if found else []
+    if not found:
+        return []
+    rest = body[found.end() :]
+    closes_call = found[2] and rest.rstrip().endswith("}}")  # the last brace is not the arguments'
+    return [(found[1], rest.rstrip()[:-1] if closes_call else rest)]

@@ -20,6 +20,7 @@ _LINE_BREAKS = r"/\n{1,2}/?"
 
 class Inline:
     def __init__(self, tokenizer: TokenizerWrapper, spelling: Spelling) -> None:
+        self._spelling = spelling
         self._start, self._end = tokenizer.think_start or "", tokenizer.think_end or ""
         self._opening, self._closing = spelling.pattern(self._start), spelling.pattern(self._end)
         self._framing = spelling.any_of(tokenizer.structural_markers)
@@ -35,7 +36,8 @@ class Inline:
             self._may_reason(prompt) and (yield from scan.take(SPACE + self._opening))
         ):
             out.is_reasoning = True
-            yield from scan.before(r"[^\n]", discard)
+            if not self._is_reasoning(prompt) or prompt.rstrip().endswith(self._start):
+                yield from scan.before(r"[^\n]", discard)
             yield from scan.until(r"\n{0,32}" + self._closing, out.reasoning)
             out.is_reasoning = False
             yield from scan.before(r"[^\n]", discard)
@@ -82,7 +84,11 @@ class Inline:
         )
 
     def _is_reasoning(self, prompt: str) -> bool:
-        return bool(self._start) and prompt.rstrip().endswith(self._start)
+        """The template has opened the reasoning, or the client has begun it."""
+        if not self._start or self._start not in prompt:
+            return False
+        since = prompt.rpartition(self._start)[2]
+        return self._end not in since and not self._spelling.tokens_in(since)
 
     def _may_reason(self, prompt: str) -> bool:
         return bool(self._start) and not prompt.rstrip().endswith(self._end)

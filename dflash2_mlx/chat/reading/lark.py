@@ -20,7 +20,7 @@ _JSON_OPTIONS = {
 class Lark:
     def __init__(self, spelling: Spelling) -> None:
         self._spelling = spelling
-        self._names: dict[str, str] = {}  # by definition
+        self._names: dict[str, str] = {}  # by the rest of their line
         self._size = 0
 
     def rule(self, definition: str) -> str:
@@ -29,6 +29,10 @@ class Lark:
 
     def terminal(self, definition: str) -> str:
         return self._define("TERMINAL", definition)
+
+    def shortest(self, definition: str) -> str:
+        """A lexeme that ends as soon as it can."""
+        return self._define("rule", definition, "[lazy]")
 
     def json(self, schema: Schema) -> str:
         return self.rule(json_rule(schema))
@@ -40,16 +44,16 @@ class Lark:
         return " ".join(f"<[{added[part]}]>" if part in added else literal(part) for part in parts)
 
     def source(self, start: str) -> str:
-        lines = [f"{name}: {definition}" for definition, name in self._names.items()]
+        lines = [name + rest for rest, name in self._names.items()]
         source = "\n".join([f"start: {start}", *lines])
         check_utf8("The schema", source)
         return source
 
-    def _define(self, kind: str, definition: str) -> str:
+    def _define(self, kind: str, definition: str, options: str = "") -> str:
         self._size += len(definition)
         if self._size > MAX_CHARACTERS:
             raise DFlashError("The schemas make too large a grammar. Send fewer or simpler ones.")
-        return self._names.setdefault(definition, f"{kind}_{len(self._names)}")
+        return self._names.setdefault(f"{options}: {definition}", f"{kind}_{len(self._names)}")
 
 
 def json_rule(schema: Schema) -> str:

@@ -26,9 +26,13 @@ class Spelling:
         self._flagged: set[int] = set()
         self._known: dict[int, bytes] = {}
 
+    def tokens_in(self, text: str) -> list[str]:
+        """The added tokens of the form <…> or […]."""
+        return [part for part in re.findall(r"<[^<>]+>|\[/?\w+\]", text) if part in self.added]
+
     def split(self, marker: str) -> list[str]:
-        """Into the added tokens of the form <…> or […], and the text between them."""
-        found = [part for part in re.findall(r"<[^<>]+>|\[\w+\]", marker) if part in self.added]
+        """Into such tokens and the text between them."""
+        found = self.tokens_in(marker)
         parts = re.split(f"({'|'.join(map(re.escape, found))})", marker) if found else [marker]
         return [part for part in parts if part]
 

@@ -77,6 +77,9 @@ def _string(lark: Lark, tags: Tags, case: Case, other_kinds: list[str]) -> str:
     closing = re.escape(tags.parameter_end) + r"\n"
     rules = [rule for part in case for rule in _string_rules(part)]
     text = f"({' & '.join(rules)}) {literal(tags.padding)}" if rules else ANY_TEXT
+    if any("maxLength" in part for part in case):
+        # A count of characters beside the exclusions below exhausts the lexer in a long value.
+        return lark.shortest(f"{text} {_regex(closing)}")
     # What the reader would take for the value's end, or for another type.
     refused = [f".*{closing}.+", f".*{tags.value_end}.*"]
     refused += [rf"\{b}.*" for kind, b in (("array", "["), ("object", "{")) if kind in other_kinds]

@@ -67,7 +67,9 @@ def test_a_block_without_a_name_is_text(body):
 
 @pytest.mark.parametrize("arguments", ['{"text": oops}', '{"text": NaN}'])
 def test_a_broken_block_with_a_name_stays_a_call(arguments):
-    message = read("qwen3", f'<tool_call>{{"name": "write", "arguments": {arguments}</tool_call>')
+    message = read(
+        "qwen3", f'<tool_call>{{"name": "write", "arguments": {arguments}}}\n</tool_call>'
+    )
     assert raw_calls(message) == [("write", arguments)]
 
 

@@ -11,6 +11,7 @@ from dflash2_mlx.chat.reading.message import assistant_message
 from dflash2_mlx.chat.reading.output import Output
 from dflash2_mlx.chat.reading.scanner import Scanner
 from dflash2_mlx.chat.reading.schemas import tool_schemas
+from dflash2_mlx.chat.template import ChatTemplate
 from tests.support.formats import family_tokenizer
 
 from .replies import (
@@ -174,14 +175,23 @@ def test_a_reply_sent_back_renders_to_the_same_prefix(family, has_calls):
     reply = two_calls(family) if has_calls else answer(family, "Hi\n\n there.")
     if family == "gpt-oss" and has_calls:  # its template renders one call
         reply = REASONED[family] + CALL[family]("write", text=TEXT)
+    template = ChatTemplate(family_tokenizer(family))
     message = read(family, reply)
-    message["content"] = message["content"] or ""
-    message["thinking"] = message["reasoning_content"]  # gpt-oss's name for it
-    for call in message.get("tool_calls", []):
-        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    tokenizer = family_tokenizer(family)
-    history = tokenizer.apply_chat_template([*QUESTION, message], tools=TOOLS, tokenize=False)
-    prompt = tokenizer.apply_chat_template(
-        QUESTION, tools=TOOLS, tokenize=False, add_generation_prompt=True
-    )
-    assert history.startswith(prompt + reply)
+    results = [{"role": "tool", "content": "Done"} for _ in calls(message)]
+    later = template.prompt([*QUESTION, message, *(results or QUESTION)], TOOLS).text
+    if family in ("qwen3", "gpt-oss") and not has_calls:  # they drop a finished turn's reasoning
+        reply = reply.removeprefix(REASONED[family])
+    assert later.startswith(template.prompt(QUESTION, TOOLS).text + reply)
+
+
+@pytest.mark.parametrize("family", ["qwen", "qwen3"])
+def test_reasoning_that_a_client_began_is_continued(family):
+    template = ChatTemplate(family_tokenizer(family))
+    begun = template.prompt([*QUESTION, {"role": "assistant", "reasoning_content": "So"}]).text
+    message = read(family, "\nthen\n</think>\n\nYes", prompt=begun)
+    assert (message["reasoning_content"], message["content"]) == ("\nthen", "Yes")
+
+
+def test_a_marker_in_the_question_does_not_open_the_reasoning():
+    asked = ChatTemplate(family_tokenizer("qwen3")).prompt([{"role": "user", "content": "<think>"}])
+    assert read("qwen3", "Yes", prompt=asked.text)["content"] == "Yes"

@@ -214,6 +214,13 @@ def test_parameters_that_the_schema_does_not_list(family):
         assert not accepts(family, compiled, start + CALL[family]("f", **bad))
 
 
+def test_a_long_string_with_a_limit_does_not_exhaust_the_lexer():
+    matcher = required("qwen", tool("f", x={"type": "string", "maxLength": 9999})).matcher
+    for token in encode("qwen", CALL["qwen"]("f", x="word " * 400)):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+
+
 def test_gpt_oss_may_write_its_usual_header():
     header = "<|channel|>commentary to=functions.bare <|constrain|>json<|message|>"
     assert accepts("gpt-oss", required("gpt-oss", BARE), header + "{}")
