@@ -35,7 +35,7 @@ def with_lattices(recorded, engine):
         return recorded.on(engine), np.concatenate(scores)
 
 
-@pytest.mark.parametrize("family", [*CACHE_KINDS, "gemma4"])
+@pytest.mark.parametrize("family", [*CACHE_KINDS, "muse_glimmer"])
 def test_a_cached_turn_equals_a_cold_one_in_text_and_drafts(family):
     options = {"prefill_step_size": 16, "top_logprobs": 0}
     with running(family) as engine, running(family, cache_bytes=0) as cold_engine:
@@ -43,7 +43,9 @@ def test_a_cached_turn_equals_a_cold_one_in_text_and_drafts(family):
         history = len(SYSTEM + FIRST)
         for parts, cached in [
             ((FIRST, OPENING, reply, SECOND), history + len(OPENING + reply) - 1),
-            ((SECOND,), len(SYSTEM)),  # a side request
+            # Side requests, so short that the drafter's window reaches into what was saved.
+            ((SECOND[:4],), len(SYSTEM)),
+            ((SECOND[-4:],), len(SYSTEM)),
             ((FIRST, SECOND), history),  # the reply is rendered differently
             ((FIRST, SECOND), history + len(SECOND)),  # the same again
             ((FIRST, OPENING, reply, SECOND, FIRST), history + len(OPENING + reply + SECOND)),
