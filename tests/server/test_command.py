@@ -1,0 +1,120 @@
+"""`dflash2 serve` as a process: flags, the port and signals, on a tiny model."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from argparse import Namespace
+
+import pytest
+
+from dflash2_mlx.cli.parser import build_parser
+from dflash2_mlx.cli.serving import _access
+from dflash2_mlx.server.listening import listen
+from tests.support.tiny import tiny_tokenizer
+
+from .process import server_process
+from .scripted import COMPLETIONS, HELLO, plain_client, raw_post, refusal_of, strict_client
+
+END = tiny_tokenizer().eos_token_id
+ENDLESS = {"prompt": "a", "logit_bias": {END: -100}, "max_tokens": -1}
+
+
+def test_a_busy_port_is_reported_before_mlx_is_imported():
+    with listen("127.0.0.1", 0) as taken:
+        port = str(taken.getsockname()[1])
+        command = [sys.executable, "-X", "importtime", "-m", "dflash2_mlx", "serve", "--port", port]
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert f"dflash2: error: Port {port} is in use" in result.stderr
+    assert "mlx.core" not in result.stderr
+
+
+def test_tokens_are_not_delayed_by_nagles_algorithm():
+    with listen("127.0.0.1", 0) as listener:
+        assert listener.proto == socket.IPPROTO_TCP
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        (["--port", "70000"], 2, "from 0 to 65535"),
+        (["--max-live", "0"], 2, "from 1 to"),
+        (["--prefix-cache-gb", "nan"], 2, "from 0 to"),
+        (["--allowed-origins", "localhost:3000"], 2, "is no origin"),
+        (["--allowed-hosts", "http://a"], 2, "is no host"),
+        (["--system-prompt", "a"], 2, "unrecognized"),
+        (["--presence-context-size", "5"], 2, "unrecognized"),
+        (["--api-key", ""], 1, "is empty"),
+        (["--top-p", "2"], 1, "--top-p"),
+        (["--max-context", "9000"], 1, "--max-context is 9,000"),
+        (["--chat-template-config", '{"reasoning_effort": "huge"}'], 1, "must be one of"),
+    ],
+)
+def test_a_bad_flag(dflash2, pair_flags, flags, code, message):
+    result, _, errors = dflash2("serve", "--port", 0, *pair_flags, *flags)
+    assert result == code
+    assert message in errors
+
+
+def test_listening_beyond_loopback_without_a_key_draws_a_warning(monkeypatch):
+    monkeypatch.delenv("DFLASH2_API_KEY", raising=False)
+    flags = [
+        "serve",
+        "--allowed-origins",
+        "HTTP://A.test:80/",
+        "--allowed-hosts",
+        "B.test:1",
+        "::2",
+    ]
+    everywhere = Namespace(getsockname=lambda: ("0.0.0.0", 8080))
+    with pytest.warns(RuntimeWarning, match="--api-key"):
+        access = _access(build_parser().parse_args(flags), everywhere)
+    assert (access.origins, access.hosts[:2]) == (("http://a.test",), ("b.test", "::2"))
+
+
+def test_flags_are_honoured_and_sigterm_ends_open_requests(pair_flags, target_folder):
+    (target_folder / "generation_config.json").write_text('{"temperature": 9, "top_k": 5}')
+    flags = ["--top-k", 0, "--max-tokens", 12, "--max-context", 8000, "--reasoning-effort", "none"]
+    flags += ["--max-live", 1, "--max-waiting", 1, "--extra-eos-token", "<think>"]
+    env = os.environ | {"DFLASH2_API_KEY": "key"}
+    with server_process(*pair_flags, *flags, env=env) as server, plain_client(server.url) as http:
+        assert refusal_of(http.get("/v1/models"))[0] == 401
+        client, http.headers["Authorization"] = strict_client(server.url, "key"), "Bearer key"
+        assert client.models.list().data[0].max_context == 8000
+
+        def chat(**fields):
+            return client.chat.completions.create(model="x", messages=HELLO, **fields)
+
+        think = tiny_tokenizer().think_start_id
+        endless = ENDLESS | {"logit_bias": {END: -100, think: -100}, "stream": True}
+        first, second = (chat(logit_bias=endless["logit_bias"]) for _ in range(2))
+        assert first.usage.completion_tokens == 12
+        assert first.choices[0].message.content != second.choices[0].message.content
+        assert chat(logit_bias={think: 100}, temperature=0).usage.completion_tokens == 1
+
+        with (
+            http.stream("POST", COMPLETIONS, json=endless) as live,
+            http.stream("POST", COMPLETIONS, json=endless) as waiting,
+        ):
+            assert refusal_of(http.post(COMPLETIONS, json=endless)) == (429, "queue_full")
+            server.process.terminate()
+            for stream in (live, waiting):
+                last = stream.read().decode().split("data: ")[-1]
+                assert json.loads(last)["error"]["code"] == "shutting_down"
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
+
+
+def test_sigint_while_loading(target_folder):
+    """Reading a pipe that nobody writes to, the loader waits for as long as the test needs."""
+    os.mkfifo(pipe := target_folder / "generation_config.json")
+    with server_process("--model", target_folder, ready=False) as server, pipe.open("w"):
+        with plain_client(server.url) as http:
+            assert refusal_of(http.get("/health")) == (503, "loading")
+        with raw_post(server.url, COMPLETIONS, {}, length=100):
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log

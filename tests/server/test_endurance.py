@@ -1,0 +1,145 @@
+"""One process with a tiny model, under generated requests."""
+
+import os
+import random
+import subprocess
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import (
+    content_type_conformance,
+    response_schema_conformance,
+    status_code_conformance,
+)
+
+from tests.support.tiny import save_drafter, save_target
+
+from .process import server_process, wait_until
+from .scripted import CHAT, COMPLETIONS, events_of, plain_client, raw_post, refusal_of
+
+# Raise this for a longer search.
+EXAMPLES = int(os.environ.get("DFLASH2_FUZZ_EXAMPLES", 10))
+CHECKS = [
+    not_a_server_error,
+    status_code_conformance,
+    content_type_conformance,
+    response_schema_conformance,
+]
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+LEAST = {"messages": [{"role": "user", "content": "a"}], "prompt": "a"}
+CALL = {"tools": TOOLS, "tool_choice": "required"}
+GOOD = [
+    {},
+    {"temperature": 1, "top_k": 5, "seed": 1},
+    {"temperature": 0.7, "top_p": 0.9, "n": 2},
+    {"presence_penalty": 1, "repetition_penalty": 1.1, "logit_bias": {"7": 2}},
+    {"block_size": 1, "stop": ["a", "e"]},
+    {"block_size": 4, "logprobs": True},
+    {"response_format": {"type": "json_object"}},
+]
+BAD = [
+    {"temperature": "hot"},
+    {"n": 0},
+    {"logit_bias": {"9999": 1}},
+    {"messages": [{"role": "user", "content": "a" * 2000}], "prompt": "a" * 2000},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "no"}}}},
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    flags = ["--model", save_target(folder / "target")]
+    flags += ["--draft-model", save_drafter(folder / "drafter"), "--reasoning-effort", "none"]
+    flags += ["--max-context", 1200, "--max-tokens", 3, "--prefix-cache-gb", 0.005]
+    with server_process(*flags) as running:
+        yield running
+
+
+def mixed_request(server, http, seed):
+    """Sends one, and tells what became of it."""
+    rng = random.Random(seed)
+    text = f"Question {rng.randrange(40)}"
+    path = rng.choice([CHAT, COMPLETIONS])
+    body = {"messages": [{"role": "user", "content": text}], "prompt": text}
+    body["stream"] = rng.random() < 0.5
+    if seed % 6 == 0:
+        assert refusal_of(http.post(path, json=body | rng.choice(BAD)))[0] == 400
+        return "refused"
+    body |= CALL if seed % 50 == 2 else rng.choice(GOOD)  # its long prompt is slow to read
+    if seed % 6 == 1:
+        length = rng.choice([None, None, 10**6])  # the last never sends all of its body
+        with raw_post(server.url, path, body | {"max_tokens": -1}, length) as connection:
+            if body["stream"] and not length:
+                assert connection.recv(12) == b"HTTP/1.1 200"
+        return "abandoned"
+    response = http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    last = events_of(response)[-1] if body["stream"] else response.json()
+    assert last["choices"][0]["finish_reason"]
+    return "answered"
+
+
+def memory_at_rest(server, http):
+    """(MLX's bytes outside the prefix cache, the process's resident bytes)"""
+
+    def resting():
+        status = http.get("/health").json()
+        return status if status["live"] == status["waiting"] == 0 else None
+
+    status = wait_until(resting)
+    resident = subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.process.pid)])
+    assert status["cache_bytes"] <= 5e6
+    return status["active_bytes"] - status["cache_bytes"], 1024 * int(resident)
+
+
+def test_a_thousand_mixed_requests(server):
+    outcomes, memory = Counter(), []
+    with plain_client(server.url) as http, ThreadPoolExecutor(8) as clients:
+        for seeds in (range(300), range(300, 1000)):
+            outcomes.update(clients.map(lambda seed: mixed_request(server, http, seed), seeds))
+            memory.append(memory_at_rest(server, http))
+    assert outcomes == {"answered": 666, "refused": 167, "abandoned": 167}
+    assert "Traceback" not in server.log
+    (mlx_before, resident_before), (mlx_after, resident_after) = memory
+    assert mlx_after - mlx_before < 2e6
+    assert resident_after - resident_before < 30e6
+
+
+def fuzz(operation, mode, statuses):
+    @settings(
+        max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    )
+    @given(operation.as_strategy(generation_mode=mode))
+    def check(case):
+        fields = case.body if isinstance(case.body, dict) else {}
+        for limit in ("max_tokens", "max_completion_tokens"):  # or a reply would fill the context
+            if fields.get(limit):
+                fields[limit] = 2
+        # Some field of a generated body is nearly always refused, so each is also sent alone.
+        alone = [
+            operation.Case(body=LEAST | {name: value}) for name, value in fields.items() if value
+        ]
+        for each in [case, *alone]:
+            response = each.call_and_validate(checks=CHECKS, timeout=60)
+            assert b'"server_error"' not in response.content[-200:]  # at a stream's end
+            statuses[each.method, response.status_code] += 1
+
+    check()
+
+
+def test_requests_made_from_our_own_openapi_document(server):
+    schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    operations, statuses = [result.ok() for result in schema.get_all_operations()], Counter()
+    for operation in operations:
+        for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
+            fuzz(operation, mode, statuses)
+    print(statuses)
+    assert len(operations) == 6
+    assert min(statuses["POST", 200], statuses["POST", 400]) >= EXAMPLES
+    assert "Traceback" not in server.log

@@ -1,0 +1,158 @@
+"""What a request's fields ask of the engine."""
+
+import json
+
+import mlx.core as mx
+import pytest
+
+from dflash2_mlx import make_sampler
+from dflash2_mlx.decoding.processors import process_rows
+from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.server.defaults import Defaults
+from dflash2_mlx.server.requests import ChatRequest
+
+from .scripted import CHAT, HELLO, MAX_CONTEXT, refusal_of, scripted_server
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+NAMED = {"type": "function", "function": {"name": "second"}}
+
+
+def jobs_for(server, **fields):
+    server.engine.jobs.clear()
+    response = server.http.post(CHAT, json={"messages": HELLO} | fields)
+    assert response.status_code == 200, response.text
+    return server.engine.jobs
+
+
+def prompt_for(server, **fields):
+    return server.engine.tokenizer.decode(jobs_for(server, **fields)[0].prompt)
+
+
+@pytest.fixture(scope="module")
+def with_defaults():
+    defaults = Defaults(
+        Settings(8, "tree", max_tokens=50),
+        make_sampler(0.7, top_p=0.9, top_k=20, seed=5),
+        presence_penalty=1.5,
+        template_variables={"reasoning_effort": "none"},
+    )
+    with scripted_server(defaults=defaults) as server:
+        yield server
+
+
+def test_nulls_and_unknown_fields_leave_the_defaults(with_defaults):
+    nulls = dict.fromkeys(set(ChatRequest.model_fields) - {"messages"} | {"audio", "functions"})
+    settings = jobs_for(with_defaults, **nulls, brand_new={"a": 1}, store=False)[0].settings
+    assert settings.sampler == make_sampler(0.7, top_p=0.9, top_k=20, seed=5)
+    assert (settings.block_size, settings.max_tokens, len(settings.processors)) == (8, 50, 1)
+
+
+def test_fields_beat_the_defaults_even_at_zero(with_defaults):
+    fields = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0.1, "seed": 0, "block_size": 1}
+    limits = {"max_tokens": 9, "max_completion_tokens": 70}
+    settings = jobs_for(with_defaults, **fields, **limits, presence_penalty=0)[0].settings
+    assert settings.sampler == make_sampler(0, top_p=1, min_p=0.1, seed=0)
+    assert (settings.block_size, settings.max_tokens, settings.processors) == (1, 70, [])
+
+
+def test_a_top_p_of_zero_is_greedy(with_defaults):
+    assert jobs_for(with_defaults, top_p=0)[0].settings.sampler.temp == 0
+
+
+@pytest.mark.parametrize("limit", [10**12, -1])
+def test_the_token_limit_is_clamped_to_the_context(scripted, limit):
+    (job,) = jobs_for(scripted, max_tokens=limit)
+    assert job.settings.max_tokens == MAX_CONTEXT - len(job.prompt)
+
+
+def test_each_choice_has_its_own_repeatable_seed(scripted):
+    def seeds(seed):
+        return [job.settings.sampler.seed for job in jobs_for(scripted, n=3, seed=seed)]
+
+    assert seeds(1) == seeds(1)
+    assert seeds(1)[0] == 1
+    assert len({*seeds(1), *seeds(2)}) == 6
+    assert seeds(None) == [None] * 3
+
+
+def test_presence_and_frequency_count_only_the_reply(scripted):
+    penalties = {"presence_penalty": 1, "frequency_penalty": 0.25, "logit_bias": {"2": 5}}
+    (job,) = jobs_for(scripted, **penalties)
+    tokens, logits = [*job.prompt, 1, 1], mx.zeros((1, scripted.engine.vocab_size))
+    (row,) = process_rows(job.settings.processors, tokens, mx.array([]), [[]], logits).tolist()
+    assert {token: value for token, value in enumerate(row) if value} == {1: -1.5, 2: 5}
+
+
+def test_tools_reach_the_template_exactly_as_sent(scripted):
+    function = {"parameters": {"z": None, "a": 1.0}, "strict": False, "name": "é", "x-more": 1}
+    function["description"] = "Last."
+    prompt = prompt_for(scripted, tools=[{"type": "function", "function": function}])
+    assert json.dumps(function, ensure_ascii=False) in prompt
+
+
+@pytest.mark.parametrize(
+    ("choice", "shown", "is_enforced"),
+    [
+        ("auto", ["first", "second"], False),
+        ("none", [], False),
+        ("required", ["first", "second"], True),
+        (NAMED, ["first", "second"], True),
+        (
+            {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED]}},
+            ["second"],
+            False,
+        ),
+    ],
+)
+def test_tool_choice(scripted, choice, shown, is_enforced):
+    prompt = prompt_for(scripted, tools=TOOLS, tool_choice=choice)
+    assert [name for name in ("first", "second") if f'"{name}"' in prompt] == shown
+    assert (scripted.engine.jobs[0].settings.grammar is not None) == is_enforced
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, False),
+        ({"reasoning_effort": "high"}, True),
+        ({"reasoning": {"effort": "minimal"}}, True),
+        ({"enable_thinking": True}, True),
+        ({"reasoning_effort": "max", "chat_template_kwargs": {"enable_thinking": False}}, False),
+    ],
+)
+def test_a_request_overrides_the_default_effort(with_defaults, fields, thinks):
+    assert prompt_for(with_defaults, **fields).endswith("<think>\n") == thinks
+
+
+def test_an_agents_history_reaches_the_template(scripted):
+    call = {"id": "1", "type": "function", "function": {"name": "first", "arguments": '{"k": "V"}'}}
+    messages = [
+        {"role": "developer", "content": "RULES"},
+        {"role": "user", "content": [{"type": "text", "text": "PART"}]},
+        {"role": "assistant", "content": None, "reasoning": "THOUGHT", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "RESULT"},
+        {"role": "system", "content": "LATE"},
+    ]
+    prompt = prompt_for(scripted, messages=messages, tools=TOOLS)
+    places = [
+        prompt.index(text) for text in ("RULES", "PART", "THOUGHT", "\nV\n", "RESULT", "LATE")
+    ]
+    assert places == sorted(places)
+    assert len(scripted.engine.jobs[0].save_points) >= 2
+
+
+def test_what_the_loaded_pair_cannot_do_is_refused():
+    with scripted_server("plain", drafter=None) as server:
+        assert jobs_for(server, block_size="auto")[0].settings.most_drafts == 0
+        for fields in ({"block_size": 4}, {"tools": TOOLS}):
+            response = server.http.post(CHAT, json={"messages": HELLO} | fields)
+            assert refusal_of(response)[0] == 400
+            assert response.json()["error"]["param"] in fields
+
+
+def test_models_and_health(scripted):
+    (model,) = scripted.client.models.list()
+    assert (model.id, model.max_context) == ("scripted", MAX_CONTEXT)
+    assert scripted.client.models.retrieve("any/other-name") == model
+    status = {"status": "ok", "live": 1, "waiting": 2, "cache_bytes": 3, "active_bytes": 4}
+    assert scripted.http.get("/health").json() == status
