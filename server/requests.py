@@ -15,6 +15,7 @@ Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenLimit = Annotated[int, Field(ge=-1, description="-1 for what the context has left")]
 TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True)]
+Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Effort = Annotated[str, Field(json_schema_extra={"enum": list(EFFORTS)})]  # the template checks it
 
@@ -76,7 +77,7 @@ class GenerationRequest(BaseModel):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Bias | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=limits.STOP_STRINGS)] | None = None
     n: int | None = Field(None, ge=1, le=limits.N)

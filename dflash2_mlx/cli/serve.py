@@ -11,6 +11,10 @@ from ..server.listening import listen
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+class _Interrupt(KeyboardInterrupt):
+    """After a plain one inside `exec`, even if caught, Python would end itself with SIGINT."""
+
+
 class Shutdown:
     """The first signal interrupts loading, or calls `action`. A second one kills the process."""
 
@@ -23,7 +27,7 @@ class Shutdown:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         if self.action is None:
-            raise KeyboardInterrupt
+            raise _Interrupt
         self.action()
 
 
