@@ -109,7 +109,7 @@ def test_a_failure_reaches_a_streams_client_after_the_text_so_far(scripted):
 def test_a_fault_outside_the_engine_is_in_the_envelope_and_the_log(scripted, log):
     scripted.engine.refusal = KeyError("lost")
     assert refusal_of(scripted.http.post(CHAT, json=WHOLE)) == (500, "internal_error")
-    assert "\n    KeyError: 'lost'" in log(" 500 ")
+    assert "\n    KeyError: 'lost'" in log("failed with KeyError")
 
 
 def test_a_dead_engine_is_not_healthy_and_leaves_nobody_waiting(scripted, monkeypatch):
