@@ -24,7 +24,7 @@ def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatRe
     if tools.shown and not served.format.parses_tools:
         raise unsupported("tools", "This model has no known format for calls. Use another one.")
 
-    prompt = _prompt(served, request, tools)
+    prompt = _prompt(served, request, tools, schema)
     choices = choice_settings(served, request, prompt.tokens)
     grammar = _grammar(served, prompt.text, schema, tools)
     orders = [
@@ -47,28 +47,32 @@ def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatRe
     return orders, ChatReplies(served.name, token_bytes)
 
 
-def _prompt(served: Served, request: ChatRequest, tools: ToolUse) -> ChatPrompt:
+def _prompt(
+    served: Served, request: ChatRequest, tools: ToolUse, schema: Object | None
+) -> ChatPrompt:
     if not served.tokenizer.has_chat_template:
         raise invalid("messages", "This model has no chat template. Use /v1/completions.")
-    switch = {} if request.enable_thinking is None else {"enable_thinking": request.enable_thinking}
+    variables: Object = {"enable_thinking": request.enable_thinking}  # None is left out
+    if schema is not None:  # Muse Glimmer's template shows it to the model
+        variables["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     nested_effort = request.reasoning.effort if request.reasoning else None
     return served.template.prompt(
         request.sent["messages"],
         tools.shown or None,
         reasoning_effort=request.reasoning_effort or nested_effort,
-        variables=switch | (request.chat_template_kwargs or {}),
+        variables=variables | (request.chat_template_kwargs or {}),
     )
 
 
 def _grammar(served: Served, prompt: str, schema: Object | None, tools: ToolUse) -> Grammar | None:
-    if schema is None and not tools.required:
+    if schema is None and not (tools.required or tools.is_strict):
         return None
-    parameters = [tool["function"].get("parameters") for tool in tools.callable]
+    parameters = [tool["function"].get("parameters") for tool in tools.enforced]
     check_schema_size("tools" if schema is None else "response_format", [schema, parameters])
     constraint = served.format.constraint(
         prompt,
         schema=schema,
-        tools=tools.callable or None,
+        tools=tools.enforced or None,
         call_required=tools.required,
         parallel=tools.parallel,
     )

@@ -13,6 +13,18 @@ class ToolUse:
     required: bool
     parallel: bool
 
+    @property
+    def is_strict(self) -> bool:
+        return any(map(_is_strict, self.callable))
+
+    @property
+    def enforced(self) -> list[Object]:
+        """Where the model may answer instead, only strict tools are held to their schemas."""
+        return [
+            tool if self.required or _is_strict(tool) else {"function": _any_arguments(tool)}
+            for tool in self.callable
+        ]
+
     @classmethod
     def of(cls, request: ChatRequest) -> "ToolUse":
         tools, choice = request.sent.get("tools") or [], request.tool_choice
@@ -28,6 +40,14 @@ class ToolUse:
         if choice == "required" and not tools:
             raise invalid("tool_choice", "tool_choice requires a call, but there are no tools.")
         return cls(tools, tools, choice == "required", parallel)
+
+
+def _is_strict(tool: Object) -> bool:
+    return tool["function"].get("strict") is True
+
+
+def _any_arguments(tool: Object) -> Object:
+    return {"name": tool["function"]["name"], "parameters": {"type": "object"}}
 
 
 def _named(tools: list[Object], wanted: list[Tool]) -> list[Object]:

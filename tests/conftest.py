@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,8 @@ from tests.support.replay import Replay
 from tests.support.tiny import save_drafter, save_target
 
 use_openblas()
+# A shell's background job starts with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -156,3 +156,25 @@ def test_models_and_health(scripted):
     assert scripted.client.models.retrieve("any/other-name") == model
     status = {"status": "ok", "live": 1, "waiting": 2, "cache_bytes": 3, "active_bytes": 4}
     assert scripted.http.get("/health").json() == status
+
+
+def test_strict_tools_are_held_to_their_schemas_and_others_are_not(scripted):
+    def tool(name, strict, **value):
+        parameters = {"type": "object", "properties": {"x": value}}
+        function = {"name": name, "strict": strict, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    def allows(name, value):
+        call = f"<tool_call>\n<function={name}>\n<parameter=x>\n{value}\n</parameter>\n</function>"
+        tokens = scripted.engine.tokenizer.encode(f"\n\nWait.\n\n{call}\n</tool_call>")
+        return scripted.engine.jobs[0].settings.grammar.matcher.deep_copy().consume_tokens(tokens)
+
+    unenforceable = {"type": "array", "uniqueItems": True}
+    prompt_for(scripted, tools=[tool("f", True, type="integer"), tool("g", False, **unenforceable)])
+    assert [allows("f", 1), allows("f", "one"), allows("g", "one")] == [True, False, True]
+
+
+def test_a_template_that_shows_the_schema_gets_it():
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": "zq7"}}}
+    with scripted_server("muse") as muse:
+        assert '{"const": "zq7"}' in prompt_for(muse, response_format=wanted)

@@ -11,7 +11,7 @@ from ...errors import DFlashError
 from .channels import Channels
 from .harmony import Harmony
 from .inline import Inline
-from .lark import Lark
+from .lark import ANY_TEXT, Lark
 from .muse import Muse
 from .output import Output
 from .reader import ReplyReader
@@ -57,7 +57,8 @@ class ReplyFormat:
         call_required: bool = False,
         parallel: bool = True,
     ) -> Constraint:
-        """After any reasoning: JSON under `schema` (unless `call_required`), or calls of `tools`.
+        """After any reasoning: calls of `tools` or, unless `call_required`, an answer. That is
+        JSON under `schema`, or else any text.
 
         `prompt_text` is None for a raw completion, which has neither reasoning nor calls.
         """
@@ -67,6 +68,8 @@ class ReplyFormat:
             return Constraint(lark.source(rf"/[ \n]{{1,2}}/? {answer}"))
         if prompt_text is None or not (answer or tools):
             raise DFlashError("There is nothing to hold the reply to. Send tools or a schema.")
+        if not (answer or call_required):
+            answer = ANY_TEXT
         return self.layout.constraint(lark, prompt_text, answer, tool_schemas(tools), parallel)
 
 

@@ -61,7 +61,8 @@ class Inline:
         if tools:
             call = lark.rule(either([self._call(lark, *tool) for tool in tools.items()]))
             options.append(rf'{call} ("\n" {call})*' if parallel else call)
-        reply = either(options)
+        # Calls may follow free text, but not JSON.
+        reply = f"{answer} ({options[-1]})?" if answer == ANY_TEXT else either(options)
         if self._is_reasoning(prompt) and len(self._end_tokens) == 1:
             return Constraint(lark.source(f"{_LINE_BREAKS} {reply}"), self._end_tokens[0])
         reasoning = f"{ANY_TEXT} {lark.marker(self._end)} {_LINE_BREAKS}"
@@ -80,7 +81,7 @@ class Inline:
             return f"{start} {head} {lark.json(parameters)} {end}"
         raise DFlashError(
             f"This model's tool calls ({self._parser or 'none known'}) cannot be held to a "
-            'grammar. Use tool_choice "auto", and no response_format beside the tools.'
+            'grammar. Use tool_choice "auto", no `strict`, and no response_format beside tools.'
         )
 
     def _is_reasoning(self, prompt: str) -> bool:

@@ -190,6 +190,17 @@ def test_required_calls(family):
     assert not accepts(family, compiled, answer(family, "No."))
 
 
+@each_family
+def test_optional_calls_leave_the_answer_free(family):
+    compiled, start, call = grammar(family, tools=TOOLS), REASONED[family], CALL[family]
+    for text in ("", "No <b>call</b>.\n\n\n\n"):
+        assert accepts(family, compiled, answer(family, text))
+    assert accepts(family, compiled, start + call("wait", seconds=3))
+    assert not accepts(family, compiled, start + call("wait", seconds="soon"))
+    if family == "qwen":
+        assert accepts(family, compiled, f"{start}One moment.\n\n{call('wait', seconds=3)}")
+
+
 @tagged
 def test_bare_values_of_every_kind(family):
     compiled = required(family, VARIED)
