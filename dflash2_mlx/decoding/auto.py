@@ -5,6 +5,7 @@ from .costs import Costs
 from .drafting import Drafting
 from .forecast import Forecast, Place
 from .forecasting import Forecasting
+from .ledger import Ledger
 from .policy import SIZES, Choice, best_choice
 from .proposal import Proposal
 from .tree import grow
@@ -23,6 +24,7 @@ class Auto(Forecasting):
         super().__init__(drafting, branching)
         self._value = self._experience.drafting_value
         self._value.restart()
+        self._ledger = Ledger()
         self._full_cycles = self._untimed = 0
         self._drafted: tuple[Choice, Choice] | None = None  # without the lattice, and with
         self._plan: tuple[int, Copy, Choice, bool] | None = None
@@ -45,14 +47,17 @@ class Auto(Forecasting):
     def learn(
         self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
     ) -> None:
+        costs, was_plain = self._costs(tokens), not (self._drafted or len(proposal))
+        steps = 1.0 if was_plain or seconds is None else seconds / costs.plain
+        self._ledger.enter(len(emitted), steps)
         if self._drafted and seconds is not None:
-            (undrafted, choice), costs = self._drafted, self._costs(tokens)
+            undrafted, choice = self._drafted
             self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, costs)
             if self._value.is_close(costs, self._drafting.trained_depth):
                 costs.doubt_plain()
         self._drafted = None
         super().learn(tokens, emitted, proposal, seconds)
-        self._untimed += seconds is None and not self._costs(tokens).knows_plain
+        self._untimed += seconds is None and not costs.knows_plain
         filled = len(emitted) > self._drafting.trained_depth
         self._full_cycles = self._full_cycles + 1 if filled else 0
 
@@ -65,7 +70,8 @@ class Auto(Forecasting):
             choice = self._best(
                 forecast, costs, (False,), 0.0, len(copy.tokens) * costs.knows_plain
             )
-            drafts = costs.knows_plain and self._value.worth_drafting(choice, costs, depth)
+            may_draft = costs.knows_plain and self._ledger.has_credit
+            drafts = may_draft and self._value.worth_drafting(choice, costs, depth)
             if not drafts:
                 self._value.skipped(choice, costs)
                 self._watched = self._watched or (forecast, Place())

@@ -74,6 +74,12 @@ def test_even_the_first_reply_loses_little_where_rows_are_dear(draft, least):
     assert machine("linear", draft).run(TEXT[:138], 10, drafter(0.5))[0] > least
 
 
+def test_bad_luck_cannot_keep_a_reply_far_behind_plain_decoding():
+    simulated, text = machine("gentle", 0.55), TEXT[:138]
+    lattices = [synthetic_lattices(text, lambda _: 0.38, seed) for seed in range(25)]
+    assert min(simulated.run(text, 10, each)[0] for each in lattices) > 0.95
+
+
 def test_kernels_that_are_built_on_first_use_do_not_end_drafting():
     built, steady = set(), machine("flat to 16")
 
