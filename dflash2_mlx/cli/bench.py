@@ -1,6 +1,7 @@
 """`dflash2 bench`"""
 
 import json
+import math
 import platform
 from argparse import Namespace
 from dataclasses import asdict
@@ -14,7 +15,7 @@ import mlx.core as mx
 from rich.console import Console
 from rich.table import Table
 
-from ..checks import MAX_BLOCK_SIZE, whole_number
+from ..checks import MAX_BLOCK_SIZE, number, whole_number
 from ..decoding.settings import Settings
 from ..errors import DFlashError
 from ..files import write_whole
@@ -67,7 +68,8 @@ def _measure_loops(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
     # Refreshed by hand, as a drawing thread would disturb the timing.
     with wired_limit(loaded.model, loaded.drafter), progress_bar(auto_refresh=False) as bar:
         task = bar.add_task("Measuring", total=total + 1)
-        for finished in measure(arms, prompts, samplings, args.max_tokens, args.repeats):
+        turn = math.inf if args.turn is None else args.turn
+        for finished in measure(arms, prompts, samplings, args.max_tokens, args.repeats, turn):
             runs.append(finished)
             bar.update(task, advance=1, refresh=True)
         one_of_each = list({prompt.task: prompt for prompt in reversed(prompts)}.values())
@@ -92,9 +94,11 @@ def _measure_server(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
 
 def _check_flags(args: Namespace) -> None:
     if args.server:
-        refuse_typed(args, ["loops", "block_size", "sampling"], "has no use with --server")
+        refuse_typed(args, ["loops", "block_size", "sampling", "turn"], "has no use with --server")
     whole_number("--max-tokens", args.max_tokens, 2)
     whole_number("--repeats", args.repeats)
+    if args.turn is not None:
+        number("--turn", args.turn, 0.1)
     for name in ("limit", "context"):
         if vars(args)[name] is not None:
             whole_number(f"--{name}", vars(args)[name], 1, _LONGEST_CONTEXT)

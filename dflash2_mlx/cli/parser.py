@@ -210,6 +210,7 @@ def _add_bench_flags(parser: Parser) -> None:
         metavar="N",
         help="pad each prompt to N tokens; with --server, the long chat (default: 4000)",
     )
+    add("--turn", type=float, metavar="SECONDS", help="switch loops this often, within a reply too")
     add("--json", metavar="FILE", help="save every run, with the chip and the versions")
     add("--max-tokens", "-m", type=int, default=128, metavar="N", help="a reply (default: 128)")
     add("--repeats", type=int, default=2, metavar="N", help="runs of each prompt (default: 2)")

@@ -1,4 +1,5 @@
 import json
+import time
 from importlib.util import find_spec
 
 import pytest
@@ -16,6 +17,24 @@ def test_the_arms_are_interleaved_and_take_turns_going_first():
     runs = list(measure(arms, [Prompt("code", [1])] * 2, [GREEDY], max_tokens=3, repeats=2))
     assert "".join(run.arm for run in runs) == "abbabaab"
     assert {(tuple(run.tokens), run.cycles) for run in runs} == {((1, 2, 3), 1)}
+
+
+def test_short_turns_interleave_replies_and_each_has_its_own_clock(monkeypatch):
+    now, order = [0.0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def arm(name, seconds):
+        def run(*_):
+            for cycle in range(4):
+                now[0] += seconds
+                order.append(name)
+                yield [1], cycle
+
+        return Arm(name, run)
+
+    runs = list(measure([arm("a", 1), arm("b", 3)], [Prompt("code", [1])], [GREEDY], 4, 1, 1.5))
+    assert "".join(order[8:]) == "aabbaabb"  # after the warm-up
+    assert [(run.first_token_seconds, run.decode_seconds) for run in runs] == [(1, 3), (3, 9)]
 
 
 def test_the_summarys_arithmetic():
