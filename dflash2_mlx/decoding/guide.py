@@ -19,6 +19,8 @@ class Guide:
     def __init__(self, grammar: Grammar, end_tokens: frozenset[int]) -> None:
         self._matcher, self._vocab_size = grammar.matcher.deep_copy(), grammar.vocab_size
         self._awaited, self._end_tokens = grammar.starts_after, end_tokens
+        # A reply that ended before the grammar starts would have no answer.
+        self._before_start = ~np.isin(np.arange(self._vocab_size), list(end_tokens))
         self._tried: tuple[int, ...] = ()  # drafts that the matcher has read, and may roll back
 
     @property
@@ -29,8 +31,6 @@ class Guide:
         """Without the drafts that the grammar forbids, and with those that it forces; up to
         `most` in all. Waits for the drafts."""
         drafts = np.array(proposal.tokens).tolist()
-        if not self.has_started and self._awaited not in drafts:
-            return proposal
         rows: dict[tuple[int, ...], _Row] = {(): self._row(())}
 
         def add(path: tuple[int, ...] | None) -> None:
@@ -57,7 +57,7 @@ class Guide:
 
     def _row(self, path: tuple[int, ...]) -> _Row:
         if (constrained := self._constrained(path)) is None:
-            return _Row(path, np.ones(self._vocab_size, bool))
+            return _Row(path, self._before_start)
         self._read(constrained)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()

@@ -49,7 +49,7 @@ class Engine:
         self.vocab_size = find_parts(model).vocab_size
         self.is_running = False
         self._loaded, self._capacity = loaded, capacity
-        self._max_live, self._max_jobs = max_live, max_live + max_waiting
+        self._max_live, self.max_jobs = max_live, max_live + max_waiting
         self._cache = PrefixCache(lambda: Prefix(model, TargetCache(model, cache_options), pair))
         self._cache_bytes = 0
         self._arrival = threading.Condition()  # guards the two lists
@@ -63,7 +63,7 @@ class Engine:
             if self._stopping:
                 raise Stopping
             known = self._waiting + [live.job for live in self._live if not live.is_done]
-            if sum(not job.cancelled for job in known) + len(jobs) > self._max_jobs:
+            if sum(not job.cancelled for job in known) + len(jobs) > self.max_jobs:
                 raise Busy
             self._waiting += jobs
             self._arrival.notify()

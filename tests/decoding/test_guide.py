@@ -5,7 +5,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from dflash2_mlx import DFlashError, make_sampler, stream_generate
+from dflash2_mlx import DFlashError, make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.decoding.grammar import Constraint, GrammarCompiler
 from dflash2_mlx.decoding.guide import Guide
 from dflash2_mlx.decoding.pair import make_pair
@@ -53,7 +53,7 @@ def token_by_token(constraint, sampler):
         reply = tokens.tolist()[len(PROMPT) :]
         if (gate := constraint.starts_after) is not None:
             if gate not in reply:
-                return logits
+                return mx.where(mx.arange(VOCAB) == END, -mx.inf, logits)
             reply = reply[reply.index(gate) + 1 :]
         matcher.reset()
         assert matcher.consume_tokens(reply)
@@ -82,6 +82,12 @@ def test_speculating_equals_masking_token_by_token(sampler, gated, planned):
 def test_forced_tokens_fill_blocks_that_a_useless_drafter_cannot():
     sequence = generate(Constraint(f'start: "{"forced " * 7}"'), block_size=8)
     assert (sequence.generated, sequence.cycles) == (50, 7)
+
+
+def test_a_reply_cannot_end_before_its_grammar_starts():
+    eager = make_logits_processors({END: 100, THINK_END: 50})
+    sequence = generate(Constraint('start: "a"', THINK_END), block_size=4, processors=eager)
+    assert sequence.tokens[len(PROMPT) :] == [THINK_END, *encode("a"), END]
 
 
 def revised(lark, paths, most=8, deepest=8, starts_after=None):
