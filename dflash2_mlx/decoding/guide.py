@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from llguidance import LLMatcher
 
 from ..errors import DFlashError
 from .grammar import Grammar, brief
@@ -21,7 +22,8 @@ class Guide:
         self._awaited, self._end_tokens = grammar.starts_after, end_tokens
         # A reply that ended before the grammar starts would have no answer.
         self._before_start = ~np.isin(np.arange(self._vocab_size), list(end_tokens))
-        self._tried: tuple[int, ...] = ()  # drafts that the matcher has read, and may roll back
+        # A copy that has read some drafts. After a rollback, llguidance can give a stale mask.
+        self._trial: tuple[tuple[int, ...], LLMatcher] | None = None
 
     @property
     def has_started(self) -> bool:
@@ -50,17 +52,20 @@ class Guide:
         return replace(Proposal.of_paths(list(rows)), allowed=allowed)
 
     def commit(self, tokens: list[int]) -> None:
-        self._read(self._constrained(tuple(t for t in tokens if t not in self._end_tokens)) or ())
-        self._tried = ()
+        read = self._constrained(tuple(token for token in tokens if token not in self._end_tokens))
+        self._matcher.consume_tokens(list(read or ()))
+        self._trial = None
         if self._awaited in tokens:
             self._awaited = None
 
     def _row(self, path: tuple[int, ...]) -> _Row:
         if (constrained := self._constrained(path)) is None:
             return _Row(path, self._before_start)
-        self._read(constrained)
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        matcher = self._after(constrained)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            fault = brief(matcher.get_error())
+            raise DFlashError(f"The schema could not be followed: {fault}. Simplify it.")
         return _Row(path, np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool))
 
     def _constrained(self, path: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -69,18 +74,15 @@ class Guide:
             return path
         return path[path.index(self._awaited) + 1 :] if self._awaited in path else None
 
-    def _read(self, path: tuple[int, ...]) -> None:
-        shared = min(len(path), len(self._tried))
-        shared = next((n for n in range(shared) if path[n] != self._tried[n]), shared)
-        self._matcher.rollback(len(self._tried) - shared)
-        self._matcher.consume_tokens(list(path[shared:]))
-        self._tried = path
-        self._check()
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            fault = brief(self._matcher.get_error())
-            raise DFlashError(f"The schema could not be followed: {fault}. Simplify it.")
+    def _after(self, path: tuple[int, ...]) -> LLMatcher:
+        if not path:
+            return self._matcher
+        if self._trial is None or path[: len(self._trial[0])] != self._trial[0]:
+            self._trial = ((), self._matcher.deep_copy())
+        read, matcher = self._trial
+        matcher.consume_tokens(list(path[len(read) :]))
+        self._trial = (path, matcher)
+        return matcher
 
 
 def _forced(row: _Row) -> tuple[int, ...] | None:

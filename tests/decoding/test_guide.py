@@ -113,6 +113,20 @@ def test_the_grammar_may_start_inside_a_block():
     assert got == ["x", "x</think>", "x</think>a", "xy"]
 
 
+def test_refused_drafts_leave_no_trace_in_later_masks(small_target):
+    tokenizer = small_target[1]
+    opening, key, colon, quote, comma = tokenizer.convert_tokens_to_ids(
+        ['{"', "a", '":', 'Ġ"', '",']
+    )
+    any_object = Constraint('start: %json {"type": "object"}')
+    guide = Guide(GrammarCompiler(tokenizer, len(tokenizer)).compile(any_object), frozenset())
+    guide.commit([opening, key])
+    guide.revise(Proposal.certain([colon, opening]), 8, 8)  # inside a nested key
+    guide.commit([colon, quote])  # inside a value
+    allowed = guide.revise(Proposal.certain([]), 8, 8).allowed[0]
+    assert (allowed[comma], allowed[colon]) == (True, False)
+
+
 @pytest.mark.parametrize("schema", [{"type": "nothing"}, {"type": "array", "uniqueItems": True}])
 def test_a_schema_that_cannot_be_enforced_is_refused(schema):
     with pytest.raises(DFlashError, match="cannot be enforced"):
