@@ -25,6 +25,7 @@ class Auto(Forecasting):
         self._value = self._experience.drafting_value
         self._value.restart()
         self._ledger = Ledger()
+        self._steps = 1.0  # this cycle's usual cost; the clock's might include a kernel's build
         self._full_cycles = self._untimed = 0
         self._drafted: tuple[Choice, Choice] | None = None  # without the lattice, and with
         self._plan: tuple[int, Copy, Choice, bool] | None = None
@@ -36,6 +37,9 @@ class Auto(Forecasting):
             choice = self._best_with_drafter(tokens, copy, choice, deepest)
         elif choice.count > deepest:
             choice = self._best(Forecast(self._calibrations, copy), costs, (False,), 0.0, deepest)
+        self._steps = (
+            choice.seconds + drafts * costs.draft(self._drafting.trained_depth)
+        ) / costs.plain
         return choice.drafts.proposal(choice.count)
 
     def rests(self, tokens: list[int]) -> bool:
@@ -47,15 +51,14 @@ class Auto(Forecasting):
     def learn(
         self, tokens: list[int], emitted: list[int], proposal: Proposal, seconds: float | None
     ) -> None:
-        costs, was_plain = self._costs(tokens), not (self._drafted or len(proposal))
-        steps = 1.0 if was_plain or seconds is None else seconds / costs.plain
-        self._ledger.enter(len(emitted), steps)
+        costs = self._costs(tokens)
+        self._ledger.enter(len(emitted), self._steps)
         if self._drafted and seconds is not None:
             undrafted, choice = self._drafted
             self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, costs)
             if self._value.is_close(costs, self._drafting.trained_depth):
                 costs.doubt_plain()
-        self._drafted = None
+        self._drafted, self._steps = None, 1.0
         super().learn(tokens, emitted, proposal, seconds)
         self._untimed += seconds is None and not costs.knows_plain
         filled = len(emitted) > self._drafting.trained_depth

@@ -5,8 +5,6 @@ A cycle that is expected to gain a little often loses, and such luck can last fo
 
 # A reply may fall behind by this much, and by a share of its tokens.
 _CREDIT, _SHARE = 2.0, 0.02
-# More than this in one cycle is a stall or a kernel's build, which says nothing of the next.
-_MOST_LOST = 1.5
 
 
 class Ledger:
@@ -18,4 +16,4 @@ class Ledger:
         return self._balance > 0
 
     def enter(self, tokens: int, steps: float) -> None:
-        self._balance += max(tokens - steps, -_MOST_LOST) + _SHARE * tokens
+        self._balance += tokens - steps + _SHARE * tokens

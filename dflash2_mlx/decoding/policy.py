@@ -66,7 +66,7 @@ class DraftingValue:
     def restart(self) -> None:
         """New text may draft better than the last did, so a cheap trial comes at once."""
         for case in self._cases:
-            case.idle = _PAUSE
+            case.idle = max(case.idle, _PAUSE)
 
     def worth_drafting(self, undrafted: Choice, costs: Costs, depth: int) -> bool:
         case, hope = self._case(undrafted, costs), _hope(costs)

@@ -93,8 +93,14 @@ def test_kernels_that_are_built_on_first_use_do_not_end_drafting():
 
     cold = Machine(with_build(steady.cost, 3), with_build(steady.draft_cost, 10))
     _, cycles = cold.run(TEXT, 10, drafter())
-    assert np.mean([drafted for at, *_, drafted in cycles if at > 100]) > 0.9
+    assert np.mean([drafted for at, *_, drafted in cycles if at > 70]) > 0.9
     assert np.median([rows for at, rows, *_ in cycles if at > 900]) >= 12
+
+
+def test_two_stalled_drafts_do_not_end_drafting_for_later_replies():
+    simulated, stalls = machine("flat to 16"), [10, 10]
+    simulated.draft_cost = lambda _: stalls.pop() if stalls else 0.15
+    assert [simulated.run(TEXT[:310], 10, drafter())[0] for _ in range(8)][-1] > 2
 
 
 def test_a_callers_cache_counts_as_context():
