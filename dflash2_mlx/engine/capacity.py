@@ -12,9 +12,10 @@ from ..target.cache_size import CacheSize, cache_size
 
 # Where the device recommends no working set.
 _SHARE_OF_MEMORY = 0.75
-# The rest of what the weights leave is for a pass's activations, and for a buffer that grows.
-_SHARE_FOR_CACHES = 0.7
-# A conversation's own state, and that of the points saved in it.
+# For a pass's activations, as a share of the unquantized KV. At Qwen3.8's shapes, the attention
+# scores of a 512-token chunk take 0.38.
+_HEADROOM = 0.43
+# A live conversation's two, and those of the points that its prompt names.
 _STATES_PER_CONVERSATION = 4
 _LEAST_CONTEXT = 4096
 _LONGEST_CONTEXT = 2**20  # for a model that states none
@@ -40,7 +41,8 @@ class Capacity:
         """Each of the last two is by default what memory allows."""
         size = _with_drafter(cache_size(loaded.model, cache_options), loaded.drafter)
         left = _working_set() - weight_bytes(loaded.model, loaded.drafter)
-        room = max(int(_SHARE_FOR_CACHES * left), 0)
+        unquantized = cache_size(loaded.model, CacheOptions()).per_token
+        room = max(int(left / (1 + _HEADROOM * unquantized / max(size.per_token, 1))), 0)
         fits = (room - _STATES_PER_CONVERSATION * size.fixed) // max(size.per_token, 1)
         context = _context(max_context, loaded.context_limit, max(fits, _LEAST_CONTEXT))
         longest = context * size.per_token + _STATES_PER_CONVERSATION * size.fixed
@@ -54,8 +56,9 @@ class Capacity:
             )
         return cls(context, cache_bytes, max(room, longest, cache_bytes), size)
 
-    def bytes_for(self, tokens: int) -> int:
-        return self.size.fixed + tokens * self.size.per_token
+    def bytes_for(self, tokens: int, points: int) -> int:
+        """Of a live request. Inside a block it holds the state before it too."""
+        return (2 + points) * self.size.fixed + tokens * self.size.per_token
 
 
 def _context(asked: int | None, model_limit: int | None, fits: int) -> int:

@@ -6,8 +6,9 @@ import numpy as np
 from ..decoding.acceptance import Token, normalised
 from ..decoding.sequence import Sequence
 from ..kernels.choice import choose_top_k
+from .entry import Entry
 from .job import Block, Emitted, Job
-from .prefix_cache import Entry, common_length
+from .prefix_cache import common_length
 
 
 class LiveJob:
@@ -15,13 +16,17 @@ class LiveJob:
         self.job, self.entry = job, entry
         self.seconds = seconds  # of the engine's time that it has had
         # A bare prompt names no point, and is saved whole: for other choices, or a second try.
-        points = job.save_points or (len(job.prompt) - 1,)
-        entry.reply_start = points[-1]
-        self.sequence = Sequence(entry.prefix, job.prompt, job.settings, (*points, fork or 0))
+        entry.named = job.save_points or (len(job.prompt) - 1,)
+        self.sequence = Sequence(entry.prefix, job.prompt, job.settings, (*entry.named, fork or 0))
 
     @property
     def is_done(self) -> bool:
         return self.job.cancelled or self.sequence.finish_reason is not None
+
+    @property
+    def points(self) -> int:
+        """Saved, or still to be."""
+        return len({point.length for point in self.entry.points}.union(self.sequence.to_save) - {0})
 
     def advance(self, alone: bool) -> Block | None:
         """None while the prompt is being read."""

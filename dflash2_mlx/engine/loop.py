@@ -99,7 +99,7 @@ class Engine:
 
     def _admit(self) -> None:
         for job in list(self._waiting):
-            needed = self._capacity.bytes_for(len(job.prompt))
+            needed = self._capacity.bytes_for(len(job.prompt), len(job.save_points) or 1)
             if len(self._live) == self._max_live or (self._live and needed > self._room()):
                 return  # later jobs wait too, or a long prompt might never start
             found = self._cache.find(job.prompt, [live.entry for live in self._live])
@@ -117,9 +117,10 @@ class Engine:
 
     def _take_turn(self) -> None:
         """Whichever job has had the least time goes next: a chunk takes far longer than a cycle."""
-        live = min(self._live, key=lambda live: (not live.is_done, live.seconds))
+        self._make_room()
+        fits = self._room() >= 0  # once replies outgrow the memory, the oldest finishes first
+        live = min(self._live, key=lambda live: (not live.is_done, live.seconds * fits))
         job, started, done = live.job, perf_counter(), True
-        self._trim_cache()
         with _failure_reported(job):  # then its caches may be halfway, and are dropped
             if not job.cancelled and (block := live.advance(alone=len(self._live) == 1)):
                 job.listener(block)
@@ -129,14 +130,17 @@ class Engine:
         if done:
             with self._arrival:
                 self._live.remove(live)
-            self._trim_cache()
+            self._make_room()
             mx.clear_cache()
 
     def _room(self) -> int:
-        lengths = (len(live.sequence.tokens) for live in self._live)
-        return self._capacity.room - sum(map(self._capacity.bytes_for, lengths))
+        sizes = ((len(live.sequence.tokens), live.points) for live in self._live)
+        return self._capacity.room - sum(self._capacity.bytes_for(*size) for size in sizes)
 
-    def _trim_cache(self) -> None:
+    def _make_room(self) -> None:
+        for live in self._live:
+            while live.entry.has_spare_point and self._room() < 0:
+                live.entry.drop_point()
         self._cache_bytes = self._cache.shrink(min(self._capacity.cache_bytes, self._room()))
 
     def _abandon_jobs(self) -> None:

@@ -1,32 +1,23 @@
 """What earlier requests computed, found again by a prompt's tokens."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ..decoding.prefix import Prefix, SavedPoint
+from ..decoding.prefix import Prefix
+from .entry import Entry
 
 # Besides the bytes: a lookup compares the prompt with each, and Metal limits its buffers.
 _MOST_ENTRIES = 64
-# In one entry: the first, which is usually the system turn's end, and the latest.
-_MOST_POINTS = 6
 # A point costs a copy of the recurrent state, so a fork is marked only if it saves this many rows.
 _WORTH_A_POINT = 64
+# An agent's side requests are small, but each has its states. So for this many requests after its
+# last use, a conversation outlasts those that are this many times shorter.
+_RECENT, _FAR_SHORTER = 32, 8
 
 
-@dataclass(eq=False)
-class Entry:
-    """One conversation: its points share the attention KV of `prefix`."""
-
-    prefix: Prefix
-    points: list[SavedPoint] = field(default_factory=list)  # by length
-    reply_start: int = 0  # a prompt that agrees up to here may overwrite the rest
-    borrowed: int = 0  # rows of a fork, which are another's until it has read one more
-
-    def add(self, points: Iterable[SavedPoint]) -> None:
-        by_length = {point.length: point for point in [*points, *self.points] if point.length}
-        self.points = [by_length[length] for length in sorted(by_length)]
-        del self.points[1 : 1 - _MOST_POINTS]
+class _Idle(NamedTuple):
+    own_bytes: int  # those that are in none of its points
+    since: int  # in requests
 
 
 class Found(NamedTuple):
@@ -38,7 +29,8 @@ class Found(NamedTuple):
 class PrefixCache:
     def __init__(self, new_prefix: Callable[[], Prefix]) -> None:
         self._new_prefix = new_prefix
-        self._idle: dict[Entry, int] = {}  # to its prefix's bytes; least recently used first
+        self._idle: dict[Entry, _Idle] = {}  # least recently used first
+        self._requests = 0
 
     def find(self, prompt: list[int], in_use: list[Entry]) -> Found:
         best, length, furthest = None, 0, 0
@@ -64,27 +56,38 @@ class PrefixCache:
 
     def give_back(self, entry: Entry) -> None:
         if len(entry.prefix.tokens) > entry.borrowed:
-            entry.add([entry.prefix.save()])
-            self._idle[entry] = entry.prefix.nbytes
+            entry.add([end := entry.prefix.save()])
+            self._requests += 1
+            self._idle[entry] = _Idle(entry.prefix.nbytes - end.nbytes, self._requests)
 
     def shrink(self, budget: int) -> int:
-        """Drops idle entries until they fit, and gives their bytes."""
+        """Drops spare points and then idle entries until they fit, and gives their bytes."""
         while self._idle and (self._bytes() > budget or len(self._idle) > _MOST_ENTRIES):
-            # One that cannot stay anyway must not push the others out first.
-            entry = max(self._idle, key=lambda entry: self._idle[entry] > budget)
-            if len(self._idle) == 1 and len(entry.points) > 1:
-                del entry.points[0]  # the last conversation gives up its points first
+            spare = next((entry for entry in self._idle if entry.has_spare_point), None)
+            entry = self._next_to_go(budget)
+            if spare and len(self._idle) <= _MOST_ENTRIES:
+                spare.drop_point()
+            elif len(self._idle) == 1 and len(entry.points) > 1:
+                entry.drop_point()
             else:
                 del self._idle[entry]
         return self._bytes()
 
+    def _next_to_go(self, budget: int) -> Entry:
+        for entry, idle in self._idle.items():
+            if idle.own_bytes + entry.points[-1].nbytes > budget:
+                return entry  # it cannot stay anyway, and must not push the others out first
+        oldest, idle = next(iter(self._idle.items()))
+        short = len(oldest.prefix.tokens) / _FAR_SHORTER * (self._requests - idle.since <= _RECENT)
+        return next((entry for entry in self._idle if len(entry.prefix.tokens) < short), oldest)
+
     def _bytes(self) -> int:
         points = {point for entry in self._idle for point in entry.points}  # forks share theirs
-        return sum(self._idle.values()) + sum(point.nbytes for point in points)
+        return sum(idle.own_bytes for idle in self._idle.values()) + sum(p.nbytes for p in points)
 
     def _gives_way(self, entry: Entry, length: int) -> bool:
-        """Whether going on from `length` in place loses a reply at most. Else the KV is copied."""
-        return entry in self._idle and length >= min(entry.reply_start, len(entry.prefix.tokens))
+        """Whether a prompt may go on from `length` in the entry's own buffers, and not a copy."""
+        return entry in self._idle and entry.loses_only_its_reply_at(length)
 
 
 def common_length(a: list[int], b: list[int]) -> int:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import mlx.core as mx
+
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.engine.job import Block, Failed, Job
@@ -33,6 +35,7 @@ def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, **c
         else:
             made.set_result(engine)
             engine.run()
+            mx.clear_streams()  # or the process can abort as it exits
 
     thread = threading.Thread(target=serve, daemon=True)
     thread.start()

@@ -39,9 +39,9 @@ def test_qwens_sizes_come_from_its_graph(qwen):
 
 def test_the_context_is_what_fits(qwen):
     small, quantized = on_a_mac(24 * GB, qwen), on_a_mac(24 * GB, qwen, kv_bits=8)
-    assert 16 * GB + small.bytes_for(small.max_context) < 24 * GB
-    assert 60_000 < small.max_context < 0.6 * quantized.max_context
-    assert small.bytes_for(small.max_context) < small.cache_bytes <= small.room
+    assert 16 * GB + small.bytes_for(small.max_context, 2) < 22 * GB
+    assert 60_000 < small.max_context < 0.7 * quantized.max_context
+    assert small.bytes_for(small.max_context, 2) <= small.cache_bytes <= small.room
     assert on_a_mac(100 * GB, qwen).max_context == 262_144
     assert on_a_mac(16 * GB, qwen).max_context == 4096
 

@@ -9,6 +9,7 @@ from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.decoding.processors import reply_penalties
 from dflash2_mlx.engine.job import Busy, Failed, Stopping
+from dflash2_mlx.target.cache_size import CacheSize
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
@@ -68,6 +69,16 @@ def test_requests_that_do_not_fit_in_memory_together_run_in_turn():
         engine.submit([each.job for each in jobs])
         jobs[1].wait()
     assert order == sorted(order, key=jobs.index)
+
+
+def test_once_replies_outgrow_the_memory_the_oldest_finishes_first():
+    jobs = [Recorded(random_prompt(10, n), max_tokens=120, block_size=1) for n in range(2)]
+    second_by_then = []
+    jobs[0]._on_update = lambda _: second_by_then.append(len(jobs[1].tokens))
+    with running(size=CacheSize(per_token=1, fixed=10), room=2 * (30 + 10) + 40) as engine:
+        engine.submit([each.job for each in jobs])
+        assert len(jobs[1].wait().tokens) == 120
+    assert 0 < second_by_then[-1] <= 41
 
 
 def test_a_listener_can_stop_its_job_at_once():

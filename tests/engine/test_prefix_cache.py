@@ -119,6 +119,27 @@ def test_the_least_recently_used_goes_first():
     assert [job.cached for job in jobs] == [0, 0, 39, 0, 39, 0]
 
 
+@pytest.mark.parametrize(("side_requests", "survives"), [(4, True), (34, False)])
+def test_small_side_requests_do_not_push_out_a_recent_conversation(side_requests, survives):
+    long = random_prompt(600)
+    with running() as engine:
+        budget = int(1.2 * held_after(engine, [turn(long, max_tokens=1)]))
+    with running(cache_bytes=budget) as engine:
+        turn(long, max_tokens=1).on(engine)
+        for seed in range(side_requests):
+            Recorded(random_prompt(20, seed), max_tokens=1).on(engine)
+        assert (turn(long, SECOND, max_tokens=1).on(engine).cached > 600) == survives
+
+
+def test_points_stay_spread_out_and_the_system_turns_is_kept():
+    parts = [random_prompt(40, seed) for seed in range(20)]
+    with running("qwen3") as engine:
+        for count in range(1, 21):
+            turn(*parts[:count], max_tokens=1).on(engine)
+        assert turn(*parts[:12], SECOND).on(engine).cached > 7 * 40
+        assert turn(SECOND).on(engine).cached == len(SYSTEM)
+
+
 def test_a_prompt_beyond_the_budget_leaves_the_others():
     short = random_prompt(40)
     with running("qwen3") as engine:
@@ -129,13 +150,13 @@ def test_a_prompt_beyond_the_budget_leaves_the_others():
 
 
 def test_the_turns_of_a_conversation_share_their_attention_kv():
-    parts, kv_bytes = [random_prompt(1500)], 1500 * 4 * 2 * 2 * 32 * 4
+    parts, kv_bytes = [random_prompt(2500)], 2500 * 4 * 2 * 2 * 32 * 4
     with running("qwen3") as engine:
         turn(*parts).on(engine)
         before = mx.get_active_memory()
         for _ in range(8):
             parts.append(OPENING[::-1])
-            assert turn(*parts).on(engine).cached > 1500
+            assert turn(*parts).on(engine).cached > 2500
         assert mx.get_active_memory() - before < 0.6 * kv_bytes
 
 

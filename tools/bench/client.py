@@ -9,6 +9,8 @@ from http.client import HTTPConnection
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import mlx.core as mx
+
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.errors import DFlashError
@@ -30,7 +32,12 @@ def local_server(loaded: Loaded, clients: int) -> Iterator[str]:
     """Loaded weights are evaluated, so the engine's thread and this one can both run them."""
     capacity = Capacity.of(loaded, CacheOptions())
     engine = Engine(loaded, CacheOptions(), capacity, clients, clients)
-    thread = threading.Thread(target=engine.run)
+
+    def run() -> None:
+        engine.run()
+        mx.clear_streams()  # or the process can abort as it exits
+
+    thread = threading.Thread(target=run)
     thread.start()
     try:
         with serve_in_background(Served(engine, loaded, capacity.max_context)) as url:
