@@ -1,6 +1,7 @@
 """A request's bytes to a JSON object, within the limits."""
 
 import asyncio
+import re
 from itertools import chain
 from math import isfinite
 from typing import Any
@@ -10,6 +11,9 @@ from pydantic_core import from_json
 
 from . import limits
 from .errors import ApiError
+
+_HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
+_LONE_SURROGATE = re.compile(rb"(?i)%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 async def read_body(request: Request) -> bytes:
@@ -27,20 +31,28 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """The parser itself refuses NaN, lone surrogates and whatever else is not UTF-8."""
+    """The parser itself refuses NaN, and whatever is not UTF-8."""
     if sum(map(body.count, (b",", b"[", b"{"))) > limits.JSON_VALUES:
         message = f"The body has over {limits.JSON_VALUES:,} commas and brackets. Shorten it."
         raise ApiError(413, "body_too_large", message)
     try:
-        value = from_json(body, allow_inf_nan=False)
+        value = from_json(_surrogates_replaced(body), allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" in str(error):
             raise _too_deep() from None
-        raise _not_json(f"{error}. NaN, Infinity and lone surrogates are not allowed") from None
+        raise _not_json(f"{error}. NaN and Infinity are not allowed") from None
     if not isinstance(value, dict):
         raise _not_json("it must be an object")
     _check_values(value)
     return value
+
+
+def _surrogates_replaced(body: bytes) -> bytes:
+    """JavaScript clients cut an emoji in half, and then send it again with every turn."""
+    if b"\\ud" not in body and b"\\uD" not in body:
+        return body
+    # With escaped backslashes respelled, each one that is left starts an escape.
+    return _LONE_SURROGATE.sub("\ufffd".encode(), body.replace(b"\\\\", b"\\u005c"))
 
 
 def _check_size(size: int) -> None:

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from dflash2_mlx.chat.template import ChatPrompt
 from dflash2_mlx.decoding.grammar import Grammar
+from dflash2_mlx.errors import DFlashError
 
 from .chat_replies import ChatReplies
 from .choice import Order
 from .errors import invalid, unsupported
 from .planning import answer_schema, check_room, check_schema_size, choice_settings
-from .requests import ChatRequest, Object
+from .requests import ChatRequest, Object, ReasoningOptions
 from .served import Served
 from .tool_choice import ToolUse
 
@@ -24,7 +25,14 @@ def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatRe
     if tools.shown and not served.format.parses_tools:
         raise unsupported("tools", "This model has no known format for calls. Use another one.")
 
+    _check_continuation(request)
     prompt = _prompt(served, request, tools, schema)
+    if prompt.continues_answer and (tools.required or schema is not None):
+        raise invalid(
+            "messages",
+            "A last message of the assistant's cannot be continued under a response_format or a "
+            "required call. Remove one or the other.",
+        )
     choices = choice_settings(served, request, prompt.tokens)
     grammar = _grammar(served, prompt.text, schema, tools)
     orders = [
@@ -47,19 +55,30 @@ def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatRe
     return orders, ChatReplies(served.name, token_bytes)
 
 
+def _check_continuation(request: ChatRequest) -> None:
+    """vLLM's switches are accepted where they say what the last message implies."""
+    continues = request.messages[-1].role == "assistant"
+    implied = {"continue_final_message": continues, "add_generation_prompt": not continues}
+    for name, value in implied.items():
+        if getattr(request, name) not in (None, value):
+            rule = "The last message is continued if it is the assistant's, and otherwise answered."
+            raise unsupported(name, f"{rule} Leave it out.")
+
+
 def _prompt(
     served: Served, request: ChatRequest, tools: ToolUse, schema: Object | None
 ) -> ChatPrompt:
     if not served.tokenizer.has_chat_template:
         raise invalid("messages", "This model has no chat template. Use /v1/completions.")
-    variables: Object = {"enable_thinking": request.enable_thinking}  # None is left out
+    reasoning = request.reasoning or ReasoningOptions()
+    thinks = reasoning.enabled if request.enable_thinking is None else request.enable_thinking
+    variables: Object = {"enable_thinking": thinks}  # None is left out
     if schema is not None:  # Muse Glimmer's template shows it to the model
         variables["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
-    nested_effort = request.reasoning.effort if request.reasoning else None
     return served.template.prompt(
         request.sent["messages"],
         tools.shown or None,
-        reasoning_effort=request.reasoning_effort or nested_effort,
+        reasoning_effort=request.reasoning_effort or reasoning.effort,
         variables=variables | (request.chat_template_kwargs or {}),
     )
 
@@ -69,11 +88,27 @@ def _grammar(served: Served, prompt: str, schema: Object | None, tools: ToolUse)
         return None
     parameters = [tool["function"].get("parameters") for tool in tools.enforced]
     check_schema_size("tools" if schema is None else "response_format", [schema, parameters])
-    constraint = served.format.constraint(
-        prompt,
-        schema=schema,
-        tools=tools.enforced or None,
-        call_required=tools.required,
-        parallel=tools.parallel,
-    )
-    return served.grammars.compile(constraint)
+
+    def compiled(enforced: list[Object]) -> Grammar:
+        constraint = served.format.constraint(
+            prompt,
+            schema=schema,
+            tools=enforced or None,
+            call_required=tools.required,
+            parallel=tools.parallel,
+        )
+        return served.grammars.compile(constraint)
+
+    def compiles(tool: Object) -> bool:
+        try:
+            compiled([tool])
+        except DFlashError:
+            return False
+        return True
+
+    try:
+        return compiled(tools.enforced)
+    except DFlashError:
+        if not tools.required:
+            raise
+    return compiled(tools.enforced_where(compiles))

@@ -80,10 +80,10 @@ class ChatReplies:
 
 
 def _message(events: list[Event]) -> Message:
-    fields = {name: value for name, value in assistant_message(events).items() if value}
+    fields = assistant_message(events)
     for call in fields.get("tool_calls", ()):
         call["id"] = _call_id()
-    return Message.model_validate({"content": None if "tool_calls" in fields else ""} | fields)
+    return Message.model_validate(fields)
 
 
 def _deltas(events: list[Event]) -> Iterator[Delta]:

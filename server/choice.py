@@ -75,7 +75,7 @@ class Choice:
 
     def _finish(self, at_limit: bool) -> Piece:
         events = self._reader.finish(cut_off=at_limit and not self._reader.stopped)
-        if at_limit and not self._reader.stopped:
+        if self._reader.has_open_call or (at_limit and not self._reader.stopped):
             self.finish_reason = "length"
         else:
             self.finish_reason = "tool_calls" if self._reader.calls else "stop"

@@ -1,6 +1,5 @@
 """Who may use the server. A page in the user's browser may not, unless it is ours or allowed."""
 
-import re
 from dataclasses import dataclass
 from hmac import compare_digest
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -10,9 +9,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
+from .listening import host_name
 
 _OPEN_PATHS = ("/", "/health", "/openapi.json")
-_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -96,12 +95,6 @@ class Granting:
             await send(message)
 
         await self._app(scope, receive, granted)
-
-
-def host_name(host: str) -> str:
-    """Without the port. Empty if it is no host."""
-    match = _HOST.fullmatch(host.lower())
-    return match[1] or match[2] if match else ""
 
 
 def _address(name: str) -> IPv4Address | IPv6Address | None:

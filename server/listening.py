@@ -1,6 +1,7 @@
 """The server's socket. This imports nothing slow, so that a busy port is reported at once."""
 
 import errno
+import re
 import socket
 import sys
 from ipaddress import ip_address
@@ -8,6 +9,7 @@ from ipaddress import ip_address
 from dflash2_mlx.errors import DFlashError
 
 _EVERYWHERE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]+)?")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -34,6 +36,12 @@ def is_loopback(listener: socket.socket) -> bool:
 def base_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def host_name(host: str) -> str:
+    """Without the port. Empty if it is no host."""
+    match = _HOST.fullmatch(host.lower())
+    return match[1] or match[2] if match else ""
 
 
 def _bound(family: int, address: tuple, listening: bool = False) -> socket.socket:

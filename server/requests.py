@@ -1,8 +1,9 @@
 """The JSON that clients send. A null is a field left out, and unknown fields are accepted."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PrivateAttr, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr, StrictInt, ValidationError
 
 from dflash2_mlx.chat.effort import EFFORTS
 from dflash2_mlx.checks import MAX_BLOCK_SIZE
@@ -18,6 +19,7 @@ TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=Tr
 Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Effort = Annotated[str, Field(json_schema_extra={"enum": list(EFFORTS)})]  # the template checks it
+FalseIsNull = BeforeValidator(lambda value: None if value is False else value)  # and not 0
 
 
 class StreamOptions(BaseModel):
@@ -66,6 +68,7 @@ class AllowedToolsChoice(BaseModel):
 
 class ReasoningOptions(BaseModel):
     effort: Effort | None = None
+    enabled: bool | None = None
 
 
 class GenerationRequest(BaseModel):
@@ -119,6 +122,8 @@ class ChatRequest(GenerationRequest):
     reasoning: ReasoningOptions | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: Object | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
 
 class CompletionRequest(GenerationRequest):
@@ -129,17 +134,22 @@ class CompletionRequest(GenerationRequest):
         | Annotated[list[TokenIds], Field(max_length=limits.PROMPTS)]
     )
     echo: bool | None = None
-    logprobs: TopLogprobs | None = None
+    logprobs: Annotated[TopLogprobs | None, FalseIsNull] = None
 
 
 def _explain(error: ValidationError, sent: Object) -> tuple[str, str]:
     """The first bad field, and its faults: a union gives one for each of its members."""
     faults = error.errors(include_url=False, include_input=False)
     field = faults[0]["loc"][0]
-    found = [(_path(fault, sent), fault["msg"]) for fault in faults if fault["loc"][0] == field]
+    found = [(_path(fault, sent), _reason(fault)) for fault in faults if fault["loc"][0] == field]
     path = max((path for path, _ in found), key=len)
     reasons = dict.fromkeys(reason for other, reason in found if other == path)
     return path, f"{path}: {', or: '.join(reasons)}."
+
+
+def _reason(fault: Any) -> str:
+    """In JSON's terms, and without the names of our classes."""
+    return re.sub(r"a valid dictionary( or instance of \w+)?", "an object", fault["msg"])
 
 
 def _path(fault: Any, value: Any) -> str:

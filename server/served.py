@@ -21,12 +21,10 @@ class Served:
         max_context: int,
         name: str = "dflash2",
         defaults: Defaults | None = None,
-        max_jobs: int = 72,
     ) -> None:
-        """`max_jobs` is the engine's live and waiting places together."""
         defaults, tokenizer = defaults or Defaults(), loaded.tokenizer
         self.engine, self.name, self.tokenizer = engine, name, tokenizer
-        self.max_context, self.max_jobs = max_context, max_jobs
+        self.max_context, self.max_jobs = max_context, engine.max_jobs
         self.has_drafter = loaded.drafter is not None
         settings = replace(defaults.settings, end_tokens=frozenset(tokenizer.eos_token_ids))
         self.defaults = replace(defaults, settings=settings)

@@ -1,5 +1,6 @@
 """What `tools` and `tool_choice` come to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .errors import invalid
@@ -20,8 +21,12 @@ class ToolUse:
     @property
     def enforced(self) -> list[Object]:
         """Where the model may answer instead, only strict tools are held to their schemas."""
+        return self.enforced_where(lambda tool: self.required)
+
+    def enforced_where(self, is_held: Callable[[Object], bool]) -> list[Object]:
+        """The tools that are neither strict nor held take any arguments."""
         return [
-            tool if self.required or _is_strict(tool) else {"function": _any_arguments(tool)}
+            tool if _is_strict(tool) or is_held(tool) else {"function": _any_arguments(tool)}
             for tool in self.callable
         ]
 

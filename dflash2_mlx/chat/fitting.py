@@ -1,14 +1,16 @@
-"""Rewrites the messages that a template would refuse or drop.
+"""Rewrites the messages and tools that a template would refuse or drop.
 
 Each stays in its place, so that a longer conversation starts with the same text as a shorter one.
 """
 
 import json
 from collections.abc import Iterator
+from copy import deepcopy
 from hashlib import sha256
 from itertools import chain, groupby, pairwise
 
 from .messages import REASONING_NAMES, Message
+from .reading.schemas import properties
 from .traits import Traits
 
 
@@ -19,6 +21,19 @@ def fitted(messages: list[Message], traits: Traits) -> list[Message]:
     if not traits.no_user and all(message["role"] != "user" for message in messages):
         messages.insert(int(messages[0]["role"] == "system"), {"role": "user", "content": ""})
     return messages if traits.adjacent_users else list(_users_joined(messages))
+
+
+def fitted_tools(tools: list[dict], traits: Traits) -> list[dict]:
+    """gpt-oss's template joins the default of a choice to a string, without converting it."""
+    if traits.any_default:
+        return tools
+    tools = deepcopy(tools)
+    for tool in tools:
+        for schema in properties(tool["function"]["parameters"]).values():
+            is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+            if is_choice and not isinstance(schema.get("default", ""), str):
+                schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return tools
 
 
 def _fit(message: Message, is_first: bool, traits: Traits) -> Message:

@@ -30,7 +30,9 @@ def plain_messages(
     unanswered: dict[str, str] = {}  # function names by call id
     for index, sent in enumerate(messages):
         where = f"messages[{index}]"
-        message: Message = {"role": _role(where, sent), "content": _text(where, sent)}
+        if (role := _role(where, sent)) == "assistant":
+            sent = _reasoning_parts_moved(where, sent)
+        message: Message = {"role": role, "content": _text(where, sent)}
         if message["role"] == "assistant":
             if reasoning := _reasoning(where, sent):
                 message["reasoning_content"] = reasoning
@@ -52,6 +54,24 @@ def _role(where: str, sent: dict) -> str:
     if not isinstance(role, str) or role not in _ROLES:
         raise DFlashError(f"{where} has the role {role!r:.60}. Use one of {', '.join(_ROLES)}.")
     return _ROLES[role]
+
+
+def _reasoning_parts_moved(where: str, sent: dict) -> dict:
+    """To their own field, unless the client has filled one too."""
+    if not isinstance(sent.get("content"), list):
+        return sent
+    thoughts: list[Any] = []
+    others = []
+    for part in sent["content"]:
+        match part:
+            case {"type": "reasoning" | "thinking" as kind}:
+                text = part.get("text") or part.get(kind) or ""  # none if it was encrypted
+                thoughts += text if isinstance(text, list) else [text]
+            case _:
+                others.append(part)
+    if thoughts and not any(map(sent.get, REASONING_NAMES)):
+        sent = sent | {"reasoning_content": _text(where, {"content": thoughts})}
+    return sent | {"content": others}
 
 
 def _text(where: str, sent: dict) -> str:

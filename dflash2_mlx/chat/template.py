@@ -12,7 +12,7 @@ from ..checks import check_utf8
 from ..errors import DFlashError
 from .calls import plain_tools
 from .effort import EFFORT_VARIABLES, EffortControls
-from .fitting import fitted
+from .fitting import fitted, fitted_tools
 from .messages import Message, plain_messages
 from .save_points import save_points
 from .traits import Traits
@@ -30,6 +30,7 @@ class ChatPrompt:
     text: str
     tokens: list[int]
     save_points: tuple[int, ...]  # rising: after the system turn, and before the reply's opening
+    continues_answer: bool = False  # it ends inside an answer that the client began
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class ChatTemplate:
         def closed(some: list[Message]) -> str:
             return self._try(fitted(some, self._traits), **options)
 
-        return ChatPrompt(text, tokens, save_points(earlier, text, tokens, closed, self.encode))
+        points = save_points(earlier, text, tokens, closed, self.encode)
+        return ChatPrompt(text, tokens, points, continues_answer=continued is True)
 
     def render(self, messages: list[Message], open_reply: bool = True) -> str:
         """Messages and variables go to the template as they are.
@@ -105,7 +107,9 @@ class ChatTemplate:
                 "This model's chat template has no place for tools. "
                 "Send none, or use a model that was trained to call them."
             )
-        return options | ({"tools": plain_tools(tools)} if tools else {})
+        if tools:
+            options["tools"] = fitted_tools(plain_tools(tools), self._traits)
+        return options
 
     def _field_to_continue(self, last: Message) -> bool | str:
         """As `continue_final_message` takes it: True for the content, False for a new reply."""

@@ -22,6 +22,8 @@ _SYSTEM = {"role": "system", "content": MARK}
 _ARGUMENTS = {"key": "value"}
 _TOOL_NAME = "zq7tool"
 _TOOLS = plain_tools([{"function": {"name": _TOOL_NAME}}])
+_CHOICE = {"type": "object", "properties": {"n": {"type": "integer", "enum": [1], "default": 1}}}
+_CHOICE_TOOLS = plain_tools([{"function": {"name": _TOOL_NAME, "parameters": _CHOICE}}])
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Traits:
     adjacent_users: bool
     last_reasoning: bool
     tools: bool
+    any_default: bool  # of a parameter with `enum` or `oneOf`, and not only a string
     calls: bool
     parallel_calls: bool
     arguments_as_text: bool  # which keeps the model's own spelling of them
@@ -59,6 +62,7 @@ class Traits:
             adjacent_users=bool(probe([QUESTION, QUESTION])),
             last_reasoning=MARK in probe([QUESTION, _ANSWER | reasoning]),
             tools=has_tools,
+            any_default=bool(probe([QUESTION], tools=_CHOICE_TOOLS)),
             calls=writes_calls(MARK),
             parallel_calls=writes_calls("first", MARK),
             arguments_as_text=as_text,

@@ -4,8 +4,9 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 
+from ..server.listening import host_name
+
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
-_HOST = re.compile(r"\[?([0-9a-f]*:[0-9a-f:.]*:[0-9a-f.]*)\]?|([a-z0-9_.-]+?)\.?(?::[0-9]+)?")
 
 
 def add_server_flags(parser: ArgumentParser) -> None:
@@ -83,6 +84,6 @@ def _origin(text: str) -> str:
 def _host(text: str) -> str:
     if text == "*":
         return text
-    if not (match := _HOST.fullmatch(text.lower())):
+    if not (name := host_name(text) or host_name(f"[{text}]")):  # IPv6 may come bare
         raise ArgumentTypeError(f"{text!r} is no host: give a name like host.docker.internal")
-    return match[1] or match[2]
+    return name

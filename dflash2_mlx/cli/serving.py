@@ -78,15 +78,17 @@ def _served(args: Namespace, loaded: Loaded) -> Served:
         capacity = Capacity.of(loaded, caching, args.max_context, cache_bytes)
     engine = Engine(loaded, caching, capacity, args.max_live, args.max_waiting)
     name = os.fsencode(args.model or small_pair.MODEL).decode(errors="replace")
-    max_jobs = args.max_live + args.max_waiting
-    served = Served(engine, loaded, capacity.max_context, name, defaults, max_jobs)
+    served = Served(engine, loaded, capacity.max_context, name, defaults)
     _check_template(args, served)
+    served.grammars.prepare()
     return served
 
 
 def _defaults(args: Namespace, loaded: Loaded) -> Defaults:
     values = generation_values(args, loaded)
     settings = settings_from(values)
+    if args.xtc_threshold and not args.xtc_probability:  # a request can wake any other idle flag
+        warn("--xtc-threshold has no effect unless --xtc-probability is above 0.")
     effort = {"reasoning_effort": args.reasoning_effort} if args.reasoning_effort else {}
     return Defaults(
         settings,

@@ -1,6 +1,8 @@
 """llguidance's grammars, compiled for one model. Nothing here touches MLX."""
 
+import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLTokenizer
@@ -12,7 +14,7 @@ from ..errors import DFlashError
 
 @dataclass(frozen=True)
 class Constraint:
-    lark: str  # without `stop=` or `max_tokens=`, which cannot be rolled back
+    lark: str
     starts_after: int | None = None  # tokens are free up to this one, such as `</think>`
 
 
@@ -37,6 +39,11 @@ class GrammarCompiler:
             self._converted = self._converted or self._convert()
             return self._converted
 
+    def prepare(self) -> None:
+        """Converts now, as that holds the GIL. A fault is left for whoever needs a grammar."""
+        with suppress(DFlashError):
+            _ = self.llg_tokenizer
+
     def compile(self, constraint: Constraint) -> Grammar:
         matcher = LLMatcher(self.llg_tokenizer, constraint.lark, log_level=0)
         matcher.compute_bitmask()  # some faults show only here
@@ -57,5 +64,11 @@ class GrammarCompiler:
 
 
 def brief(error: str) -> str:
-    """llguidance follows its first line with the grammar's source."""
-    return error.strip().partition("\n")[0][:300].rstrip(".")
+    """The cause alone: llguidance adds our Lark source, a position in it, and its own options."""
+    cause = error.strip().partition("\n")[0]
+    if found := re.search(r"regex parse error:\n *(.*)\n(?s:.*?)\nerror: (.*)", error):
+        cause = f"in the pattern {found[1]:.100}, {found[2]}"
+    elif "coerce_one_of" in cause:
+        cause = "oneOf needs options that plainly exclude each other, so use anyOf"
+    cause = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", cause)
+    return cause[:300].rstrip(".")

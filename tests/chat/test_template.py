@@ -236,3 +236,29 @@ def test_a_variable_is_text_and_beats_the_default():
     assert "date: default." in template.prompt([user("hi")]).text
     text = template.prompt([user("hi")], variables={"current_date": "{{ 6 * 7 }}"}).text
     assert "date: {{ 6 * 7 }}." in text
+
+
+@calling_families
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "enum": [7, 8], "default": 7},
+        {"type": "string", "enum": ["a"], "default": None},
+        {"type": "string", "default": None},
+        {"oneOf": [{"type": "string"}, {"type": "integer"}], "default": 7},
+    ],
+)
+def test_a_default_of_any_type_is_shown(family, schema):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"x": dict(schema)}}}}]
+    label = "default: " if family == "gpt-oss" else '"default": '
+    assert label + json.dumps(schema["default"]) in prompt(family, [user("hi")], tools).text
+    assert tools[0]["function"]["parameters"]["properties"]["x"] == schema
+
+
+@pytest.mark.parametrize(
+    "part", [{"type": "reasoning", "text": "Hm."}, {"type": "thinking", "thinking": "Hm."}]
+)
+def test_a_part_may_hold_the_reasoning(part):
+    in_parts = said([part, {"type": "text", "text": "So"}])
+    in_field = said("So", reasoning_content="Hm.")
+    assert prompt("qwen", [user("hi"), in_parts]) == prompt("qwen", [user("hi"), in_field])

@@ -26,8 +26,9 @@ BLOCK = 4
 class ScriptedEngine:
     """Each job gets `reply` and an end token. With None, the test answers by hand."""
 
-    def __init__(self, tokenizer):
+    def __init__(self, tokenizer, max_jobs):
         self.tokenizer, self.vocab_size = tokenizer, len(tokenizer)
+        self.max_jobs = max_jobs
         self.reset()
 
     def reset(self):
@@ -69,10 +70,10 @@ def _emitted(job, token, from_draft):
 
 
 @contextmanager
-def scripted_server(family="qwen", access=None, drafter="a drafter", **options):
+def scripted_server(family="qwen", access=None, drafter="a drafter", max_jobs=72, **options):
     tokenizer = family_tokenizer(family)
     engine, loaded = (
-        ScriptedEngine(tokenizer),
+        ScriptedEngine(tokenizer, max_jobs),
         SimpleNamespace(tokenizer=tokenizer, drafter=drafter),
     )
     served = Served(engine, loaded, MAX_CONTEXT, "scripted", **options)

@@ -154,3 +154,9 @@ def test_another_family_gives_the_same_wire_format():
         message = reply_to(server, text, tools=tools).choices[0].message
     assert message.reasoning_content == "Hm."
     assert json.loads(message.tool_calls[0].function.arguments) == ARGUMENTS
+
+
+def test_the_end_token_inside_a_value_is_reported_as_a_cut(scripted):
+    choice = reply_to(scripted, "</think>" + CALL.partition("7")[0], tools=TOOLS).choices[0]
+    assert choice.message.tool_calls[0].function.arguments == '{"path": "00'
+    assert choice.finish_reason == "length"

@@ -10,8 +10,10 @@ from argparse import Namespace
 
 import pytest
 
+from dflash2_mlx.cli.options import cache_options
+from dflash2_mlx.cli.pair import load_from_flags
 from dflash2_mlx.cli.parser import build_parser
-from dflash2_mlx.cli.serving import _access
+from dflash2_mlx.cli.serving import _access, _served
 from dflash2_mlx.server.listening import listen
 from tests.support.tiny import tiny_tokenizer
 
@@ -118,3 +120,11 @@ def test_sigint_while_loading(target_folder):
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(30) == 0
         assert "Traceback" not in server.log
+
+
+def test_start_up_converts_the_tokenizer_and_warns_of_an_idle_flag(pair_flags):
+    flags = ["serve", *map(str, pair_flags), "--xtc-threshold", "0.2"]
+    args = build_parser().parse_args(flags)
+    with pytest.warns(RuntimeWarning, match="--xtc-probability"):
+        served = _served(args, load_from_flags(args, cache_options(args)))
+    assert served.grammars._converted is not None

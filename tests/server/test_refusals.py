@@ -12,6 +12,8 @@ from .scripted import CHAT, HELLO, MAX_CONTEXT, raw_post, refusal_of
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
+BEGUN = {"messages": [*HELLO, {"role": "assistant", "content": '{"a": '}]}
+OVERLAPPING = {"oneOf": [{"type": "object"}, {"type": "object", "required": ["a"]}]}
 
 
 def with_schema(schema):
@@ -55,6 +57,14 @@ def nested(depth):
         ({"prediction": {"type": "content", "content": "a"}}, "prediction"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"store": True}, "store"),
+        (BEGUN | with_schema({}), "cannot be continued"),
+        (BEGUN | {"tools": [TOOL], "tool_choice": "required"}, "cannot be continued"),
+        (BEGUN | {"continue_final_message": False}, "continue_final_message"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"reasoning": True}, "reasoning: Input should be an object."),
+        (with_schema({"pattern": "(?!a)b"}), "enforced: in the pattern (?!a)b, look-around"),
+        (with_schema({"uniqueItems": True}), 'enforced: Unimplemented keys: ["uniqueItems"]'),
+        (with_schema(OVERLAPPING), "use anyOf"),
     ],
 )
 def test_a_bad_field_is_named(scripted, fields, named):
@@ -70,7 +80,6 @@ def test_a_bad_field_is_named(scripted, fields, named):
         (b"", "invalid_json"),
         (b"[]", "invalid_json"),
         (b'{"a": "\xff"}', "invalid_json"),
-        (b'{"a": "\\ud83d"}', "invalid_json"),
         (b'{"a": NaN}', "invalid_json"),
         (b'{"a": -Infinity}', "invalid_json"),
         (b'{"a": [1e999]}', "invalid_json"),

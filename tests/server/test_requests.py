@@ -11,7 +11,7 @@ from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.server.defaults import Defaults
 from dflash2_mlx.server.requests import ChatRequest
 
-from .scripted import CHAT, HELLO, MAX_CONTEXT, refusal_of, scripted_server
+from .scripted import CHAT, COMPLETIONS, HELLO, MAX_CONTEXT, refusal_of, scripted_server
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
 NAMED = {"type": "function", "function": {"name": "second"}}
@@ -178,3 +178,54 @@ def test_a_template_that_shows_the_schema_gets_it():
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": "zq7"}}}
     with scripted_server("muse") as muse:
         assert '{"const": "zq7"}' in prompt_for(muse, response_format=wanted)
+
+
+def test_half_an_emoji_is_replaced(scripted):
+    messages = [{"role": "user", "content": "a\ud83d \ude00\ud83d😀 \\ud83d\ude00"}]
+    assert scripted.http.post(CHAT, content=json.dumps({"messages": messages})).is_success
+    prompt = scripted.engine.tokenizer.decode(scripted.engine.jobs[0].prompt)
+    assert "a\ufffd \ufffd\ufffd😀 \\ud83d\ufffd" in prompt
+
+
+def test_reasoning_can_be_disabled_in_its_object(scripted):
+    disabled = prompt_for(scripted, reasoning={"enabled": False})
+    assert disabled == prompt_for(scripted, enable_thinking=False) != prompt_for(scripted)
+
+
+def test_logprobs_of_false_ask_for_none(scripted):
+    for logprobs in (False, 0):
+        scripted.http.post(COMPLETIONS, json={"prompt": "a", "logprobs": logprobs})
+    assert [job.top_logprobs for job in scripted.engine.jobs] == [None, 0]
+
+
+def tool_of(name, schema, **fields):
+    parameters = {"type": "object", "properties": {"x": schema}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def allows_call(server, job, name, value, before=""):
+    call = f"<function={name}>\n<parameter=x>\n{value}\n</parameter>\n</function>"
+    tokens = server.engine.tokenizer.encode(f"{before}<tool_call>\n{call}\n</tool_call>")
+    return job.settings.grammar.matcher.validate_tokens(tokens) == len(tokens)
+
+
+def test_only_a_loose_tool_that_cannot_be_enforced_takes_any_arguments(scripted):
+    unique = {"type": "array", "uniqueItems": True}
+    tools = [tool_of("odd", unique), tool_of("plain", {"type": "integer"})]
+    [job] = jobs_for(scripted, tools=tools, tool_choice="required")
+    assert allows_call(scripted, job, "odd", "a") and allows_call(scripted, job, "plain", 1)
+    assert not allows_call(scripted, job, "plain", "a")
+    strict = {"tools": [tool_of("odd", unique, strict=True)], "tool_choice": "required"}
+    assert refusal_of(scripted.http.post(CHAT, json={"messages": HELLO} | strict))[0] == 400
+
+
+def test_a_continued_answer_may_go_on_to_a_strict_call(scripted):
+    [job] = jobs_for(
+        scripted,
+        messages=[*HELLO, {"role": "assistant", "content": "I will"}],
+        tools=[tool_of("f", {"type": "integer"}, strict=True)],
+        continue_final_message=True,
+        add_generation_prompt=False,
+    )
+    assert allows_call(scripted, job, "f", 1, " look.\n")
+    assert not allows_call(scripted, job, "f", "a", " look.\n")

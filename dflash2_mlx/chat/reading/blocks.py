@@ -27,10 +27,10 @@ class Blocks:
         is_closed = (yield from scan.until(self._closing, pieces.append)) is not None
         body = "".join(pieces)
         calls = self._parsed(body, out, is_closed) or _salvaged(body, out)
-        for name, arguments in calls:
+        for number, (name, arguments) in enumerate(calls, 1):
             out.start_call(name)
             out.arguments(arguments)
-            if is_closed or not scan.is_cut_off:
+            if is_closed or not scan.is_cut_off or number < len(calls):
                 out.end_call()
         if not calls:
             out.text(opening["space"] + self.start + body + self.end * is_closed)

@@ -13,7 +13,7 @@ class Output:
     ) -> None:
         self.tools = tools
         self.calls = 0
-        self.stopped = self.is_reasoning = False
+        self.stopped = self.is_reasoning = self.has_open_call = False
         self._stops, self._max_calls = StopFilter(stop), max_calls
         self._events: list[Event] = []
         self._gaps: dict[type, str] = {}  # before the next piece of each kind that has begun
@@ -32,7 +32,9 @@ class Output:
 
     def start_call(self, name: str) -> None:
         self.flush()
+        self.stopped |= self.has_open_call  # only the last call may be unfinished
         if not self.stopped:
+            self.has_open_call = True
             self._events.append(ToolCall(self.calls, name))
             self.calls += 1
 
@@ -40,6 +42,7 @@ class Output:
         self._add(ToolArguments(self.calls - 1, text))
 
     def end_call(self) -> None:
+        self.has_open_call &= self.stopped
         self.stopped |= self.calls == self._max_calls
 
     def flush(self) -> None:

@@ -21,6 +21,11 @@ class ReplyReader:
     def calls(self) -> int:
         return self._output.calls
 
+    @property
+    def has_open_call(self) -> bool:
+        """The last call's arguments are unfinished."""
+        return self._output.has_open_call
+
     def feed(self, token: int) -> list[Event]:
         """Any token but the end token."""
         was_reasoning = self._output.is_reasoning

@@ -26,6 +26,7 @@ def discard(text: str) -> None:
 class Scanner:
     def __init__(self, parser: Callable[["Scanner"], Reading[None]]) -> None:
         self.has_ended = self.is_cut_off = False
+        self.dropped = ""  # the start of a match, inside which the text ended
         self._text = ""
         self._parser = parser(self)
         self.feed("")
@@ -53,7 +54,7 @@ class Scanner:
             if match and not match.partial:
                 return match
             if self.has_ended:
-                self._text = ""
+                self.dropped, self._text = self._text, ""
                 return None
             yield
 

@@ -1,6 +1,5 @@
 """Calls written as tags around bare values, as Qwen and Muse write them."""
 
-import json
 import re
 from dataclasses import dataclass
 from re import Match
@@ -52,19 +51,22 @@ class Tags:
         ends = _either(self.function_end, self.block_end)
         any_tag, comma = f"{self._named(self.parameter, 'key')}|{ends}", ""
         while (tag := (yield from scan.until(any_tag, discard))) and tag["key"]:
-            out.arguments(f"{comma}{json.dumps(tag['key'], ensure_ascii=False)}: ")
+            out.arguments(comma)
             kinds = parameter_kinds(out.tools.get(name, {}), tag["key"])
-            yield from self._read_value(scan, ValueWriter(kinds, out.arguments))
+            value = ValueWriter(tag["key"], kinds, out.arguments)
+            if not (yield from self._read_value(scan, value)):
+                return
+            value.close()
             comma = ", "
         if tag or not scan.is_cut_off:
             out.arguments("}")
             out.end_call()
 
-    def _read_value(self, scan: Scanner, value: ValueWriter) -> Reading[None]:
+    def _read_value(self, scan: Scanner, value: ValueWriter) -> Reading[bool]:
+        """Whether it is whole. A model that quotes its end token ends the reply inside a value."""
         yield from scan.take(self.padding)
         end = yield from scan.before(f"(?:{self.padding})?{self.value_end}", value.feed, False)
-        if end or not scan.is_cut_off:
-            value.close()
+        return bool(end) or (self.parameter_end in scan.dropped and not scan.is_cut_off)
 
     def _named(self, tag: str, group: str) -> str:
         return f"{re.escape(tag)}(?P<{group}>{NAME}){re.escape(self.name_end)}"

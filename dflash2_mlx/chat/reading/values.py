@@ -1,11 +1,13 @@
 """A parameter's bare text to JSON, as it comes. The schema tells `007` the string from a number."""
 
 import json
+import re
 from contextlib import suppress
 from typing import NoReturn
 
 from pydantic_core import from_json
 
+from .json_prefix import JsonPrefix
 from .scanner import Sink
 from .schemas import kind_of
 
@@ -15,28 +17,33 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class ValueWriter:
-    def __init__(self, kinds: frozenset[str], write: Sink) -> None:
-        self._kinds, self._write = kinds, write
-        self._held: list[str] = []
+    def __init__(self, key: str, kinds: frozenset[str], write: Sink) -> None:
+        self._key, self._kinds, self._write = _quoted(key), kinds, write
+        self._json = JsonPrefix()
+        self._pieces: list[str] = []
         self._length = 0
         self._streams: str | None = None  # "string" or "json", once that is settled
+        write(f"{self._key}: ")
         if kinds == {"string"}:
             self._stream("string")
 
     def feed(self, text: str) -> None:
-        if self._streams:
-            self._write(_quoted(text)[1:-1] if self._streams == "string" else text)
-            return
-        self._held.append(text)
+        self._pieces.append(text)
         self._length += len(text)
-        if self._length - len(text) <= LOOK_AHEAD < self._length:
-            self._settle("".join(self._held)[:LOOK_AHEAD])
+        if self._streams:
+            self._pass_on(text)
+        elif self._length - len(text) <= LOOK_AHEAD < self._length:
+            self._settle("".join(self._pieces)[:LOOK_AHEAD])
 
     def close(self) -> None:
         if self._streams == "string":
             self._write('"')
         elif not self._streams:
-            self._write(_typed("".join(self._held), self._kinds))
+            self._write(_typed("".join(self._pieces), self._kinds))
+        elif not self._json.is_whole:
+            # What was sent cannot be taken back, but of a repeated key parsers keep the last.
+            whole = _typed("".join(self._pieces), self._kinds)
+            self._write(f"{self._json.closing}, {self._key}: {whole}")
 
     def _settle(self, start: str) -> None:
         """A value that could still be either stays held to its end."""
@@ -47,13 +54,16 @@ class ValueWriter:
     def _stream(self, kind: str) -> None:
         self._streams = kind
         self._write('"' if kind == "string" else "")
-        self.feed("".join(self._held))
+        self._pass_on("".join(self._pieces))
+
+    def _pass_on(self, text: str) -> None:
+        self._write(_quoted(text)[1:-1] if self._streams == "string" else self._json.feed(text))
 
 
 def _container_begun(start: str) -> str | None:
     with suppress(ValueError):
         if start.lstrip().startswith(("[", "{")):
-            return kind_of(from_json(start, allow_partial=True))
+            return kind_of(from_json(re.sub(r"[\0-\x1f]", " ", start), allow_partial=True))
     return None
 
 

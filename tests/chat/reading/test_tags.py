@@ -1,8 +1,13 @@
 """Qwen's and Muse's calls: bare values, typed by the tool's schema."""
 
+import json
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dflash2_mlx.chat.reading.format import reply_format
+from dflash2_mlx.chat.reading.values import ValueWriter
 from tests.support.tiny import tiny_tokenizer
 
 from .replies import CALL, REASONED, TOOLS, calls, prompt_of, qwen_call, raw_calls, read, run, tool
@@ -83,7 +88,6 @@ def test_a_call_that_breaks_before_its_name_is_text(text, cut_off):
 @pytest.mark.parametrize(
     "ending",
     [
-        "",
         "\n</parameter>",
         "\n</parameter>\n</function>",
         "\n</parameter>\n</tool_call>",
@@ -124,3 +128,56 @@ def test_qwens_template_is_enough_to_know_its_calls():
     tokenizer = tiny_tokenizer()
     reader = reply_format(tokenizer).reader("", TOOLS)
     assert calls(run(reader, tokenizer.encode(qwen_call("wait")))) == [("wait", {})]
+
+
+@pytest.mark.parametrize("family", ["qwen", "muse"])
+def test_the_end_token_inside_a_value_leaves_the_call_unfinished(family):
+    reply = REASONED[family] + CALL[family]("write", text="EOS = @").partition("@")[0]
+    assert raw_calls(read(family, reply)) == [("write", '{"text": "EOS = ')]
+
+
+def test_no_call_follows_an_unfinished_one():
+    broken = CALL["muse"]("write", text="a@").partition("@")[0]
+    reply = f"{broken}<|eom|><|start|>assistant{CALL['muse']('wait')}"
+    assert raw_calls(read("muse", reply)) == [("write", '{"text": "a')]
+
+
+def test_a_value_may_hold_the_opening_tag_of_another():
+    values = {"text": "a\n<parameter=lines>\nb"}
+    assert calls(read("qwen", "</think>" + qwen_call("write", **values))) == [("write", values)]
+
+
+def array_written(pieces):
+    """What is sent before the value ends, and the value that a client then has."""
+    sent = []
+    writer = ValueWriter("x", frozenset({"array"}), sent.append)
+    for piece in pieces:
+        writer.feed(piece)
+    early = "".join(sent)
+    writer.close()
+    return early, json.loads("{" + "".join(sent) + "}")["x"]
+
+
+def test_a_long_array_with_raw_line_breaks_streams():
+    early, value = array_written('[{"old": "' + "a\n" * 99 + '", "n": -1.5e3, "b": [true, {}]}]')
+    assert value == [{"old": "a\n" * 99, "n": -1500, "b": [True, {}]}]
+    assert early == f'"x": {json.dumps(value)}'.replace("-1500.0", "-1.5e3")
+
+
+@pytest.mark.parametrize("ending", ['"},]', '"}}]', '"}', '", "all": True}]', '"}] ok', '\\d"}]'])
+def test_a_long_array_that_breaks_arrives_as_a_string_like_a_short_one(ending):
+    for length in (5, 150):
+        text = '[{"old": "' + "x" * length + ending
+        assert array_written(text)[1] == text
+
+
+@given(st.lists(st.sampled_from([*'[]{},:" \n\\1-.', '"a"', '{"a":', "null", "\\u00e9", "],"])))
+def test_any_long_array_is_valid_and_keeps_its_data(pieces):
+    pieces = ["[" + "0, " * 50, *pieces, "]"]
+    text = "".join(pieces)
+    try:
+        expected = json.loads(text, strict=False)
+    except ValueError:
+        expected = text
+    assert array_written(pieces)[1] == expected
+    assert array_written(text) == array_written([text])
