@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from dflash2_mlx.chat.template import ChatTemplate
@@ -58,7 +59,8 @@ class ServerBench:
         for name, options in _OPTIONS.items():
             pairs = [(partial(chat, each, **options), partial(chat, each)) for each in chats]
             yield _rates(f"with {name}, over without", pairs * repeats)
-        yield _rates("with a schema, over without", [*map(self._json_pair, _JSON_TASKS)] * repeats)
+        in_json = list(islice(cycle(map(self._json_pair, _JSON_TASKS)), len(chats) * repeats))
+        yield _rates("with a schema, over without", in_json)
         yield _rates(f"{CLIENTS} clients at once, over in turn", [self._crowd_pair()] * repeats)
         yield self._second_turn(context)
 
