@@ -25,10 +25,17 @@ from ..target.parts import find_parts
 from ..tools.bench.anatomy import dissect
 from ..tools.bench.arms import GREEDY, SAMPLED, Arm, our_arm, plain_arm
 from ..tools.bench.client import local_server
+from ..tools.bench.growth import draft_seconds
 from ..tools.bench.measure import measure
 from ..tools.bench.official import official_arm
 from ..tools.bench.prompts import Texts, bundled_texts, encode_prompts, read_texts
-from ..tools.bench.report import phase_table, position_table, server_table, speed_table
+from ..tools.bench.report import (
+    growth_table,
+    phase_table,
+    position_table,
+    server_table,
+    speed_table,
+)
 from ..tools.bench.serving import CLIENTS, ServerBench
 from ..tools.bench.summary import summarise
 from .options import refuse_typed
@@ -74,11 +81,18 @@ def _measure_loops(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
             bar.update(task, advance=1, refresh=True)
         one_of_each = list({prompt.task: prompt for prompt in reversed(prompts)}.values())
         anatomy = dissect(loaded, one_of_each, max(blocks[0], 2), args.max_tokens)
+        growth = draft_seconds(loaded, anatomy.block_size)
         bar.update(task, advance=1, refresh=True)
 
     rows = summarise(runs, [arm.name for arm in arms])
     results = {"rows": [*map(asdict, rows)], "runs": [*map(asdict, runs)], **asdict(anatomy)}
-    return [speed_table(rows), phase_table(anatomy), position_table(anatomy)], results
+    tables = [
+        speed_table(rows),
+        phase_table(anatomy),
+        growth_table(growth),
+        position_table(anatomy),
+    ]
+    return tables, results | {"draft_seconds_by_context": growth}
 
 
 def _measure_server(args: Namespace, loaded: Loaded, texts: Texts) -> Report:

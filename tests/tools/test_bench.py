@@ -91,6 +91,7 @@ def test_the_command(dflash2, pair_flags, tmp_path):
         for sampling, same in [("greedy", 2), ("sampled", None)]
         for arm in ("mlx-lm", "walk 4", "tree 4", "auto")
     ]
+    assert saved["draft_seconds_by_context"].keys() == {"400", "4000"}
     assert saved["setting"].keys() >= {"chip", "mlx", "mlx-lm", "dflash2-mlx"}
 
 

@@ -34,6 +34,12 @@ def phase_table(anatomy: Anatomy) -> Table:
     return table
 
 
+def growth_table(seconds: dict[int, float]) -> Table:
+    table = _table(["context"], [f"{context:,} tokens" for context in seconds])
+    table.add_row("draft", *(f"{each * 1e3:.1f} ms" for each in seconds.values()))
+    return table
+
+
 def position_table(anatomy: Anatomy) -> Table:
     positions = anatomy.positions
     table = _table(["position"], [str(number + 1) for number in range(len(positions))])
