@@ -37,9 +37,8 @@ class Auto(Forecasting):
             choice = self._best_with_drafter(tokens, copy, choice, deepest)
         elif choice.count > deepest:
             choice = self._best(Forecast(self._calibrations, copy), costs, (False,), 0.0, deepest)
-        self._steps = (
-            choice.seconds + drafts * costs.draft(self._drafting.trained_depth)
-        ) / costs.plain
+        draft = costs.draft(self._drafting.trained_depth) if drafts else 0.0
+        self._steps = (draft + choice.seconds) / costs.plain
         return choice.drafts.proposal(choice.count)
 
     def rests(self, tokens: list[int]) -> bool:

@@ -47,13 +47,10 @@ class Capacity:
         context = _context(max_context, loaded.context_limit, max(fits, _LEAST_CONTEXT))
         longest = context * size.per_token + _STATES_PER_CONVERSATION * size.fixed
         if cache_bytes is None:
-            cache_bytes = max(
-                min(room, max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)), longest
-            )
+            wanted = max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)
+            cache_bytes = min(wanted, max(room, longest))
         elif cache_bytes > room:
-            warn(
-                f"Only {room / 1e9:.1f} GB are free for the prefix cache. More than that may swap."
-            )
+            warn(f"Only {room / 1e9:.1f} GB are free for the prefix cache. More may swap.")
         return cls(context, cache_bytes, max(room, longest, cache_bytes), size)
 
     def bytes_for(self, tokens: int, points: int) -> int:

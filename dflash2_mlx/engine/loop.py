@@ -76,7 +76,7 @@ class Engine:
         self._stopping = True
 
     def run(self) -> None:
-        """Until `stop`, on the thread that loaded the model."""
+        """Until `stop`. No other thread may run the model meanwhile."""
         self.is_running = True
         try:
             with (
@@ -100,7 +100,7 @@ class Engine:
     def _admit(self) -> None:
         for job in list(self._waiting):
             needed = self._capacity.bytes_for(len(job.prompt), len(job.save_points) or 1)
-            if len(self._live) == self._max_live or (self._live and needed > self._room()):
+            if len(self._live) == self._max_live or (self._live and not self._fits(needed)):
                 return  # later jobs wait too, or a long prompt might never start
             found = self._cache.find(job.prompt, [live.entry for live in self._live])
             if not any(live.will_save_for(job.prompt, found.length) for live in self._live):
@@ -117,10 +117,10 @@ class Engine:
 
     def _take_turn(self) -> None:
         """Whichever job has had the least time goes next: a chunk takes far longer than a cycle."""
-        self._make_room()
-        fits = self._room() >= 0  # once replies outgrow the memory, the oldest finishes first
+        fits = self._fits(0)  # once replies outgrow the memory, the oldest finishes first
         live = min(self._live, key=lambda live: (not live.is_done, live.seconds * fits))
         job, started, done = live.job, perf_counter(), True
+        self._trim_cache()
         with _failure_reported(job):  # then its caches may be halfway, and are dropped
             if not job.cancelled and (block := live.advance(alone=len(self._live) == 1)):
                 job.listener(block)
@@ -130,17 +130,21 @@ class Engine:
         if done:
             with self._arrival:
                 self._live.remove(live)
-            self._make_room()
+            self._trim_cache()
             mx.clear_cache()
 
     def _room(self) -> int:
         sizes = ((len(live.sequence.tokens), live.points) for live in self._live)
         return self._capacity.room - sum(self._capacity.bytes_for(*size) for size in sizes)
 
-    def _make_room(self) -> None:
+    def _fits(self, needed: int) -> bool:
+        """Beside the live jobs, which give up their spare points for it."""
         for live in self._live:
-            while live.entry.has_spare_point and self._room() < 0:
+            while live.entry.has_spare_point and needed > self._room():
                 live.entry.drop_point()
+        return needed <= self._room()
+
+    def _trim_cache(self) -> None:
         self._cache_bytes = self._cache.shrink(min(self._capacity.cache_bytes, self._room()))
 
     def _abandon_jobs(self) -> None:

@@ -81,6 +81,17 @@ def test_once_replies_outgrow_the_memory_the_oldest_finishes_first():
     assert 0 < second_by_then[-1] <= 41
 
 
+def test_a_long_conversation_gives_up_spare_points_to_let_a_short_request_in():
+    prompt = random_prompt(60)
+    with running(size=CacheSize(per_token=0, fixed=10**7), room=7 * 10**7) as engine:
+        for length in (20, 40):
+            Recorded(prompt[:length], max_tokens=1).on(engine)
+        long = Recorded(prompt, max_tokens=5000)
+        engine.submit([long.job])
+        Recorded(PROMPT[::-1]).on(engine)
+        assert (long.cached, long.job.cancelled, len(long.tokens) < 5000) == (40, False, True)
+
+
 def test_a_listener_can_stop_its_job_at_once():
     stopped = Recorded(PROMPT, on_update=lambda me: len(me.blocks) == 2 and me.job.cancel())
     with running(max_live=1) as engine:
