@@ -8,9 +8,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..errors import DFlashError
+from ..kernels.launch import on_metal
 
 _EMBEDDING_NAMES = ("embed_tokens", "tok_embeddings", "wte", "word_embeddings", "embed_in")
 _HEAD_NAMES = ("lm_head", "output", "embed_out")
+# OpenBLAS takes about a third longer for 7 rows than for 8.
+_BLAS_TILE = 4
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class TargetParts:
     embed: Callable[[mx.array], mx.array]  # raw rows, without the scale
     embedding_scale: float
     head: Callable[[mx.array], mx.array]  # bare: no multiplier, no soft cap
+    head_tile: int  # the head is fastest on a multiple of this many rows
     dtype: mx.Dtype
     logits_dtype: mx.Dtype
     hidden_size: int
@@ -25,8 +29,12 @@ class TargetParts:
     layers: int
 
     def logits(self, hidden: mx.array) -> mx.array:
+        """`[rows, hidden]` to `[rows, vocab]`."""
         # In the head's own type, or MLX would promote all its weights on every call.
-        return self.head(hidden.astype(self.dtype))
+        hidden = hidden.astype(self.dtype)
+        if spare := -len(hidden) % self.head_tile:
+            return self.head(mx.pad(hidden, [(0, spare), (0, 0)]))[:-spare]
+        return self.head(hidden)
 
 
 def find_parts(model: nn.Module) -> TargetParts:
@@ -53,6 +61,7 @@ def find_parts(model: nn.Module) -> TargetParts:
         embed=embed,
         embedding_scale=float(getattr(owner, "embed_scale", 1.0)),
         head=head,
+        head_tile=_BLAS_TILE if _runs_on_blas(heads[0][1] if heads else embed) else 1,
         dtype=row.dtype,
         logits_dtype=logits.dtype,
         hidden_size=row.shape[-1],
@@ -63,6 +72,10 @@ def find_parts(model: nn.Module) -> TargetParts:
 
 def model_name(model: nn.Module) -> str:
     return f"the {getattr(model, 'model_type', type(model).__module__)} model"
+
+
+def _runs_on_blas(head: nn.Module) -> bool:
+    return not on_metal() and "weight" in head and head.weight.dtype == mx.float32
 
 
 def _outside_layers(owner: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
