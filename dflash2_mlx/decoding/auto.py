@@ -1,6 +1,5 @@
 """`block_size="auto"`"""
 
-from .copying import Copy
 from .costs import Costs
 from .drafting import Drafting
 from .forecast import Forecast, Place
@@ -28,15 +27,15 @@ class Auto(Forecasting):
         self._steps = 1.0  # this cycle's usual cost; the clock's might include a kernel's build
         self._full_cycles = self._untimed = 0
         self._drafted: tuple[Choice, Choice] | None = None  # without the lattice, and with
-        self._plan: tuple[int, Copy, Choice, bool] | None = None
+        self._plan: tuple[int, Forecast, Choice, bool] | None = None
 
     def propose(self, tokens: list[int], deepest: float) -> Proposal:
-        copy, choice, drafts = self._plan_for(tokens)
+        undrafted, choice, drafts = self._plan_for(tokens)
         costs = self._costs(tokens)
         if drafts:
-            choice = self._best_with_drafter(tokens, copy, choice, deepest)
+            choice = self._best_with_drafter(tokens, choice, deepest)
         elif choice.count > deepest:
-            choice = self._best(Forecast(self._calibrations, copy), costs, (False,), 0.0, deepest)
+            choice = self._best(undrafted, costs, (False,), 0.0, deepest)
         draft = costs.draft(self._drafting.trained_depth) if drafts else 0.0
         self._steps = (draft + choice.seconds) / costs.plain
         return choice.drafts.proposal(choice.count)
@@ -55,29 +54,25 @@ class Auto(Forecasting):
         if self._drafted and seconds is not None:
             undrafted, choice = self._drafted
             self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, costs)
-            if self._value.is_close(costs, self._drafting.trained_depth):
-                costs.doubt_plain()
         self._drafted, self._steps = None, 1.0
         super().learn(tokens, emitted, proposal, seconds)
         self._untimed += seconds is None and not costs.knows_plain
         filled = len(emitted) > self._drafting.trained_depth
         self._full_cycles = self._full_cycles + 1 if filled else 0
 
-    def _plan_for(self, tokens: list[int]) -> tuple[Copy, Choice, bool]:
-        """The copy, the best choice without the drafter, and whether to draft. Once a cycle."""
+    def _plan_for(self, tokens: list[int]) -> tuple[Forecast, Choice, bool]:
+        """The forecast and the best choice without the drafter, and whether to draft."""
         if self._plan is None or self._plan[0] != len(tokens):
             costs = self._costs(tokens)
-            copy = self._index.continuation(tokens, SIZES[-1] - 1)
-            forecast, depth = Forecast(self._calibrations, copy), self._drafting.trained_depth
-            choice = self._best(
-                forecast, costs, (False,), 0.0, len(copy.tokens) * costs.knows_plain
-            )
+            forecast = Forecast(self._calibrations, self._index.copies(tokens))
+            depth = self._drafting.trained_depth
+            choice = self._best(forecast, costs, (False,), 0.0, SIZES[-1] * costs.knows_plain)
             may_draft = costs.knows_plain and self._ledger.has_credit
             drafts = may_draft and self._value.worth_drafting(choice, costs, depth)
             if not drafts:
                 self._value.skipped(choice, costs)
                 self._watched = self._watched or (forecast, Place())
-            self._plan = (len(tokens), copy, choice, drafts)
+            self._plan = (len(tokens), forecast, choice, drafts)
         return self._plan[1:]
 
     def _best(
@@ -92,14 +87,12 @@ class Auto(Forecasting):
         options = [grow(forecast, sizes[-1] - 1, deepest, kind, _LEAST_CHANCE) for kind in kinds]
         return best_choice(options, costs, sizes, spent)
 
-    def _best_with_drafter(
-        self, tokens: list[int], copy: Copy, undrafted: Choice, deepest: float
-    ) -> Choice:
+    def _best_with_drafter(self, tokens: list[int], undrafted: Choice, deepest: float) -> Choice:
         costs, trained = self._costs(tokens), self._drafting.trained_depth
         filling, deep_drafting = self._full_cycles >= _FULL_CYCLES, self._experience.deep_drafting
         deep = filling and deep_drafting.choose()
         depth = min(2 * trained + 1, SIZES[-1] - 1) if deep else trained
-        forecast = self._draft(tokens, copy, depth)
+        forecast = self._draft(tokens, depth)
         spent = costs.draft(depth) or costs.draft(trained)
         choice = self._best(forecast, costs, self._branching, spent, deepest)
         self._drafted = (undrafted, choice)

@@ -10,6 +10,9 @@ _PROBABILITY_EDGES = np.array([0.02, 0.06, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95])
 _MATCH_EDGES = (3, 4, 6, 9, 16, 32, 64)
 _COPY_PRIORS = (0.25, 0.35, 0.5, 0.65, 0.8, 0.88, 0.94, 0.97)
 _AGREEMENT_EDGES = (0.05, 0.3, 0.7)
+# A match and the drafter are two witnesses: their odds multiply, less what both would count.
+_SHARED_ODDS = 0.17
+_LEAST_OPINION = 0.025  # of a token that the drafter did not think of
 
 
 @dataclass
@@ -84,5 +87,10 @@ def _copy_prior(matched: int, drafter_chance: float | None) -> float:
     alone = _COPY_PRIORS[bisect(_MATCH_EDGES, matched)]
     if drafter_chance is None:
         return alone
-    # The drafter sees the same text, so only a long match adds much to its opinion.
-    return drafter_chance + (1 - drafter_chance) * alone**3 * 0.8
+    drafter_chance = max(drafter_chance, _LEAST_OPINION)
+    odds = _odds(drafter_chance) * _odds(alone) / _SHARED_ODDS
+    return odds / (1 + odds)
+
+
+def _odds(chance: float) -> float:
+    return chance / (1 - chance)

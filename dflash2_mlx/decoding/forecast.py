@@ -1,4 +1,4 @@
-"""What may follow the anchor, on the host: the lattice, a copy, and the chance of each step."""
+"""What may follow the anchor, on the host: the lattice, copies, and the chance of each step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .calibration import CopyCalibration, LatticeCalibration
-from .copying import Copy
+from .copying import Copies, Copy, Path
+
+_DEEPEST_WATCHED = 64  # no block is longer
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,17 @@ class Calibrations:
 class Place(NamedTuple):
     """Where a path stands. The default is the anchor."""
 
-    depth: int = 0
+    path: Path = ()
     slot: int | None = 0  # its last token among the lattice's candidates; None once it has left
-    copying: bool = True  # whether it has followed the copy all the way
+    copied: Copy | None = None  # its last token, if a copy gave that
+
+    @property
+    def depth(self) -> int:
+        return len(self.path)
 
 
 class Step(NamedTuple):
     chance: float
-    token: int
     place: Place
 
 
@@ -45,11 +50,11 @@ class Forecast:
     def __init__(
         self,
         calibrations: Calibrations,
-        copy: Copy,
+        copies: Copies,
         lattice: HostLattice | None = None,
         trained_depth: int = 0,
     ) -> None:
-        self._calibrations, self._copy, self._trained_depth = calibrations, copy, trained_depth
+        self._calibrations, self._copies, self._trained_depth = calibrations, copies, trained_depth
         self._lattice = lattice or HostLattice([], np.zeros((0, 1, 1)))
         probabilities = self._lattice.probabilities
         self._chances = np.concatenate(
@@ -59,35 +64,37 @@ class Forecast:
             ]
         )
 
-    def steps(self, place: Place) -> Iterator[Step]:
-        """The tokens that may come next, with their chances if the path so far is right."""
-        drafted, copied, depth = self._drafted(place), self._copied(place), place.depth + 1
+    def steps(self, place: Place, floor: float) -> Iterator[Step]:
+        """The tokens that may come next, with their chances if the path so far is right, as far
+        as those reach `floor`."""
+        drafted, copy = self._drafted(place), self._copy(place)
         others = 1.0
-        if copied is not None:
-            slot, own = drafted.pop(copied, (None, 0.0))
+        if copy:
+            slot, own = drafted.pop(copy.token, (None, 0.0))
             opinion = own if self._in_lattice(place) else None
-            chance = self._calibrations.copy.chance(self._copy.matched + place.depth, opinion)
+            chance = self._calibrations.copy.chance(copy.matched, opinion)
             others = min(1.0, (1 - chance) / (1 - own))
-            yield Step(chance, copied, Place(depth, slot, True))
+            if chance >= floor:
+                yield Step(chance, Place((*place.path, copy.token), slot, copy))
         for token, (slot, chance) in drafted.items():
-            yield Step(chance * others, token, Place(depth, slot, False))
+            if chance * others >= floor:
+                yield Step(chance * others, Place((*place.path, token), slot))
 
     def learn(self, place: Place, token: int) -> Place | None:
         """`token` followed `place`. Gives the next place, while anything is still forecast."""
-        drafted, copied = self._drafted(place), self._copied(place)
+        drafted, copy = self._drafted(place), self._copy(place)
         slot = drafted[token][0] if token in drafted else None
         if self._in_lattice(place):
             calibrations, deeper = self._calibrations, place.depth >= self._trained_depth
             probabilities = self._lattice.probabilities[place.depth, place.slot]
             (calibrations.deeper if deeper else calibrations.trained).learn(probabilities, slot)
-        if copied is not None:
-            opinion = drafted.get(copied, (None, 0.0))[1] if self._in_lattice(place) else None
-            self._calibrations.copy.learn(
-                self._copy.matched + place.depth, opinion, token == copied
-            )
-        if slot is None and token != copied:
+        if copy:
+            opinion = drafted.get(copy.token, (None, 0.0))[1] if self._in_lattice(place) else None
+            self._calibrations.copy.learn(copy.matched, opinion, token == copy.token)
+        copied = copy if copy and token == copy.token else None
+        if place.depth == _DEEPEST_WATCHED or (slot is None and not copied):
             return None
-        return Place(place.depth + 1, slot, token == copied)
+        return Place((*place.path, token), slot, copied)
 
     def _in_lattice(self, place: Place) -> bool:
         return place.slot is not None and place.depth < len(self._chances)
@@ -99,6 +106,8 @@ class Forecast:
         chances = self._chances[place.depth, place.slot].tolist()
         return dict(zip(self._lattice.candidates[place.depth], enumerate(chances), strict=True))
 
-    def _copied(self, place: Place) -> int | None:
-        following = place.copying and place.depth < len(self._copy.tokens)
-        return self._copy.tokens[place.depth] if following else None
+    def _copy(self, place: Place) -> Copy | None:
+        """A path that leaves one copy, or starts with none, may join another."""
+        if place.copied:
+            return self._copies.follow(place.copied, place.path)
+        return self._copies.find(place.path)

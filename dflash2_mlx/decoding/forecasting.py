@@ -2,7 +2,7 @@
 
 from time import perf_counter
 
-from .copying import ContextIndex, Copy
+from .copying import ContextIndex
 from .costs import Costs
 from .drafting import Drafting
 from .forecast import Calibrations, Forecast, Place
@@ -13,7 +13,7 @@ from .tree import grow
 
 
 class Forecasting(Planner):
-    """Grows drafts on the host, from the lattice and a copy, and learns from what follows."""
+    """Grows drafts on the host, from the lattice and copies, and learns from what follows."""
 
     def __init__(self, drafting: Drafting, branching: tuple[bool, ...]) -> None:
         self._drafting, self._branching = drafting, branching
@@ -25,13 +25,14 @@ class Forecasting(Planner):
         self._first_draft: int | None = None
         self._draft_seconds = 0.0
 
-    def _draft(self, tokens: list[int], copy: Copy, depth: int) -> Forecast:
+    def _draft(self, tokens: list[int], depth: int) -> Forecast:
         started = perf_counter()
         lattice = self._drafting.host_lattice(tokens, depth)
         self._draft_seconds = perf_counter() - started
         self._costs(tokens).record_draft(depth, self._draft_seconds)
         self._first_draft = lattice.candidates[0][lattice.probabilities[0, 0].argmax()]
-        forecast = Forecast(self._calibrations, copy, lattice, self._drafting.trained_depth)
+        copies = self._index.copies(tokens)
+        forecast = Forecast(self._calibrations, copies, lattice, self._drafting.trained_depth)
         self._watched = (forecast, Place())
         return forecast
 
@@ -64,8 +65,7 @@ class FixedRows(Forecasting):
         self._drafts = block_size - 1
 
     def propose(self, tokens: list[int], deepest: float) -> Proposal:
-        copy = self._index.continuation(tokens, self._drafts)
-        forecast = self._draft(tokens, copy, self._drafting.trained_depth)
+        forecast = self._draft(tokens, self._drafting.trained_depth)
         options = [grow(forecast, self._drafts, deepest, kind, 0.0) for kind in self._branching]
         costs, spent = self._costs(tokens), self._draft_seconds
         filled = [best_choice([each], costs, [len(each.tokens) + 1]) for each in options]

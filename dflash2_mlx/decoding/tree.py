@@ -31,20 +31,21 @@ class Drafts:
 def grow(forecast: Forecast, most: int, deepest: float, branching: bool, floor: float) -> Drafts:
     """Up to `most` drafts, none with a chance under `floor`. Without `branching`, a chain."""
     drafts, order = Drafts([], [], []), count()
-    frontier: list[tuple[float, int, int, int, Place]] = []
+    frontier: list[tuple[float, int, int, Place]] = []
     place, chance = Place(), 1.0
     while len(drafts.tokens) < most:
         if not branching:
             frontier.clear()
-        for step in forecast.steps(place) if place.depth < deepest else ():
-            if chance * step.chance >= floor:
-                entry = (-chance * step.chance, next(order), len(drafts.tokens), *step[1:])
-                heapq.heappush(frontier, entry)
+        for step in (
+            forecast.steps(place, floor and floor / chance) if place.depth < deepest else ()
+        ):
+            entry = (-chance * step.chance, next(order), len(drafts.tokens), step.place)
+            heapq.heappush(frontier, entry)
         if not frontier:
             break
-        negated, _, parent, token, place = heapq.heappop(frontier)
+        negated, _, parent, place = heapq.heappop(frontier)
         chance = -negated
-        drafts.tokens.append(token)
+        drafts.tokens.append(place.path[-1])
         drafts.parents.append(parent)
         drafts.chances.append(chance)
     return drafts

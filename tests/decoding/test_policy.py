@@ -12,6 +12,7 @@ CURVES = {
     "a step at 8": lambda rows: 1 + 0.02 * rows + 1.5 * (rows >= 8),
     "linear": lambda rows: rows,
     "gentle": lambda rows: 0.92 + 0.08 * rows,
+    "tiles of 4": lambda rows: 1 if rows == 1 else 0.9 + 0.06 * rows + 0.3 * (rows % 4 > 0),
 }
 
 
@@ -54,6 +55,25 @@ def test_and_with_noisy_timings():
 def test_it_settles_on_the_knee(curve, rows):
     _, cycles = machine(curve).run(TEXT, 10, drafter())
     assert np.median([used for _, used, *_ in cycles]) == rows
+
+
+def test_it_prefers_sizes_that_cost_less_than_smaller_ones():
+    _, cycles = machine("tiles of 4").run(TEXT, 10, drafter())
+    assert np.mean([rows % 4 == 0 for at, rows, *_ in cycles if at > 200]) > 0.9
+
+
+def test_a_machine_whose_speed_drifts_gets_the_sizes_of_a_steady_one():
+    def share_in_tiles(seed):
+        steady, simulated = machine("tiles of 4"), machine("tiles of 4")
+
+        def drifting(cost):
+            return lambda *shape: cost(*shape) * 1.4 ** np.sin(simulated.now / 25 + seed)
+
+        simulated.cost, simulated.draft_cost = drifting(steady.cost), drifting(steady.draft_cost)
+        _, cycles = simulated.run(TEXT, 10, drafter())
+        return np.mean([rows % 4 == 0 for at, rows, *_ in cycles if at > 200])
+
+    assert min(map(share_in_tiles, range(6))) > 0.85
 
 
 @pytest.mark.parametrize(("extra", "share"), [(0.0, (0.7, 1)), (1.5, (0, 0.15))])

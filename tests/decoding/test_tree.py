@@ -6,15 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash2_mlx.decoding.calibration import CopyCalibration, LatticeCalibration
-from dflash2_mlx.decoding.copying import ContextIndex, Copy
+from dflash2_mlx.decoding.copying import ContextIndex
 from dflash2_mlx.decoding.forecast import Calibrations, Forecast, HostLattice
 from dflash2_mlx.decoding.tree import grow
 
 
-def forecast(seed, copy=None):
+def forecast(seed, context=(0,)):
     probabilities = np.random.default_rng(seed).dirichlet([0.5] * 3, (3, 3))
     lattice = HostLattice([[10, 11, 12], [20, 21, 22], [30, 31, 32]], probabilities)
-    return Forecast(Calibrations.fresh(), copy or Copy(0, []), lattice, 3), probabilities * 0.99
+    copies = ContextIndex().copies(list(context))
+    return Forecast(Calibrations.fresh(), copies, lattice, 3), probabilities * 0.99
 
 
 def paths_of(drafts):
@@ -44,27 +45,43 @@ def test_a_chain_is_the_walk_and_stops_at_the_deepest_row():
 
 
 def test_a_copy_is_a_branch_that_outlasts_the_lattice():
-    odds, _ = forecast(0, Copy(40, [11, 99, 98, 97, 96, 95]))
-    paths = paths_of(grow(odds, 20, 99, True, 0.0))
+    odds, _ = forecast(0, [*range(100, 140), 11, 99, 98, 97, 96, 95, *range(100, 140)])
+    paths = paths_of(grow(odds, 20, 6, True, 0.0))
     assert (11, 99, 98, 97, 96, 95) in paths
     assert len(set(paths)) == 20
     assert any(len(path) == 3 and path[1] != 99 for path in paths)
 
 
+def test_a_path_of_the_lattice_joins_a_copy_that_the_anchor_does_not_start():
+    walk = grow(forecast(0)[0], 3, 99, False, 0.0).tokens
+    odds, _ = forecast(0, [7, *walk, 99, 98, 97, 8])
+    assert grow(odds, 6, 99, False, 0.0).tokens == [*walk, 99, 98, 97]
+
+
+def continuation(index, tokens, count):
+    """The length of the match, and the tokens that it gives."""
+    copies, path = index.copies(tokens), ()
+    copy = first = copies.find(path)
+    while copy and len(path) < count:
+        path += (copy.token,)
+        copy = copies.follow(copy, path)
+    return first.matched if first else 0, list(path)
+
+
 @pytest.mark.parametrize(
     ("tokens", "expected"),
     [
-        ([1, 2, 3, 4], Copy(0, [])),
-        ([1, 2, 3, 4, 5, 6, 7, 2, 3], Copy(2, [4, 5, 6, 7])),
-        ([0, 1, 2, 3, 4, 5, 6, 7, 3, 4, 9, 0, 1, 2, 3, 4], Copy(5, [5, 6, 7, 3])),
-        ([9, 1, 2, 3, 1, 2], Copy(2, [3, 1, 2, 3])),
+        ([1, 2, 3, 4], (0, [])),
+        ([1, 2, 3, 4, 5, 6, 7, 2, 3], (2, [4, 5, 6, 7])),
+        ([0, 1, 2, 3, 4, 5, 6, 7, 3, 4, 9, 0, 1, 2, 3, 4], (5, [5, 6, 7, 3])),
+        ([9, 1, 2, 3, 1, 2], (2, [3, 1, 2, 3])),
     ],
 )
 def test_the_longest_and_latest_match_is_continued(tokens, expected):
     grown = ContextIndex()
     for end in range(1, len(tokens)):
-        grown.continuation(tokens[:end], 4)
-    assert grown.continuation(tokens, 4) == ContextIndex().continuation(tokens, 4) == expected
+        grown.copies(tokens[:end])
+    assert continuation(grown, tokens, 4) == continuation(ContextIndex(), tokens, 4) == expected
 
 
 def test_a_lookup_reads_no_more_of_a_long_context():
@@ -78,10 +95,10 @@ def test_a_lookup_reads_no_more_of_a_long_context():
 
     def reads(length):
         index, tokens = ContextIndex(), Counted([1, 2, 3, 4] * (length // 4))
-        index.continuation(tokens, 8)
+        continuation(index, tokens, 8)
         tokens.append(1)
         tokens.reads = 0
-        index.continuation(tokens, 8)
+        continuation(index, tokens, 8)
         return tokens.reads
 
     assert 0 < reads(400) == reads(40_000)
