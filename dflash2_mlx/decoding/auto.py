@@ -54,6 +54,8 @@ class Auto(Forecasting):
         if self._drafted and seconds is not None:
             undrafted, choice = self._drafted
             self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, costs)
+            if self._value.is_close(costs, self._drafting.trained_depth):
+                costs.doubt_plain()
         self._drafted, self._steps = None, 1.0
         super().learn(tokens, emitted, proposal, seconds)
         self._untimed += seconds is None and not costs.knows_plain

@@ -9,6 +9,7 @@ from statistics import median_low
 # In cycles. One sample may be a kernel's first build.
 _LONE_SAMPLE_LASTS = 48
 _SAMPLES_LAST = 500
+_FRESH_PER_SAMPLE = 2
 _KEPT_SAMPLES = 25
 _SETTLED_SAMPLES = 3
 # How far one timing moves the pace, and the largest surprise that counts as a change of pace.
@@ -53,9 +54,11 @@ class Costs:
         self._drafts: dict[int, Timing] = {}  # by depth
         self._cycle = 0
         self._pace = 1.0
+        self._doubts_plain = False
 
     def record_pass(self, rows: int, branches: bool, seconds: float) -> None:
         self._cycle += 1
+        self._doubts_plain &= rows > 1
         self._record(self._passes.setdefault((rows, branches), Timing()), seconds)
 
     def record_draft(self, depth: int, seconds: float) -> None:
@@ -79,7 +82,16 @@ class Costs:
 
     @property
     def knows_plain(self) -> bool:
-        return self._passes.get((1, False), Timing()).is_settled(self._cycle)
+        return self._plain_timing.is_settled(self._cycle) and not self._doubts_plain
+
+    def doubt_plain(self) -> None:
+        """For a close call: the plain step is timed again, the sooner the fewer samples it has."""
+        timing = self._plain_timing
+        self._doubts_plain = self._cycle - timing.cycle > _FRESH_PER_SAMPLE * len(timing.samples)
+
+    @property
+    def _plain_timing(self) -> Timing:
+        return self._passes.get((1, False), Timing())
 
     @property
     def widest_to_try(self) -> int:

@@ -15,9 +15,9 @@ _TRIAL_SHARE = 0.012
 # Hard and easy tokens alternate within any text, so one cycle counts for little. After a pause,
 # here in plain steps, the earlier ones count for less.
 _NEWEST_WEIGHT, _WEIGHT_AFTER_PAUSE, _PAUSE = 0.07, 0.3, 40
-# In plain steps a cycle: what drafting must gain, and the most that a slow pass counts for.
+# In plain steps a cycle: what drafting must gain, and the gain under which it is a close call.
 _MARGIN = 0.05
-_WORST_LOSS = 0.3
+_CLOSE = 0.3
 _TRY_THE_OTHER_EVERY = 8
 # The drafter adds less where copying is already fast: these speeds, over plain, part the cases.
 _COPY_SPEED_EDGES = (1.3, 2.5, 5.0)
@@ -74,6 +74,10 @@ class DraftingValue:
         draft = costs.draft(depth, samples=2 if hope > _DEAR_ROWS else 1) / costs.plain
         return draft + _MARGIN - case.saved(hope) < case.idle * _TRIAL_SHARE
 
+    def is_close(self, costs: Costs, depth: int) -> bool:
+        """Whether drafting beats plain steps so narrowly that a stale timing could decide."""
+        return self._cases[0].saved(_hope(costs)) - costs.draft(depth) / costs.plain < _CLOSE
+
     def skipped(self, undrafted: Choice, costs: Costs) -> None:
         self._case(undrafted, costs).idle += undrafted.seconds / costs.plain
 
@@ -81,7 +85,7 @@ class DraftingValue:
         """The tokens as expected, which is steadier than as emitted. The seconds as measured,
         since the size that was chosen is the one whose estimate was most hopeful."""
         saved = tokens * undrafted.seconds / undrafted.tokens - seconds
-        self._case(undrafted, costs).add(max(saved / costs.plain, -_WORST_LOSS))
+        self._case(undrafted, costs).add(max(saved / costs.plain, -_CLOSE))
 
     def _case(self, undrafted: Choice, costs: Costs) -> "_Savings":
         speed = undrafted.tokens * costs.plain / undrafted.seconds
