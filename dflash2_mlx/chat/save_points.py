@@ -1,8 +1,9 @@
 """Where later prompts are likely to part from this one. Recurrent state cannot be cut back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import takewhile
 
+from ..overlap import common_length
 from .messages import Message
 from .traits import MARK
 
@@ -24,7 +25,7 @@ def save_points(
     for system in (leading[:1], leading) if len(leading) > 1 else (leading,):
         # Some templates raise without a user's message, and some put the tools in it.
         head = render([*system, {"role": "user", "content": MARK}]).rpartition(MARK)[0]
-        if (point := _shared_length(encode(head), tokens)) > _BARE_HEADER:
+        if (point := common_length(encode(head), tokens)) > _BARE_HEADER:
             points.add(point)
     return tuple(sorted(point for point in points if 0 < point < len(tokens)))
 
@@ -32,14 +33,7 @@ def save_points(
 def _before_reply(closed: str, text: str, tokens: list[int], encode: Encode) -> int:
     if not closed:
         return 0
-    tail = encode(text[_shared_length(closed, text) :])
+    tail = encode(text[common_length(closed, text) :])
     point = len(tokens) - len(tail)
     # A token that spans the boundary is left out, and so is the prompt's last.
     return point if tail and tokens[point:] == tail else point - 1
-
-
-def _shared_length(head: Sequence, whole: Sequence) -> int:
-    if whole[: len(head)] == head:
-        return len(head)
-    pairs = enumerate(zip(head, whole, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), len(whole))

@@ -6,9 +6,9 @@ import numpy as np
 from ..decoding.acceptance import Token, normalised
 from ..decoding.sequence import Sequence
 from ..kernels.choice import choose_top_k
+from ..overlap import common_length
 from .entry import Entry
 from .job import Block, Emitted, Job
-from .prefix_cache import common_length
 
 
 class LiveJob:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..decoding.prefix import Prefix
+from ..overlap import common_length
 from .entry import Entry
 
 # Besides the bytes: a lookup compares the prompt with each, and Metal limits its buffers.
@@ -88,12 +89,3 @@ class PrefixCache:
     def _gives_way(self, entry: Entry, length: int) -> bool:
         """Whether a prompt may go on from `length` in the entry's own buffers, and not a copy."""
         return entry in self._idle and entry.loses_only_its_reply_at(length)
-
-
-def common_length(a: list[int], b: list[int]) -> int:
-    """By halving, as slices compare at C's speed."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low
