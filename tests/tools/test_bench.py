@@ -74,6 +74,12 @@ def test_a_bad_prompt_file_is_named(tmp_path, content):
         read_texts(tmp_path / "bad.json")
 
 
+def test_a_bad_json_line_is_named_by_its_number(tmp_path):
+    (tmp_path / "bad.jsonl").write_bytes(b'"one"\r\n\r\n{"prompt": }\r\n')
+    with pytest.raises(DFlashError, match="line 3 column 12"):
+        read_texts(tmp_path / "bad.jsonl")
+
+
 def test_context_pads_before_the_prompt():
     (bare,), (padded,) = (encode_prompts({"a": ["hi"]}, tiny_tokenizer(), n) for n in (0, 900))
     assert (len(padded.tokens), padded.tokens[-len(bare.tokens) :]) == (900, bare.tokens)

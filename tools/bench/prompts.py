@@ -1,6 +1,7 @@
 """The benchmark's prompts: the user's, or bundled ones that a model wrote for this project."""
 
 import json
+import re
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -36,9 +37,10 @@ def read_texts(path: Path) -> Texts:
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
-        entries: Any = [line for line in text.replace("\r", "\n").split("\n") if line.strip()]
+        lines = re.split(r"\r\n?|\n", text)
+        entries: Any = [line for line in lines if line.strip()]
         if path.suffix.lower() == ".jsonl":
-            entries = list(map(json.loads, entries))
+            entries = [_json_line(line, index) for index, line in enumerate(lines) if line.strip()]
         elif path.suffix.lower() == ".json":
             entries = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -54,6 +56,13 @@ def read_texts(path: Path) -> Texts:
             raise DFlashError(f'{path}: entry {number} must be text, or have text under "prompt".')
         texts.setdefault(str(fields.get("task") or path.stem), []).append(fields["prompt"])
     return texts
+
+
+def _json_line(line: str, index: int) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{error.msg}: line {index + 1} column {error.colno}") from None
 
 
 def encode_prompts(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Prompt]:
