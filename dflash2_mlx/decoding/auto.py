@@ -13,7 +13,7 @@ from .tree import grow
 _LEAST_CHANCE = 0.01
 # Drafting goes past the trained size after this many cycles that filled it.
 _FULL_CYCLES = 2
-_MOST_UNTIMED = 5
+_MOST_UNTIMED = 5  # steps in a row
 
 
 class Auto(Forecasting):
@@ -54,11 +54,12 @@ class Auto(Forecasting):
         if self._drafted and seconds is not None:
             undrafted, choice = self._drafted
             self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, costs)
-            if self._value.is_close(costs, self._drafting.trained_depth):
+            if not undrafted.count and self._value.is_close(costs, self._drafting.trained_depth):
                 costs.doubt_plain()
         self._drafted, self._steps = None, 1.0
         super().learn(tokens, emitted, proposal, seconds)
-        self._untimed += seconds is None and not costs.knows_plain
+        if self._untimed < _MOST_UNTIMED:
+            self._untimed = self._untimed + 1 if seconds is None and not costs.knows_plain else 0
         filled = len(emitted) > self._drafting.trained_depth
         self._full_cycles = self._full_cycles + 1 if filled else 0
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from statistics import median_low
+from statistics import median, median_low
 
 # In cycles. One sample may be a kernel's first build.
 _LONE_SAMPLE_LASTS = 48
@@ -12,8 +12,7 @@ _SAMPLES_LAST = 500
 _FRESH_PER_SAMPLE = 2
 _KEPT_SAMPLES = 25
 _SETTLED_SAMPLES = 3
-# How far one timing moves the pace, and the largest surprise that counts as a change of pace.
-_PACE_WEIGHT, _PACE_JUMP = 0.3, 1.4
+_PACE_SAMPLES = 5
 # Unmeasured sizes get this share of the rise that smaller ones suggest, so each is tried.
 _OPTIMISM = 0.8
 _ASSUMED_RISE_PER_ROW = 0.1
@@ -23,15 +22,14 @@ _ASSUMED_RISE_PER_ROW = 0.1
 class Timing:
     """In seconds at a pace of 1."""
 
-    samples: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_SAMPLES))
+    samples: list[tuple[int, float]] = field(default_factory=list)  # with their cycles
     usual: float = 0.0
     cycle: int = 0  # of the last sample
 
     def add(self, seconds: float, cycle: int) -> None:
-        if cycle - self.cycle > _SAMPLES_LAST:
-            self.samples.clear()
-        self.samples.append(max(seconds, 1e-9))
-        self.usual, self.cycle = median_low(self.samples), cycle
+        recent = [sample for sample in self.samples if cycle - sample[0] <= _SAMPLES_LAST]
+        self.samples = [*recent, (cycle, seconds)][-_KEPT_SAMPLES:]
+        self.usual, self.cycle = median_low(each for _, each in self.samples), cycle
 
     def holds(self, cycle: int) -> bool:
         return cycle - self.cycle <= (
@@ -54,6 +52,7 @@ class Costs:
         self._drafts: dict[int, Timing] = {}  # by depth
         self._cycle = 0
         self._pace = 1.0
+        self._paces = deque([1.0], _PACE_SAMPLES)
         self._doubts_plain = False
 
     def record_pass(self, rows: int, branches: bool, seconds: float) -> None:
@@ -65,16 +64,18 @@ class Costs:
         self._record(self._drafts.setdefault(depth, Timing()), seconds)
 
     def _record(self, timing: Timing, seconds: float) -> None:
-        seconds /= self._pace
+        seconds = max(seconds, 1e-9)
         if timing.is_settled(self._cycle):
-            surprise = min(max(seconds / timing.usual, 1 / _PACE_JUMP), _PACE_JUMP)
-            self._pace *= surprise**_PACE_WEIGHT
-        timing.add(seconds, self._cycle)
+            self._paces.append(seconds / timing.usual)
+        timing.add(seconds / self._pace, self._cycle)
+        # A median, like the timings. Noise is skewed, so a mean would pull away from them for ever.
+        self._pace = median(self._paces)
 
     def draft(self, depth: int, samples: int = 2) -> float:
-        """Free until it has been timed that often, so that it is."""
+        """Free unless it has lately been timed that often, so that it is."""
         timing = self._drafts.get(depth, Timing())
-        return self._pace * timing.usual if len(timing.samples) >= samples else 0.0
+        known = len(timing.samples) >= samples and self._cycle - timing.cycle <= _SAMPLES_LAST
+        return self._pace * timing.usual if known else 0.0
 
     @property
     def plain(self) -> float:

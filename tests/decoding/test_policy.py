@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from dflash2_mlx.decoding.auto import Auto
+from dflash2_mlx.decoding.costs import Costs
 from dflash2_mlx.decoding.forecasting import FixedRows
+from dflash2_mlx.decoding.proposal import Proposal
 from tests.support.simulation import Machine, synthetic_lattices
 
 TEXT = list(range(1200))  # nothing repeats, so nothing can be copied
@@ -121,6 +124,40 @@ def test_two_stalled_drafts_do_not_end_drafting_for_later_replies():
     simulated, stalls = machine("flat to 16"), [10, 10]
     simulated.draft_cost = lambda _: stalls.pop() if stalls else 0.15
     assert [simulated.run(TEXT[:310], 10, drafter())[0] for _ in range(8)][-1] > 2
+
+
+def test_occasional_slow_passes_do_not_make_an_unused_size_look_dear():
+    costs, random = Costs(), np.random.default_rng(0)
+
+    def record(rows, seconds, times):
+        for _ in range(times):
+            slow = 1.5 if random.random() < 0.1 else 1
+            costs.record_pass(rows, False, seconds * slow * random.lognormal(0, 0.02))
+
+    record(8, 1.5, 25)
+    record(1, 1.0, 450)
+    assert costs.curve([8], False)[8] / costs.plain == pytest.approx(1.5, rel=0.1)
+
+
+def test_an_old_timing_of_the_drafter_lapses():
+    costs = Costs()
+    for _ in range(3):
+        costs.record_draft(7, 50.0)
+    assert costs.draft(7) == 50
+    for _ in range(501):
+        costs.record_pass(1, False, 1.0)
+    assert costs.draft(7) == 0
+
+
+@pytest.mark.parametrize(
+    ("seconds", "pipelined"), [([None] * 3 + [1.0], True), ([None] * 4, False)]
+)
+def test_only_a_caller_too_slow_for_any_timing_ends_pipelining(seconds, pipelined):
+    plan, tokens = Auto(machine("gentle"), (False,)), [0]
+    for each in seconds * 2:
+        tokens.append(len(tokens))
+        plan.learn(tokens, tokens[-1:], Proposal.certain([]), each)
+    assert plan.rests(tokens) == pipelined
 
 
 def test_a_callers_cache_counts_as_context():
