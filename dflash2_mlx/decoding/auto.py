@@ -30,12 +30,12 @@ class Auto(Forecasting):
         self._plan: tuple[int, Forecast, Choice, bool] | None = None
 
     def propose(self, tokens: list[int], deepest: float) -> Proposal:
-        undrafted, choice, drafts = self._plan_for(tokens)
+        forecast, choice, drafts = self._plan_for(tokens)
         costs = self._costs(tokens)
         if drafts:
             choice = self._best_with_drafter(tokens, choice, deepest)
         elif choice.count > deepest:
-            choice = self._best(undrafted, costs, (False,), 0.0, deepest)
+            choice = self._best(forecast, costs, (False,), 0.0, deepest)
         draft = costs.draft(self._drafting.trained_depth) if drafts else 0.0
         self._steps = (draft + choice.seconds) / costs.plain
         return choice.drafts.proposal(choice.count)
