@@ -129,12 +129,15 @@ class Sequence:
         """While plain steps last, the next one starts before the host reads this one's token."""
         ahead, self._ahead = self._ahead, None
         logits = ahead.logits if ahead else self.prefix.verify(self.tokens[-1], nothing)
+        mx.async_eval(logits)
         pick, logits = self._rule.pick(self.tokens, nothing, [0], logits)
+        # Built before the pick is queued: behind a sampler's many ops, `async_eval` waits for
+        # the running step, and the device would then idle through this build.
+        following = self.prefix.step_ahead(pick) if alone and self._stays_plain() else None
         mx.async_eval(pick)
         (row,) = own_rows(logits, [0])
-        following = None
-        if alone and self._stays_plain():
-            mx.async_eval(following := self.prefix.step_ahead(pick))
+        if following is not None:
+            mx.async_eval(following)
         mx.eval(pick)
         if following is not None:
             self.prefix.tokens[-1] = int(pick)
