@@ -54,8 +54,8 @@ class Auto(Forecasting):
         if self._drafted and seconds is not None:
             undrafted, choice = self._drafted
             self._value.drafted(undrafted, choice.tokens, seconds - self._draft_seconds, costs)
-            if not undrafted.count and self._value.is_close(costs, self._drafting.trained_depth):
-                costs.doubt_plain()
+            if not undrafted.count:
+                costs.doubt_plain(self._value.certainty(costs, self._drafting.trained_depth))
         self._drafted, self._steps = None, 1.0
         super().learn(tokens, emitted, proposal, seconds)
         if self._untimed < _MOST_UNTIMED:

@@ -45,6 +45,9 @@ class Costs:
 
     Heat and other programs slow every pass alike. That factor, the pace, is followed on its own,
     so that sizes which were timed at different moments can be compared.
+
+    The plain step and the draft are the yardsticks: a run of either moves the pace alone. If it
+    moved both, pace and timing would wander off together and misprice whatever is not in use.
     """
 
     def __init__(self) -> None:
@@ -54,20 +57,29 @@ class Costs:
         self._pace = 1.0
         self._paces = deque([1.0], _PACE_SAMPLES)
         self._doubts_plain = False
+        self._yardstick: Timing | None = None  # the last one timed
+        self._in_a_row = 0
 
     def record_pass(self, rows: int, branches: bool, seconds: float) -> None:
         self._cycle += 1
         self._doubts_plain &= rows > 1
-        self._record(self._passes.setdefault((rows, branches), Timing()), seconds)
+        timing = self._passes.setdefault((rows, branches), Timing())
+        self._record(timing, seconds, is_yardstick=rows == 1)
 
     def record_draft(self, depth: int, seconds: float) -> None:
-        self._record(self._drafts.setdefault(depth, Timing()), seconds)
+        self._record(self._drafts.setdefault(depth, Timing()), seconds, is_yardstick=True)
 
-    def _record(self, timing: Timing, seconds: float) -> None:
-        seconds = max(seconds, 1e-9)
-        if timing.is_settled(self._cycle):
+    def _record(self, timing: Timing, seconds: float, is_yardstick: bool) -> None:
+        seconds, settled = max(seconds, 1e-9), timing.is_settled(self._cycle)
+        if is_yardstick:
+            self._in_a_row = self._in_a_row + 1 if timing is self._yardstick else 1
+            self._yardstick = timing
+        if settled:
             self._paces.append(seconds / timing.usual)
-        timing.add(seconds / self._pace, self._cycle)
+        if settled and is_yardstick and self._in_a_row > _SETTLED_SAMPLES:
+            timing.cycle = self._cycle
+        else:
+            timing.add(seconds / self._pace, self._cycle)
         # A median, like the timings. Noise is skewed, so a mean would pull away from them for ever.
         self._pace = median(self._paces)
 
@@ -85,10 +97,11 @@ class Costs:
     def knows_plain(self) -> bool:
         return self._plain_timing.is_settled(self._cycle) and not self._doubts_plain
 
-    def doubt_plain(self) -> None:
-        """For a close call: the plain step is timed again, the sooner the fewer samples it has."""
+    def doubt_plain(self, patience: float = 1.0) -> None:
+        """The plain step is timed again, the sooner the fewer samples it has."""
         timing = self._plain_timing
-        self._doubts_plain = self._cycle - timing.cycle > _FRESH_PER_SAMPLE * len(timing.samples)
+        fresh = patience * _FRESH_PER_SAMPLE * len(timing.samples)
+        self._doubts_plain = self._cycle - timing.cycle > fresh
 
     @property
     def _plain_timing(self) -> Timing:

@@ -74,9 +74,10 @@ class DraftingValue:
         draft = costs.draft(depth, samples=2 if hope > _DEAR_ROWS else 1) / costs.plain
         return draft + _MARGIN - case.saved(hope) < case.idle * _TRIAL_SHARE
 
-    def is_close(self, costs: Costs, depth: int) -> bool:
-        """Whether drafting beats plain steps so narrowly that a stale timing could decide."""
-        return self._cases[0].saved(_hope(costs)) - costs.draft(depth) / costs.plain < _CLOSE
+    def certainty(self, costs: Costs, depth: int) -> float:
+        """1 where drafting beats plain steps so narrowly that a poor timing could decide."""
+        lead = self._cases[0].saved(_hope(costs)) - costs.draft(depth) / costs.plain
+        return max(lead / _CLOSE, 1.0) ** 2
 
     def skipped(self, undrafted: Choice, costs: Costs) -> None:
         self._case(undrafted, costs).idle += undrafted.seconds / costs.plain

@@ -10,7 +10,7 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
-from dflash2_mlx.decoding import sequence
+from dflash2_mlx.decoding import forecasting, sequence
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.decoding.proposal import Proposal
@@ -148,13 +148,14 @@ def test_a_slow_caller_does_not_count_as_the_cost_of_a_plain_step(monkeypatch, c
 
     real = mx.eval
     monkeypatch.setattr(sequence, "perf_counter", tick)
+    monkeypatch.setattr(forecasting, "perf_counter", tick)
     monkeypatch.setattr(mx, "eval", lambda *arrays: ([tick() for _ in range(9)], real(*arrays)))
     model, drafter = tiny_target(), tiny_drafter()
     for _ in stream_generate(model, tiny_tokenizer(), PROMPT, 14, drafter):
         clock[0] += callers_time
     costs = record_of(model, drafter).experience["greedy"].costs_at(0)
     assert costs.knows_plain
-    assert 9 < costs._passes[1, False].seconds < 15
+    assert 9 < costs.plain < 15
 
 
 def test_the_drafter_keeps_up_through_plain_steps():

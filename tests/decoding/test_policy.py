@@ -139,6 +139,29 @@ def test_occasional_slow_passes_do_not_make_an_unused_size_look_dear():
     assert costs.curve([8], False)[8] / costs.plain == pytest.approx(1.5, rel=0.1)
 
 
+def test_long_drafting_at_a_changing_pace_does_not_misprice_the_plain_step():
+    def draft_over_plain(seed):
+        costs, random, pace = Costs(), np.random.default_rng(seed), 1.0
+        for _ in range(3):
+            costs.record_pass(1, False, 1.0)
+        for cycle in range(400):
+            noise = random.lognormal(0, 0.1 * (cycle >= 3), 3)
+            pace = pace**0.9 * noise[0]
+            costs.record_draft(7, 0.5 * pace * noise[1])
+            costs.record_pass(8, False, 1.5 * pace * noise[2])
+        return (costs.draft(7) + costs.curve([8], False)[8]) / costs.plain
+
+    assert list(map(draft_over_plain, range(10))) == pytest.approx([2] * 10, rel=0.08)
+
+
+def test_slow_first_steps_do_not_hide_for_long_that_drafting_loses():
+    simulated, slow = machine("gentle", 1.3), [1.5] * 3
+    steady = simulated.cost
+    simulated.cost = lambda rows, tree: slow.pop() if slow and rows == 1 else steady(rows, tree)
+    _, cycles = simulated.run(TEXT[:600], 10, drafter(0.5))
+    assert np.mean([drafted for at, *_, drafted in cycles if at > 300]) < 0.2
+
+
 def test_an_old_timing_of_the_drafter_lapses():
     costs = Costs()
     for _ in range(3):
