@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from .errors import DFlashError
 
 if TYPE_CHECKING:
-    from .decoding.processors import make_logits_processors
     from .decoding.responses import GenerationResponse
-    from .decoding.sampling import make_sampler
     from .generation import generate, stream_generate
-    from .loading import load, load_drafter
+    from .loading.load import load, load_drafter
+    from .sampling.processors import make_logits_processors
+    from .sampling.sampler import make_sampler
 
 __all__ = [
     "DFlashError",
@@ -30,10 +30,10 @@ __all__ = [
 _HOMES = {
     "GenerationResponse": ".decoding.responses",
     "generate": ".generation",
-    "load": ".loading",
-    "load_drafter": ".loading",
-    "make_logits_processors": ".decoding.processors",
-    "make_sampler": ".decoding.sampling",
+    "load": ".loading.load",
+    "load_drafter": ".loading.load",
+    "make_logits_processors": ".sampling.processors",
+    "make_sampler": ".sampling.sampler",
     "stream_generate": ".generation",
 }
 

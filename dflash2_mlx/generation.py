@@ -9,20 +9,20 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .blas import use_openblas
 from .checks import check_utf8
-from .decoding.acceptance import SamplerFunction
 from .decoding.pair import make_pair
 from .decoding.prefix import Prefix
-from .decoding.processors import Processor
 from .decoding.responses import GenerationResponse, Progress, responses, summary
 from .decoding.sequence import Sequence
 from .decoding.settings import BlockSize, ProposalKind, Settings, requested_block_size
 from .drafter.model import Drafter
 from .errors import DFlashError
-from .memory import wired_limit
-from .target.cache import TargetCache
-from .target.cache_options import CacheOptions
+from .sampling.acceptance import SamplerFunction
+from .sampling.processors import Processor
+from .system.blas import use_openblas
+from .system.memory import wired_limit
+from .target.caches.cache import TargetCache
+from .target.caches.options import CacheOptions
 from .target.parts import find_parts
 
 Prompt = str | list[int] | mx.array

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from dflash2_mlx.chat.template import ChatPrompt
-from dflash2_mlx.decoding.grammar import Grammar
 from dflash2_mlx.errors import DFlashError
+from dflash2_mlx.sampling.grammar import Grammar
 
 from .chat_replies import ChatReplies
 from .choice import Order

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import cast
 
-from dflash2_mlx.decoding.grammar import Grammar
+from dflash2_mlx.sampling.grammar import Grammar
 
 from .choice import Order
 from .completion_replies import CompletionReplies

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
-from dflash2_mlx.decoding.processors import Processor, make_logits_processors, reply_penalties
-from dflash2_mlx.decoding.sampling import Sampler, make_sampler
 from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.sampling.processors import Processor, make_logits_processors, reply_penalties
+from dflash2_mlx.sampling.sampler import Sampler, make_sampler
 
 from .errors import invalid
 from .requests import GenerationRequest

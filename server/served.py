@@ -4,9 +4,9 @@ import time
 from dataclasses import replace
 
 from dflash2_mlx.chat.reading.format import reply_format
-from dflash2_mlx.decoding.grammar import GrammarCompiler
 from dflash2_mlx.engine.loop import Engine
-from dflash2_mlx.loading import Loaded
+from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.sampling.grammar import GrammarCompiler
 
 from .context import BoundedTemplate
 from .defaults import Defaults

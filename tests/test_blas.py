@@ -7,7 +7,7 @@ import pytest
 # Where libmlx's writable data points at OpenBLAS's product, and whether a product is still right.
 SCRIPT = """
 import ctypes, mlx.core as mx, numpy as np
-from dflash2_mlx import blas
+from dflash2_mlx.system import blas
 
 def slots():
     wanted, found = blas._address(blas._openblas().scipy_cblas_sgemm), 0

@@ -4,7 +4,8 @@ import mlx.core as mx
 import pytest
 from huggingface_hub import errors
 
-from dflash2_mlx import DFlashError, generate, load, load_drafter, loading
+from dflash2_mlx import DFlashError, generate, load, load_drafter
+from dflash2_mlx.loading import load as loading
 from tests.support import CHECKPOINTS, SMALL_DRAFTER, edit_json
 from tests.support.tiny import save_drafter, tiny_target, tiny_tokenizer
 

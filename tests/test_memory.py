@@ -3,7 +3,8 @@
 import mlx.core as mx
 import pytest
 
-from dflash2_mlx import load, memory, stream_generate
+from dflash2_mlx import load, stream_generate
+from dflash2_mlx.system import memory
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
 

@@ -5,11 +5,11 @@ import shutil
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-from dflash2_mlx import known_pairs, load
-from dflash2_mlx.hub import Repository
-from dflash2_mlx.known_pairs import KnownPair, pair_by_name
-from dflash2_mlx.pairing import find_drafter
-from dflash2_mlx.target.checkpoint import read_target_config
+from dflash2_mlx import load
+from dflash2_mlx.loading import pairing
+from dflash2_mlx.loading.pairing import KnownPair, find_drafter, pair_by_name
+from dflash2_mlx.loading.target_files import read_target_config
+from dflash2_mlx.system.hub import Repository
 from tests.support import CHECKPOINTS, edit_json
 from tests.support.tiny import save_drafter
 
@@ -81,7 +81,7 @@ def test_the_first_drafter_that_fits_is_the_only_one_downloaded(
         "a/second": drafter_folder,
     }
     pairs = [KnownPair("Tiny-1B", ["a/first", "a/second"])]
-    monkeypatch.setattr(known_pairs, "known_pairs", lambda: pairs)
+    monkeypatch.setattr(pairing, "known_pairs", lambda: pairs)
     code, _, err = dflash2("generate", "--model", "x/Tiny-1B-4bit", "-p", "hi", "-m", 4)
     assert code == 0
     assert "Drafting with a/second" in err
@@ -97,4 +97,4 @@ def test_the_models_command(dflash2):
     code, out, _ = dflash2("models")
     assert code == 0
     assert out.splitlines()[1].split() == ["Qwen3.8-27B", "incoai/Qwen3.8-27B-DFlash2"]
-    assert all(name in out for pair in known_pairs.known_pairs() for name in pair.drafters)
+    assert all(name in out for pair in pairing.known_pairs() for name in pair.drafters)

@@ -12,20 +12,20 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
 
-from dflash2_mlx.decoding.acceptance import choose_rule
 from dflash2_mlx.decoding.drafting import Drafting
 from dflash2_mlx.decoding.pair import Pair
 from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.decoding.record import Record
 from dflash2_mlx.decoding.sequence import Sequence
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.tree_delta import tree_delta
+from dflash2_mlx.sampling.acceptance import choose_rule
+from dflash2_mlx.sampling.proposal import Proposal
 from dflash2_mlx.target import tree_mixer
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
 from dflash2_mlx.target.parts import find_parts
 from dflash2_mlx.tools.bench.official import with_our_weights
 from tests.support import CHECKPOINTS, read_config

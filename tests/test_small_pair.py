@@ -4,8 +4,9 @@ from itertools import groupby
 
 import pytest
 
-from dflash2_mlx import load_drafter, make_sampler, small_pair, stream_generate
-from dflash2_mlx.decoding.acceptance import Match
+from dflash2_mlx import load_drafter, make_sampler, stream_generate
+from dflash2_mlx.loading import pairing
+from dflash2_mlx.sampling.acceptance import Match
 from tests.support import SMALL_DRAFTER
 from tests.support.replay import RECORDED
 from tests.support.scripted import plain_reply, tokens_of
@@ -53,7 +54,7 @@ def test_the_official_loops_tokens_and_cycles(small_target, trained, index, bloc
 
 
 def test_the_shipped_4_bit_drafter_keeps_the_acceptance(small_target, replay, trained_cycles):
-    drafter = load_drafter(small_pair.DRAFTER)
+    drafter = load_drafter(pairing.SMALL_DRAFTER)
     cycles = replay.cycles(drafter)
     assert sum(trained_cycles) / sum(cycles) >= 0.95
     reply = reply_to(small_target, RECORDED[0]["prompt_tokens"], drafter, block_size=8)

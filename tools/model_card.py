@@ -3,7 +3,7 @@
 from huggingface_hub import ModelCardData, metadata_load
 
 from dflash2_mlx.drafter.quantization import Packing
-from dflash2_mlx.hub import Repository
+from dflash2_mlx.system.hub import Repository
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 

@@ -18,9 +18,9 @@ from rich.table import Table
 from ..checks import MAX_BLOCK_SIZE, number, whole_number
 from ..decoding.settings import Settings
 from ..errors import DFlashError
-from ..files import write_whole
-from ..loading import Loaded
-from ..memory import wired_limit
+from ..loading.load import Loaded
+from ..system.files import write_whole
+from ..system.memory import wired_limit
 from ..target.parts import find_parts
 from ..tools.bench.anatomy import dissect
 from ..tools.bench.arms import GREEDY, SAMPLED, Arm, our_arm, plain_arm

@@ -12,10 +12,10 @@ from ..decoding.pair import make_pair
 from ..decoding.prefix import Prefix
 from ..decoding.responses import GenerationResponse
 from ..errors import DFlashError
-from ..interrupts import on_interrupt
-from ..loading import Loaded
-from ..memory import wired_limit
-from ..target.cache import TargetCache
+from ..loading.load import Loaded
+from ..system.interrupts import on_interrupt
+from ..system.memory import wired_limit
+from ..target.caches.cache import TargetCache
 from .options import cache_options, check_flags, generation_settings
 from .output import note, print_reply, prompt_progress
 from .pair import load_from_flags

@@ -12,7 +12,7 @@ from ..chat.template import ChatTemplate, opening_messages
 from ..checks import check_utf8
 from ..errors import DFlashError
 from ..generation import stream_generate
-from ..target.cache_file import CacheFile, read_cache_file
+from ..target.caches.file import CacheFile, read_cache_file
 from .options import (
     cache_options,
     check_flags,

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..known_pairs import known_pairs
+from ..loading.pairing import known_pairs
 
 
 def run(_: Namespace) -> None:

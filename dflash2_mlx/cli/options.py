@@ -9,13 +9,13 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from ..decoding.processors import make_logits_processors
-from ..decoding.sampling import make_sampler
 from ..decoding.settings import Settings, requested_block_size
 from ..errors import DFlashError, warn
-from ..files import read_json
-from ..loading import Loaded
-from ..target.cache_options import CacheOptions
+from ..loading.load import Loaded
+from ..sampling.processors import make_logits_processors
+from ..sampling.sampler import make_sampler
+from ..system.files import read_json
+from ..target.caches.options import CacheOptions
 
 _FROM_GENERATION_CONFIG = {
     "temperature": "temp",

@@ -5,11 +5,11 @@ from typing import Any
 
 import mlx.nn as nn
 
-from .. import small_pair
 from ..drafter.checkpoint import Bits
 from ..errors import DFlashError
-from ..loading import Loaded, load_pair
-from ..target.cache_options import CacheOptions, check_cache
+from ..loading.load import Loaded, load_pair
+from ..loading.pairing import SMALL_MODEL
+from ..target.caches.options import CacheOptions, check_cache
 from .options import refuse_typed, spelled_as_flags
 from .output import note
 
@@ -25,7 +25,7 @@ def load_from_flags(
     if args.model is None:
         command = f"dflash2 {args.command} {_REAL_PAIR}"
         command += " --prompt Hello" if args.command == "generate" else ""
-        note(args, f"Using the small pair, {small_pair.MODEL}. For the real one: {command}")
+        note(args, f"Using the small pair, {SMALL_MODEL}. For the real one: {command}")
     plain = vars(args).get("no_draft", False)
 
     def check_choice(empty: nn.Module | None, has_drafter: bool) -> None:
@@ -36,7 +36,7 @@ def load_from_flags(
             _explain_no_drafter(args)
 
     loaded = load_pair(
-        small_pair.MODEL if args.model is None else args.model,
+        SMALL_MODEL if args.model is None else args.model,
         False if plain else args.draft_model,
         draft_bits=_BITS[args.draft_bits],
         dtype=args.dtype,

@@ -8,11 +8,11 @@ from pathlib import Path
 from ..checks import whole_number
 from ..drafter.checkpoint import Bits
 from ..drafter.source import DrafterSource
-from ..hub import Repository
 from ..kernels.launch import on_metal
-from ..loading import Loaded, load_drafter, load_pair
-from ..pairing import named_drafter
-from ..target.checkpoint import read_target_config
+from ..loading.load import Loaded, load_drafter, load_pair
+from ..loading.pairing import named_drafter
+from ..loading.target_files import read_target_config
+from ..system.hub import Repository
 from ..tools.bench.arms import GREEDY, our_arm
 from ..tools.bench.prompts import bundled_texts, encode_prompts
 from ..tools.quantize_drafter import Report, choose_packing, quantize_drafter

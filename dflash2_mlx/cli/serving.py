@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from .. import small_pair
-from ..decoding.sampling import Sampler
 from ..engine.capacity import Capacity
 from ..engine.loop import Engine
 from ..errors import DFlashError, warn
-from ..loading import Loaded
+from ..loading.load import Loaded
+from ..loading.pairing import SMALL_MODEL
+from ..sampling.sampler import Sampler
 from ..server.app import App
 from ..server.defaults import Defaults
 from ..server.guards import Access
@@ -77,7 +77,7 @@ def _served(args: Namespace, loaded: Loaded) -> Served:
     with spelled_as_flags(args):
         capacity = Capacity.of(loaded, caching, args.max_context, cache_bytes)
     engine = Engine(loaded, caching, capacity, args.max_live, args.max_waiting)
-    name = os.fsencode(args.model or small_pair.MODEL).decode(errors="replace")
+    name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
     served = Served(engine, loaded, capacity.max_context, name, defaults)
     _check_template(args, served)
     served.grammars.prepare()

@@ -1,12 +1,12 @@
 """`block_size="auto"`"""
 
+from ..sampling.proposal import Proposal
 from .costs import Costs
 from .drafting import Drafting
 from .forecast import Forecast, Place
 from .forecasting import Forecasting
 from .ledger import Ledger
 from .policy import SIZES, Choice, best_choice
-from .proposal import Proposal
 from .tree import grow
 
 # A draft with less chance than this does not repay its row on any machine.

@@ -3,10 +3,10 @@
 import mlx.core as mx
 import numpy as np
 
-from .acceptance import Match
+from ..sampling.acceptance import Match
+from ..sampling.proposal import Proposal
 from .forecast import HostLattice
 from .prefix import Prefix
-from .proposal import Proposal
 from .record import Experience
 
 

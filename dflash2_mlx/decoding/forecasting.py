@@ -2,13 +2,13 @@
 
 from time import perf_counter
 
+from ..sampling.proposal import Proposal
 from .copying import ContextIndex
 from .costs import Costs
 from .drafting import Drafting
 from .forecast import Calibrations, Forecast, Place
 from .planner import Planner
 from .policy import best_choice
-from .proposal import Proposal
 from .tree import grow
 
 

@@ -1,7 +1,7 @@
 """Who decides each block's drafts. Here, the two that need nothing on the host."""
 
+from ..sampling.proposal import Proposal
 from .drafting import Drafting
-from .proposal import Proposal
 
 
 class Planner:

@@ -1,7 +1,7 @@
 """From a sequence's settings to its planner."""
 
 from ..errors import DFlashError
-from .acceptance import Match
+from ..sampling.acceptance import Match
 from .auto import Auto
 from .drafting import Drafting
 from .forecasting import FixedRows

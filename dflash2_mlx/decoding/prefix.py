@@ -8,12 +8,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..drafter.selector import Lattice
-from ..interrupts import uninterrupted
-from ..memory import array_bytes
-from ..target.cache import TargetCache
-from ..target.passes import Target, Verified
+from ..sampling.proposal import Proposal
+from ..system.interrupts import uninterrupted
+from ..system.memory import array_bytes
+from ..target.caches.cache import TargetCache
+from ..target.target import Target, Verified
 from .pair import Pair
-from .proposal import Proposal
 from .proposer import Proposer
 
 

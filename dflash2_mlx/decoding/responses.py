@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_lm.generate import GenerationResponse as _MlxLmResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .acceptance import normalised
+from ..sampling.acceptance import normalised
 from .sequence import Sequence
 
 # (prompt tokens read, prompt tokens to read)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from .acceptance import Token, choose_rule, own_rows
-from .guide import Guide
+from ..sampling.acceptance import Token, choose_rule, own_rows
+from ..sampling.guide import Guide
+from ..sampling.proposal import Proposal
 from .planning import choose_planner
 from .prefix import Prefix, SavedPoint
-from .proposal import Proposal
 from .settings import Settings
 
 # Attention's buffers change size as the context grows, and MLX would keep the old ones.

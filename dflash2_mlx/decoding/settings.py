@@ -6,10 +6,10 @@ from typing import Literal
 
 from ..checks import MAX_BLOCK_SIZE, whole_number
 from ..errors import DFlashError
-from .acceptance import SamplerFunction
-from .grammar import Grammar
-from .processors import Processor, StatelessProcessor
-from .sampling import Sampler
+from ..sampling.acceptance import SamplerFunction
+from ..sampling.grammar import Grammar
+from ..sampling.processors import Processor, StatelessProcessor
+from ..sampling.sampler import Sampler
 
 BlockSize = int | Literal["auto"]
 ProposalKind = Literal["walk", "tree", "auto"]

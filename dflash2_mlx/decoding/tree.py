@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, count
 
+from ..sampling.proposal import Proposal
 from .forecast import Forecast, Place
-from .proposal import Proposal
 
 
 @dataclass(frozen=True)

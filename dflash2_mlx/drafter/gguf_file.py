@@ -11,7 +11,7 @@ import numpy as np
 
 from ..checks import whole_number
 from ..errors import DFlashError
-from ..files import check_present
+from ..system.files import check_present
 from .dialects import Keys
 from .tensors import TensorFiles
 

@@ -8,8 +8,8 @@ from typing import cast
 import mlx.core as mx
 
 from ..errors import DFlashError
-from ..files import check_safetensors, read_json, shard_names
-from ..hub import Repository
+from ..system.files import check_safetensors, read_json, shard_names
+from ..system.hub import Repository
 from .config import DrafterConfig, parse_config
 from .dialects import Keys
 from .gguf_file import GgufFile

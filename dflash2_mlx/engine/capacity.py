@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from ..drafter.model import Drafter
 from ..errors import DFlashError, warn
-from ..loading import Loaded
-from ..memory import recommended_bytes, weight_bytes
-from ..target.cache_options import CacheOptions
-from ..target.cache_size import CacheSize, cache_size
+from ..loading.load import Loaded
+from ..system.memory import recommended_bytes, weight_bytes
+from ..target.caches.options import CacheOptions
+from ..target.caches.size import CacheSize, cache_size
 
 # Where the device recommends no working set.
 _SHARE_OF_MEMORY = 0.75

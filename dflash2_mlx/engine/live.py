@@ -3,10 +3,10 @@
 import mlx.core as mx
 import numpy as np
 
-from ..decoding.acceptance import Token, normalised
 from ..decoding.sequence import Sequence
 from ..kernels.choice import choose_top_k
 from ..overlap import common_length
+from ..sampling.acceptance import Token, normalised
 from .entry import Entry
 from .job import Block, Emitted, Job
 

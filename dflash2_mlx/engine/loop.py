@@ -12,12 +12,12 @@ import mlx.core as mx
 from ..decoding.pair import make_pair
 from ..decoding.prefix import Prefix
 from ..errors import DFlashError
-from ..loading import Loaded
-from ..memory import wired_limit
-from ..target.cache import TargetCache
-from ..target.cache_options import CacheOptions
+from ..loading.load import Loaded
+from ..system.awake import StayAwake
+from ..system.memory import wired_limit
+from ..target.caches.cache import TargetCache
+from ..target.caches.options import CacheOptions
 from ..target.parts import find_parts
-from .awake import StayAwake
 from .capacity import Capacity
 from .job import Busy, Failed, Job, Started, Stopping
 from .live import LiveJob

@@ -10,10 +10,10 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from ..errors import DFlashError
-from .cache import TargetCache
-from .cache_options import CacheOptions
+from .caches.cache import TargetCache
+from .caches.options import CacheOptions
 from .parts import TargetParts, model_name
-from .passes import Target
+from .target import Target
 from .tree_attention import has_other_rope
 
 _Key = tuple[int, tuple[int, ...]]

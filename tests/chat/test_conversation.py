@@ -2,14 +2,15 @@ from itertools import islice
 
 import pytest
 
-from dflash2_mlx import load_drafter, small_pair, stream_generate
+from dflash2_mlx import load_drafter, stream_generate
 from dflash2_mlx.chat.conversation import Conversation
 from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.loading import pairing
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.tiny import CACHE_KINDS, tiny_drafter, tiny_target, tiny_tokenizer
 
@@ -48,7 +49,7 @@ def test_each_turn_equals_a_cold_one_and_reads_only_its_end(family, variables, b
 
 def test_the_drafter_remembers_earlier_turns(small_target):
     model, tokenizer = small_target
-    template, drafter = ChatTemplate(tokenizer), load_drafter(small_pair.DRAFTER)
+    template, drafter = ChatTemplate(tokenizer), load_drafter(pairing.SMALL_DRAFTER)
     conversation = converse(model, template, drafter)
     list(conversation.reply("Write a Python function that adds two numbers."))
     warm = list(conversation.reply("Again, please."))

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from dflash2_mlx import make_sampler
-from dflash2_mlx.decoding.acceptance import Match, Rejection, choose_rule
-from dflash2_mlx.decoding.noise import Noise
-from dflash2_mlx.decoding.proposal import Proposal
+from dflash2_mlx.sampling.acceptance import Match, Rejection, choose_rule
+from dflash2_mlx.sampling.noise import Noise
+from dflash2_mlx.sampling.proposal import Proposal
 from tests.decoding.test_distribution import chi_square_z
 
 P = np.array([0.1, 0.2, 0.3, 0.15, 0.25])

@@ -13,14 +13,14 @@ from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.decoding import forecasting, sequence
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.decoding.record import record_of
 from dflash2_mlx.drafter.context import ContextCache
 from dflash2_mlx.drafter.model import Drafter
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.sampling.proposal import Proposal
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
 from dflash2_mlx.target.parts import find_parts
-from dflash2_mlx.target.passes import Target
+from dflash2_mlx.target.target import Target
 from tests.support.graphs import counted_waits
 from tests.support.scripted import (
     PLANNED,

@@ -8,7 +8,7 @@ import pytest
 from mlx_lm import sample_utils
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
-from dflash2_mlx.decoding.noise import Noise, hashed_gumbel
+from dflash2_mlx.sampling.noise import Noise, hashed_gumbel
 from tests.support.graphs import operations
 from tests.support.scripted import PLANNED, scripted_drafts, scripted_lattices, tokens_of
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from dflash2_mlx import DFlashError, make_logits_processors, make_sampler, stream_generate
-from dflash2_mlx.decoding.grammar import Constraint, GrammarCompiler
-from dflash2_mlx.decoding.guide import Guide
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.decoding.sequence import Sequence
 from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.sampling.grammar import Constraint, GrammarCompiler
+from dflash2_mlx.sampling.guide import Guide
+from dflash2_mlx.sampling.proposal import Proposal
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support.scripted import PLANNED, scripted_lattices, tokens_of
 from tests.support.tiny import VOCAB, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 

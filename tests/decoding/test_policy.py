@@ -6,7 +6,7 @@ import pytest
 from dflash2_mlx.decoding.auto import Auto
 from dflash2_mlx.decoding.costs import Costs
 from dflash2_mlx.decoding.forecasting import FixedRows
-from dflash2_mlx.decoding.proposal import Proposal
+from dflash2_mlx.sampling.proposal import Proposal
 from tests.support.simulation import Machine, synthetic_lattices
 
 TEXT = list(range(1200))  # nothing repeats, so nothing can be copied

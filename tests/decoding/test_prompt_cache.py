@@ -10,7 +10,7 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import make_sampler, stream_generate
-from dflash2_mlx.target.attention import Attention
+from dflash2_mlx.target.caches.attention import Attention
 from tests.support.graphs import primitives
 from tests.support.scripted import (
     PLANNED,

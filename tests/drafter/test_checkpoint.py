@@ -3,8 +3,9 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
-from dflash2_mlx import DFlashError, load_drafter, small_pair
+from dflash2_mlx import DFlashError, load_drafter
 from dflash2_mlx.drafter import checkpoint
+from dflash2_mlx.loading import pairing
 from tests.support import SMALL_DRAFTER
 from tests.support.tiny import save_drafter, tiny_drafter
 
@@ -42,7 +43,7 @@ def test_the_default_is_4_bits_on_metal_and_unpacked_on_a_cpu(
     drafter_folder, monkeypatch, metal, bits
 ):
     monkeypatch.setattr(checkpoint, "on_metal", lambda: metal)
-    for folder in (drafter_folder, small_pair.DRAFTER):
+    for folder in (drafter_folder, pairing.SMALL_DRAFTER):
         assert set(bits_by_layer(load_drafter(folder)).values()) == {bits}
 
 
@@ -58,12 +59,12 @@ def test_a_quantized_file_is_narrowed_but_never_widened(drafter_folder):
     assert all(mx.array_equal(again[name], array) for name, array in eight.items())
     assert set(bits_by_layer(load_drafter(drafter_folder, bits=4)).values()) == {4}
     with pytest.warns(RuntimeWarning, match="fewer than 8 bits"):
-        assert set(bits_by_layer(load_drafter(small_pair.DRAFTER, bits=8)).values()) == {4}
+        assert set(bits_by_layer(load_drafter(pairing.SMALL_DRAFTER, bits=8)).values()) == {4}
 
 
 def test_the_shipped_drafter_is_the_trained_one_in_4_bits():
-    assert sum(path.stat().st_size for path in small_pair.DRAFTER.iterdir()) < 15e6
-    shipped = parameters(load_drafter(small_pair.DRAFTER, bits=None))
+    assert sum(path.stat().st_size for path in pairing.SMALL_DRAFTER.iterdir()) < 15e6
+    shipped = parameters(load_drafter(pairing.SMALL_DRAFTER, bits=None))
     for name, trained in parameters(load_drafter(SMALL_DRAFTER, bits=None)).items():
         if f"{name.removesuffix('weight')}scales" in shipped:
             packed = [shipped[name.replace("weight", p)] for p in ("weight", "scales", "biases")]

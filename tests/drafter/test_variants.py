@@ -6,15 +6,15 @@ import pytest
 from mlx_lm.models import qwen3
 
 from dflash2_mlx import DFlashError, load_drafter, make_sampler, stream_generate
-from dflash2_mlx.decoding.acceptance import choose_rule
 from dflash2_mlx.decoding.drafting import Drafting
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.drafter.context import ContextCache
 from dflash2_mlx.kernels.choice import TWINS
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.sampling.acceptance import choose_rule
+from dflash2_mlx.sampling.proposal import Proposal
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support import layouts
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.tiny import (

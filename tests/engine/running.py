@@ -12,8 +12,8 @@ from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.engine.job import Block, Failed, Job
 from dflash2_mlx.engine.loop import Engine
-from dflash2_mlx.loading import Loaded
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
 

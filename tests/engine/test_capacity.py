@@ -7,10 +7,10 @@ import pytest
 from dflash2_mlx import DFlashError
 from dflash2_mlx.engine import capacity
 from dflash2_mlx.engine.capacity import Capacity
-from dflash2_mlx.hub import Repository
-from dflash2_mlx.loading import Loaded
-from dflash2_mlx.target.cache_options import CacheOptions
-from dflash2_mlx.target.checkpoint import empty_target
+from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.loading.target_files import empty_target
+from dflash2_mlx.system.hub import Repository
+from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support import CHECKPOINTS
 
 GB = 10**9

@@ -7,9 +7,9 @@ import pytest
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.processors import reply_penalties
 from dflash2_mlx.engine.job import Busy, Failed, Stopping
-from dflash2_mlx.target.cache_size import CacheSize
+from dflash2_mlx.sampling.processors import reply_penalties
+from dflash2_mlx.target.caches.size import CacheSize
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.overlap import common_length
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.target.caches.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target

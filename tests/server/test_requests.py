@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 
 from dflash2_mlx import make_sampler
-from dflash2_mlx.decoding.processors import process_rows
 from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.sampling.processors import process_rows
 from dflash2_mlx.server.defaults import Defaults
 from dflash2_mlx.server.requests import ChatRequest
 

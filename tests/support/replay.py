@@ -6,9 +6,9 @@ import mlx.core as mx
 
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.proposer import Proposer
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
-from dflash2_mlx.target.passes import Target
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.target import Target
 from tests.support import DATA
 
 RECORDED = json.loads((DATA / "small-pair.json").read_text())

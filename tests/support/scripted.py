@@ -12,7 +12,7 @@ from dflash2_mlx.decoding import forecasting
 from dflash2_mlx.decoding.drafting import Drafting
 from dflash2_mlx.decoding.forecast import HostLattice
 from dflash2_mlx.decoding.forecasting import Forecasting
-from dflash2_mlx.decoding.proposal import Proposal
+from dflash2_mlx.sampling.proposal import Proposal
 from tests.support.simulation import synthetic_lattices
 from tests.support.tiny import tiny_drafter, tiny_tokenizer
 

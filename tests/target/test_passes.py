@@ -7,10 +7,10 @@ import pytest
 from mlx_lm.models import cache as caches
 
 from dflash2_mlx import DFlashError, generate
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
-from dflash2_mlx.target.passes import Target
-from dflash2_mlx.target.recurrent import GatedDelta
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.caches.recurrent import GatedDelta
+from dflash2_mlx.target.target import Target
 from tests.support.graphs import primitives
 from tests.support.scripted import assert_equals_mlx_lm
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer

@@ -6,8 +6,8 @@ import pytest
 from mlx_lm.models.cache import KVCache
 
 from dflash2_mlx.target.parts import find_parts
-from dflash2_mlx.target.passes import Target
 from dflash2_mlx.target.probe import probe
+from dflash2_mlx.target.target import Target
 from dflash2_mlx.target.tree import Kept, Tree
 from tests.support.tiny import FAMILIES, tiny_target
 

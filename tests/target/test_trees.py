@@ -11,9 +11,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
-from dflash2_mlx.target.passes import Target
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.target import Target
 from tests.support.graphs import counted_waits, primitives
 from tests.support.tiny import CACHE_KINDS, FAMILIES, random_prompt, tiny_target
 

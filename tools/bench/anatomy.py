@@ -8,15 +8,15 @@ from statistics import median
 import mlx.core as mx
 import numpy as np
 
-from dflash2_mlx.decoding.acceptance import choose_rule
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.proposal import Proposal
 from dflash2_mlx.decoding.sequence import Sequence
 from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.loading import Loaded
-from dflash2_mlx.target.cache import TargetCache
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.sampling.acceptance import choose_rule
+from dflash2_mlx.sampling.proposal import Proposal
+from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.caches.options import CacheOptions
 
 from .prompts import Prompt
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import mlx_lm
 from mlx_lm import sample_utils
 
-from dflash2_mlx.decoding.sampling import make_sampler
 from dflash2_mlx.decoding.settings import BlockSize, ProposalKind
 from dflash2_mlx.generation import stream_generate
-from dflash2_mlx.loading import Loaded
+from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.sampling.sampler import make_sampler
 
 # The tokens of one response, and how many cycles have run so far.
 Step = tuple[list[int], int]

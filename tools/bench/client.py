@@ -14,10 +14,10 @@ import mlx.core as mx
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.errors import DFlashError
-from dflash2_mlx.loading import Loaded
+from dflash2_mlx.loading.load import Loaded
 from dflash2_mlx.server.running import serve_in_background
 from dflash2_mlx.server.served import Served
-from dflash2_mlx.target.cache_options import CacheOptions
+from dflash2_mlx.target.caches.options import CacheOptions
 
 
 class Timed(NamedTuple):

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from dflash2_mlx.decoding.pair import make_pair
 from dflash2_mlx.decoding.proposer import Proposer
-from dflash2_mlx.loading import Loaded
+from dflash2_mlx.loading.load import Loaded
 
 _CONTEXTS = (400, 4000)
 _ROUNDS, _KEPT_ROWS = 15, 3

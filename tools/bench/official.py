@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from dflash2_mlx.drafter.model import Drafter
-from dflash2_mlx.loading import Loaded
+from dflash2_mlx.loading.load import Loaded
 
 from .arms import Arm, Sampling, Step
 

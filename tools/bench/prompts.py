@@ -11,7 +11,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.errors import DFlashError
-from dflash2_mlx.files import check_present, read_json
+from dflash2_mlx.system.files import check_present, read_json
 
 Texts = dict[str, list[str]]  # by task
 

@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from dflash2_mlx.chat.template import ChatTemplate
-from dflash2_mlx.loading import Loaded
+from dflash2_mlx.loading.load import Loaded
 
 from .arms import GREEDY, our_arm
 from .client import Client, Timed

@@ -7,8 +7,8 @@ import re
 from abc import ABC, abstractmethod
 from functools import partial
 
-from ...decoding.grammar import Constraint
 from ...errors import DFlashError
+from ...sampling.grammar import Constraint
 from .lark import ANY_TEXT, Lark, either
 from .output import Output
 from .scanner import SPACE, Reading, Scanner, discard

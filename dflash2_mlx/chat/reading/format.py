@@ -6,8 +6,8 @@ from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ...decoding.grammar import Constraint
 from ...errors import DFlashError
+from ...sampling.grammar import Constraint
 from .channels import Channels
 from .harmony import Harmony
 from .inline import Inline

@@ -4,8 +4,8 @@ import json
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ...decoding.grammar import Constraint
 from ...errors import DFlashError
+from ...sampling.grammar import Constraint
 from .blocks import Blocks
 from .lark import ANY_TEXT, Lark, either, literal
 from .output import Output

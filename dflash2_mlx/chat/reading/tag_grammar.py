@@ -6,8 +6,8 @@ from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from ...decoding.grammar import brief
 from ...errors import DFlashError
+from ...sampling.grammar import brief
 from .lark import ANY_TEXT, Lark, either, json_rule, literal
 from .schemas import Case, Schema, case_kinds, cases, listed_values, properties
 from .tags import NAME, Tags

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.decoding.grammar import GrammarCompiler
+from dflash2_mlx.sampling.grammar import GrammarCompiler
 from tests.support.formats import Family, family_tokenizer
 
 from .replies import (

@@ -13,9 +13,9 @@ from mlx_lm.models.cache import (
     make_prompt_cache,
 )
 
-from ..checks import whole_number
-from ..errors import DFlashError
-from .parts import model_name
+from ...checks import whole_number
+from ...errors import DFlashError
+from ..parts import model_name
 
 # mlx-lm's rotating cache pins this many rows.
 _PINNED_ROWS = 4

@@ -4,10 +4,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..tree import Kept, Tree
+from ..tree_attention import TreeKV
+from ..view import Tape
 from .kind import CacheKind
-from .tree import Kept, Tree
-from .tree_attention import TreeKV
-from .view import Tape
 
 
 class Rotating(CacheKind):

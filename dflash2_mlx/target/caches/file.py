@@ -7,8 +7,8 @@ from typing import Any
 
 from mlx_lm.models.cache import load_prompt_cache
 
-from ..errors import DFlashError
-from ..files import check_safetensors
+from ...errors import DFlashError
+from ...system.files import check_safetensors
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from mlx_lm.sample_utils import greedy_sampler
 from .noise import Noise
 from .processors import Processor, StatelessProcessor, process_rows
 from .proposal import Proposal
-from .sampling import Sampler
+from .sampler import Sampler
 
 # logprobs `[1, vocab]` to a token `[1]`
 SamplerFunction = Callable[[mx.array], mx.array]

@@ -7,10 +7,10 @@ import mlx.nn as nn
 from mlx_lm.models.qwen3_5 import GatedDeltaNet
 from mlx_lm.models.qwen3_next import Qwen3NextGatedDeltaNet
 
+from ..tree import Kept, Tree
+from ..tree_mixer import TreeState
+from ..view import Tape
 from .kind import CacheKind
-from .tree import Kept, Tree
-from .tree_mixer import TreeState
-from .view import Tape
 
 
 def is_gated_delta(module: Any) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.nn as nn
 
-from .tree import Kept, Tree
-from .view import Tape
+from ..tree import Kept, Tree
+from ..view import Tape
 
 
 class CacheKind:

@@ -12,12 +12,20 @@ from mlx.utils import tree_map_with_path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
 
-from .. import small_pair
 from ..errors import DFlashError
-from ..files import check_present, check_safetensors, read_json, shard_names
-from ..hub import Repository
+from ..system.files import check_present, check_safetensors, read_json, shard_names
+from ..system.hub import Repository
+from .pairing import SMALL_MODEL
 
-_SIZE_KEYS = ("hidden_size", "vocab_size", "num_hidden_layers")
+# Named, because mirrors of the hub can serve these files and yet not list the repository.
+_SMALL_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 def read_target_config(repository: Repository) -> dict[str, Any]:
@@ -30,11 +38,6 @@ def read_target_config(repository: Repository) -> dict[str, Any]:
         raise DFlashError(f"{path} describes a drafter. Give it as the draft model, not the model.")
     text_config = config.get("text_config")
     return config | text_config if isinstance(text_config, dict) else config
-
-
-def stated_sizes(config: dict[str, Any]) -> list[int | None]:
-    """Hidden size, vocabulary and layers, each None if the config has no such number."""
-    return [size if isinstance(size := config.get(key), int) else None for key in _SIZE_KEYS]
 
 
 def context_limit(config: dict[str, Any]) -> int | None:
@@ -62,8 +65,8 @@ def empty_target(repository: Repository) -> nn.Module | None:
 
 def fetch_target(repository: Repository) -> Path:
     """The target's folder, with its weights known to be whole."""
-    if repository.name == small_pair.MODEL:
-        for name in small_pair.MODEL_FILES:
+    if repository.name == SMALL_MODEL:
+        for name in _SMALL_MODEL_FILES:
             folder = repository.file(name).parent
     else:
         folder = repository.download(DEFAULT_ALLOW_PATTERNS)

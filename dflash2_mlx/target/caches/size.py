@@ -6,8 +6,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from ..memory import array_bytes
-from .cache_options import CacheOptions
+from ...system.memory import array_bytes
+from .options import CacheOptions
 
 
 class CacheSize(NamedTuple):

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from .errors import warn
+from ..errors import warn
 
 # The rest is for the KV cache and the activations.
 _SHARE_FOR_WEIGHTS = 0.9

@@ -10,19 +10,19 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from . import small_pair
-from .blas import use_openblas
-from .decoding.pair import make_pair
-from .drafter.checkpoint import Bits, Checkpoint, check_bits
-from .drafter.model import Drafter, drafter_dtype
-from .drafter.source import DrafterSource
-from .errors import DFlashError
-from .files import check_present, check_safetensors
-from .hub import Repository
-from .kernels.launch import on_metal
-from .memory import warn_if_too_large, weight_bytes
-from .pairing import find_drafter, named_drafter
-from .target.checkpoint import (
+from ..decoding.pair import make_pair
+from ..drafter.checkpoint import Bits, Checkpoint, check_bits
+from ..drafter.model import Drafter, drafter_dtype
+from ..drafter.source import DrafterSource
+from ..errors import DFlashError
+from ..kernels.launch import on_metal
+from ..system.blas import use_openblas
+from ..system.files import check_present, check_safetensors
+from ..system.hub import Repository
+from ..system.memory import warn_if_too_large, weight_bytes
+from ..target.parts import find_parts
+from .pairing import SMALL_MODEL, find_drafter, named_drafter
+from .target_files import (
     cast_target,
     context_limit,
     empty_target,
@@ -30,7 +30,6 @@ from .target.checkpoint import (
     open_target,
     read_target_config,
 )
-from .target.parts import find_parts
 
 # A name, None to find one, or False for no drafter.
 DraftModel = str | Path | Literal[False] | None
@@ -75,7 +74,7 @@ def load(
     The other arguments are `mlx_lm.load`'s, and apply to the model.
     """
     loaded = load_pair(
-        small_pair.MODEL if model is None else model,
+        SMALL_MODEL if model is None else model,
         draft_model,
         draft_bits=draft_bits,
         dtype=dtype,
@@ -118,7 +117,8 @@ def load_pair(
     if adapters := mlx_lm_options.get("adapter_path"):
         check_present(Path(adapters, "adapter_config.json"))
         check_safetensors(Path(adapters, "adapters.safetensors"))
-    target = Repository(model, revision)
+    # The shipped drafter is trained on the small model as it is, so there is no update to ask for.
+    target = Repository(model, revision, updates=model != SMALL_MODEL)
     config = read_target_config(target)
     source = None
     if draft_model is None:

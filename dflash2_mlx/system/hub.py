@@ -8,14 +8,15 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import errors
 
-from . import small_pair
-from .errors import DFlashError
+from ..errors import DFlashError
 
 
 class Repository:
     """`folder` is set for a local one. `gguf` is set if the name ends in such a file."""
 
-    def __init__(self, name: str | Path, revision: str | None = None) -> None:
+    def __init__(self, name: str | Path, revision: str | None = None, updates: bool = True) -> None:
+        """Without `updates`, the hub is not asked about a file that its cache already has."""
+        self._updates = updates
         if not isinstance(name, str | Path) or not str(name).strip():
             raise DFlashError(f"Expected a folder or a hub id, not {name!r:.80}.")
         self.name = str(name)
@@ -50,8 +51,7 @@ class Repository:
         return Path(self._fetched[remote])
 
     def _fetch(self, remote: str) -> str:
-        # The shipped drafter is trained on the model as it is, so there is no update to ask for.
-        if self.name == small_pair.MODEL and self._revision is None:
+        if not self._updates and self._revision is None:
             cached = huggingface_hub.try_to_load_from_cache(self._id, remote)
             if isinstance(cached, str):
                 return cached

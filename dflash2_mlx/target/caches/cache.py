@@ -13,13 +13,13 @@ from mlx_lm.models.cache import (
     make_prompt_cache,
 )
 
+from ..tree import Kept, Tree
+from ..view import Tape
 from .attention import Attention
-from .cache_options import CacheOptions, check_cache
 from .kind import CacheKind
+from .options import CacheOptions, check_cache
 from .recurrent import GatedDelta, gated_delta_of
 from .rotating import Rotating
-from .tree import Kept, Tree
-from .view import Tape
 
 
 class TargetCache:

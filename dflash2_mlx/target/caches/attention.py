@@ -5,10 +5,10 @@ from typing import Any
 
 from mlx.utils import tree_map
 
+from ..tree import Kept, Tree
+from ..tree_attention import TreeKV
+from ..view import Tape
 from .kind import CacheKind
-from .tree import Kept, Tree
-from .tree_attention import TreeKV
-from .view import Tape
 
 
 class Attention(CacheKind):

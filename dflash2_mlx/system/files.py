@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from .errors import DFlashError
+from ..errors import DFlashError
 
 _LFS_POINTER = b"version https://git-lfs"
 # The largest real ones, the indexes of mixture-of-experts models, are near 15 MB.

@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .cache import TargetCache
-from .recurrent import is_gated_delta
+from .caches.cache import TargetCache
+from .caches.recurrent import is_gated_delta
 from .tree import Kept, Tree
 from .tree_attention import TreeRope, rotates_by_position
 from .tree_mixer import TreeMixer

@@ -1,0 +1,1 @@
+"""From names and folders to a model, its tokenizer and its drafter."""

@@ -1,0 +1,1 @@
+"""Where drafts come from: the DFlash drafter, and copies of earlier text."""

@@ -1,0 +1,43 @@
+"""What the cycle needs of any source of drafts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+
+import mlx.core as mx
+
+Suggestion = TypeVar("Suggestion", covariant=True)
+
+
+class ProposerState(Protocol):
+    """What a proposer remembers of one sequence. It lives with that sequence's prefix."""
+
+    def observe(self, tokens: list[int], features: mx.array) -> None:
+        """Takes in rows that the target has kept. `features` is `[rows, taps * hidden]`."""
+
+    def catch_up(self, upcoming: int = 0) -> None:
+        """Queues any work that `observe` put off. `upcoming` more rows precede the next draft."""
+
+    def copy(self) -> Self:
+        """A state that goes on from here on its own. It must be cheap: saved points hold one."""
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        """All that it holds on the device."""
+
+
+class DraftRequest(NamedTuple):
+    state: ProposerState
+    anchor: int  # follows the rows that the state has observed
+    depth: int  # how many tokens past the anchor to draft
+
+
+@runtime_checkable
+class Proposer(Protocol[Suggestion]):
+    """Belongs to a model, and holds nothing of any sequence."""
+
+    layer_ids: tuple[int, ...]  # the target's layers whose outputs are its features
+
+    def new_state(self) -> ProposerState: ...
+
+    def draft(self, requests: Sequence[DraftRequest]) -> list[Suggestion]:
+        """What may follow each request's anchor. A network runs once for them all."""

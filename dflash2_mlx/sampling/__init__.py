@@ -1,0 +1,1 @@
+"""From a block's logits to tokens: samplers, processors, grammars and acceptance."""
