@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import DFlashError
 
 if TYPE_CHECKING:
+    from .batch import batch_generate
     from .decoding.responses import GenerationResponse
     from .generation import generate, stream_generate
     from .loading.load import load, load_drafter
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DFlashError",
     "GenerationResponse",
+    "batch_generate",
     "generate",
     "load",
     "load_drafter",
@@ -29,6 +31,7 @@ __all__ = [
 # Imported on first use, so that `dflash2 --help` does not wait for MLX.
 _HOMES = {
     "GenerationResponse": ".decoding.responses",
+    "batch_generate": ".batch",
     "generate": ".generation",
     "load": ".loading.load",
     "load_drafter": ".loading.load",

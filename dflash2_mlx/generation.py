@@ -10,8 +10,9 @@ import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .checks import check_utf8
-from .decoding.pair import make_pair
-from .decoding.prefix import Prefix
+from .decoding.decoder import Decoder
+from .decoding.known_decoders import decoder_for
+from .decoding.prompt import Prompt
 from .decoding.responses import GenerationResponse, Progress, responses, summary
 from .decoding.sequence import Sequence
 from .decoding.settings import BlockSize, ProposalKind, Settings, requested_block_size
@@ -21,17 +22,13 @@ from .sampling.acceptance import SamplerFunction
 from .sampling.processors import Processor
 from .system.blas import use_openblas
 from .system.memory import wired_limit
-from .target.caches.cache import TargetCache
 from .target.caches.options import CacheOptions
-from .target.parts import find_parts
-
-Prompt = str | list[int] | mx.array
 
 
 def stream_generate(
     model: nn.Module,
     tokenizer: Any,
-    prompt: Prompt,
+    prompt: str | list[int] | mx.array,
     max_tokens: int = 256,
     draft_model: Drafter | None = None,
     stream: mx.Stream | None = None,
@@ -53,11 +50,13 @@ def stream_generate(
     """Yields one response for each token, as `mlx_lm.stream_generate` does.
 
     Args:
-        draft_model: A drafter from `load` or `load_drafter`. Without one, decoding is plain.
+        draft_model: A drafter from `load` or `load_drafter`. Without one, decoding is plain,
+            unless `proposal` is "copy".
         block_size: The rows verified in a cycle, drafts plus one. On "auto", each cycle
             takes the number that is expected to be fastest, down to plain steps.
-        proposal: "walk" for one chain, "tree" for the likeliest paths, or "auto" for whichever
-            pays. By default "auto" if the block size is, and else "walk".
+        proposal: "walk" for one chain, "tree" for the likeliest paths, "auto" for whichever
+            pays, or "copy" for drafts from the context alone, which needs no drafter.
+            By default "auto" if the block size is, and else "walk".
         num_draft_tokens: mlx-lm's way to say `block_size - 1`.
         prompt_cache: Updated in place. When the generator finishes or is closed, it holds
             exactly the prompt and the tokens yielded.
@@ -68,45 +67,31 @@ def stream_generate(
         raise DFlashError(
             "input_embeddings is not supported. Pass text or token ids as the prompt."
         )
-    if callable(logits_processors):
-        raise DFlashError("logits_processors must be a list. Put the function in one.")
     use_openblas()
-    if not isinstance(tokenizer, TokenizerWrapper):
-        tokenizer = TokenizerWrapper(tokenizer)
-    tokens = _prompt_tokens(prompt, tokenizer)
-    pair = None if draft_model is None else make_pair(model, draft_model)
-    settings = Settings(
-        block_size=_block_size(draft_model, requested_block_size(block_size, num_draft_tokens)),
-        proposal=proposal,
+    tokenizer = wrapped(tokenizer)
+    tokens = prompt_tokens(prompt, tokenizer)
+    decoder = decoder_for(model, draft_model)
+    settings = settings_for(
+        decoder,
+        tokenizer,
+        requested_block_size(block_size, num_draft_tokens),
+        proposal,
+        logits_processors,
         max_tokens=max_tokens,
         sampler=sampler,
-        processors=tuple(logits_processors or ()),
-        end_tokens=frozenset(tokenizer.eos_token_ids),
         prefill_step_size=prefill_step_size,
     )
-    settings.check_vocabulary(tokens, (pair.target if pair else find_parts(model)).vocab_size)
     cache_options = CacheOptions(max_kv_size, kv_bits, kv_group_size, quantized_kv_start)
-    cache = TargetCache(model, cache_options, prompt_cache)
-    prefix = Prefix(model, cache, pair if settings.block_size != 1 else None)
-    sequence = Sequence(prefix, tokens, settings)
-
-    with wired_limit(model, draft_model):
-        try:
-            with closing(responses(sequence, tokenizer, prompt_progress_callback, stream)) as each:
-                for response in each:
-                    if response.finish_reason:
-                        break
-                    yield response
-        finally:
-            if prompt_cache is not None:
-                with mx.stream(stream or mx.default_device()):
-                    sequence.complete_prefix()
-    # After the cache is complete, for callers who stop reading at the finish reason.
-    yield response
+    sequence = start_alone(decoder, tokens, settings, cache_options, prompt_cache)
+    yield from stream_reply(decoder, sequence, tokenizer, prompt_progress_callback, stream)
 
 
 def generate(
-    model: nn.Module, tokenizer: Any, prompt: Prompt, verbose: bool = False, **kwargs: Any
+    model: nn.Module,
+    tokenizer: Any,
+    prompt: str | list[int] | mx.array,
+    verbose: bool = False,
+    **kwargs: Any,
 ) -> str:
     """The whole reply. Takes the options of `stream_generate`; `verbose` prints text and rates."""
     pieces = []
@@ -119,15 +104,68 @@ def generate(
     return "".join(pieces)
 
 
-def _block_size(drafter: Drafter | None, requested: BlockSize) -> BlockSize:
-    if drafter is not None:
-        return requested
-    if requested not in ("auto", 1):
-        raise DFlashError(f"A block of {requested} needs a drafter. Pass draft_model too.")
-    return 1
+def start_alone(
+    decoder: Decoder,
+    prompt: list[int],
+    settings: Settings,
+    cache_options: CacheOptions,
+    prompt_cache: list[Any] | None = None,
+) -> Sequence:
+    """A sequence on a prefix that no later one will use."""
+    settings.check_vocabulary(prompt, decoder.target.parts.vocab_size)
+    prefix = decoder.new_prefix(cache_options, prompt_cache, only_for=settings)
+    return decoder.start(prefix, Prompt(prompt), settings)
 
 
-def _prompt_tokens(prompt: Prompt, tokenizer: TokenizerWrapper) -> list[int]:
+def stream_reply(
+    decoder: Decoder,
+    sequence: Sequence,
+    tokenizer: TokenizerWrapper,
+    progress: Progress | None = None,
+    stream: mx.Stream | None = None,
+) -> Generator[GenerationResponse, None, None]:
+    """The sequence's responses, with the weights wired and a caller's cache completed."""
+    with wired_limit(decoder.model, decoder.drafter):
+        try:
+            with closing(responses(decoder, sequence, tokenizer, progress, stream)) as each:
+                for response in each:
+                    if response.finish_reason:
+                        break
+                    yield response
+        finally:
+            if sequence.prefix.cache.is_callers:
+                with mx.stream(stream or mx.default_device()):
+                    decoder.complete(sequence)
+    # After the cache is complete, for callers who stop reading at the finish reason.
+    yield response
+
+
+def settings_for(
+    decoder: Decoder,
+    tokenizer: TokenizerWrapper,
+    block_size: BlockSize,
+    proposal: ProposalKind | None,
+    logits_processors: Iterable[Processor] | None,
+    **others: Any,
+) -> Settings:
+    """From a public function's arguments. With nothing to draft from, "auto" is plain."""
+    if callable(logits_processors):
+        raise DFlashError("logits_processors must be a list. Put the function in one.")
+    if decoder.lattices is None and proposal != "copy":
+        if block_size not in ("auto", 1):
+            raise DFlashError(
+                f'A block of {block_size} needs a drafter. Pass draft_model, or proposal="copy".'
+            )
+        block_size = 1
+    processors, end_tokens = tuple(logits_processors or ()), frozenset(tokenizer.eos_token_ids)
+    return Settings(block_size, proposal, processors=processors, end_tokens=end_tokens, **others)
+
+
+def wrapped(tokenizer: Any) -> TokenizerWrapper:
+    return tokenizer if isinstance(tokenizer, TokenizerWrapper) else TokenizerWrapper(tokenizer)
+
+
+def prompt_tokens(prompt: str | list[int] | mx.array, tokenizer: TokenizerWrapper) -> list[int]:
     if isinstance(prompt, str):
         check_utf8("The prompt", prompt)
         has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)

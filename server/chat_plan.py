@@ -1,13 +1,14 @@
-"""A chat request to the engine's orders."""
+"""A chat request to its choices."""
 
 from dataclasses import replace
 
 from dflash2_mlx.chat.template import ChatPrompt
+from dflash2_mlx.engine.job import Job
 from dflash2_mlx.errors import DFlashError
 from dflash2_mlx.sampling.grammar import Grammar
 
 from .chat_replies import ChatReplies
-from .choice import Order
+from .choice import Choice
 from .errors import invalid, unsupported
 from .planning import answer_schema, check_room, check_schema_size, choice_settings
 from .requests import ChatRequest, Object, ReasoningOptions
@@ -15,7 +16,7 @@ from .served import Served
 from .tool_choice import ToolUse
 
 
-def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatReplies]:
+def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Choice], ChatReplies]:
     check_room(served, request.n or 1)
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "top_logprobs needs `logprobs: true`.")
@@ -33,12 +34,13 @@ def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatRe
             "A last message of the assistant's cannot be continued under a response_format or a "
             "required call. Remove one or the other.",
         )
-    choices = choice_settings(served, request, prompt.tokens)
+    each = choice_settings(served, request, prompt.tokens)
     grammar = _grammar(served, prompt.text, schema, tools)
-    orders = [
-        Order(
-            prompt.tokens,
-            replace(settings, grammar=grammar),
+    top_logprobs = (request.top_logprobs or 0) if request.logprobs else None
+    choices = [
+        Choice(
+            index,
+            Job(prompt, replace(settings, grammar=grammar), top_logprobs),
             served.format.reader(
                 prompt.text,
                 tools.shown or None,
@@ -46,13 +48,12 @@ def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Order], ChatRe
                 max_calls=None if tools.parallel else 1,
                 answer_is_json=schema is not None,
             ),
-            (request.top_logprobs or 0) if request.logprobs else None,
-            prompt.save_points,
+            request.marks_drafts,
         )
-        for settings in choices
+        for index, settings in enumerate(each)
     ]
     token_bytes = served.grammars.llg_tokenizer if request.logprobs else None
-    return orders, ChatReplies(served.name, token_bytes)
+    return choices, ChatReplies(served.name, token_bytes)
 
 
 def _check_continuation(request: ChatRequest) -> None:

@@ -7,8 +7,7 @@ from time import perf_counter
 
 from dflash2_mlx.chat.events import Event
 from dflash2_mlx.chat.reading.format import ReplyReader
-from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.engine.job import Block, Emitted
+from dflash2_mlx.engine.job import Decoded, Emitted, Job
 
 from .usage import Tally
 from .wire import Drafting, FinishReason
@@ -23,37 +22,26 @@ class Piece:
     drafting: Drafting | None
 
 
-@dataclass(frozen=True)
-class Order:
-    """What one choice asks of the engine, and how its tokens are read."""
-
-    prompt: list[int]
-    settings: Settings
-    reader: ReplyReader
-    top_logprobs: int | None
-    save_points: tuple[int, ...] = ()
-
-
 class Choice:
-    def __init__(self, index: int, order: Order, marks_drafts: bool) -> None:
-        self.tally = Tally(len(order.prompt))
+    def __init__(self, index: int, job: Job, reader: ReplyReader, marks_drafts: bool) -> None:
+        self.job, self.tally = job, Tally(len(job.prompt.tokens))
         self.finish_reason: FinishReason | None = None
-        self._index, self._reader, self._marks_drafts = index, order.reader, marks_drafts
+        self._index, self._reader, self._marks_drafts = index, reader, marks_drafts
         self._scored: list[Emitted] = []
         self._held: list[Emitted] = []  # for as long as their text is: it may be a stop string
 
-    def read(self, block: Block) -> list[Piece]:
-        self.tally.count_block(block.rejected, perf_counter())
-        ends = block.finish_reason == "stop"
-        tokens = block.tokens[:-1] if ends else block.tokens
+    def read(self, decoded: Decoded) -> list[Piece]:
+        self.tally.count_block(decoded.rejected, perf_counter())
+        ends = decoded.finish_reason == "stop"
+        tokens = decoded.tokens[:-1] if ends else decoded.tokens
         pieces = []
         for from_draft, run in groupby(tokens, lambda each: self._marks_drafts and each.from_draft):
             if events := self._feed(run):
                 pieces.append(self._piece(events, from_draft))
         if ends and not self._reader.stopped:
-            self.tally.count_token(block.tokens[-1])
-        if block.finish_reason or self._reader.stopped:
-            pieces.append(self._finish(block.finish_reason == "length"))
+            self.tally.count_token(decoded.tokens[-1])
+        if decoded.finish_reason or self._reader.stopped:
+            pieces.append(self._finish(decoded.finish_reason == "length"))
         return pieces
 
     def _feed(self, tokens: Iterable[Emitted]) -> list[Event]:

@@ -1,11 +1,13 @@
-"""A completion request to the engine's orders."""
+"""A completion request to its choices."""
 
 from dataclasses import replace
 from typing import cast
 
+from dflash2_mlx.decoding.prompt import Prompt
+from dflash2_mlx.engine.job import Job
 from dflash2_mlx.sampling.grammar import Grammar
 
-from .choice import Order
+from .choice import Choice
 from .completion_replies import CompletionReplies
 from .context import check_text
 from .errors import invalid, unsupported
@@ -13,39 +15,39 @@ from .planning import answer_schema, check_room, check_schema_size, choice_setti
 from .requests import CompletionRequest
 from .served import Served
 
-Prompt = str | list[int]
+_SentPrompt = str | list[int]
 
 
 def plan_completion(
     served: Served, request: CompletionRequest
-) -> tuple[list[Order], CompletionReplies]:
+) -> tuple[list[Choice], CompletionReplies]:
     prompts, is_scored = _prompts(request), request.logprobs is not None
     check_room(served, len(prompts) * (request.n or 1))
     if request.echo and is_scored:
         raise unsupported("echo", "The prompt is not scored: drop either `echo` or `logprobs`.")
     grammar = _grammar(served, request)
-    orders, texts = [], []
+    choices: list[Choice] = []
+    texts = []
     for prompt in prompts:
         tokens = _tokens(served, prompt)
-        choices = choice_settings(served, request, tokens)
+        each = choice_settings(served, request, tokens)
         text = prompt if isinstance(prompt, str) else served.tokenizer.decode(tokens)
-        for settings in choices:
+        for settings in each:
             reader = served.format.plain_reader(request.stop_strings)
-            orders.append(
-                Order(tokens, replace(settings, grammar=grammar), reader, request.logprobs)
-            )
+            job = Job(Prompt(tokens), replace(settings, grammar=grammar), request.logprobs)
+            choices.append(Choice(len(choices), job, reader, request.marks_drafts))
             texts.append(text)
     token_bytes = served.grammars.llg_tokenizer if is_scored else None
-    return orders, CompletionReplies(served.name, texts, bool(request.echo), token_bytes)
+    return choices, CompletionReplies(served.name, texts, bool(request.echo), token_bytes)
 
 
-def _prompts(request: CompletionRequest) -> list[Prompt]:
+def _prompts(request: CompletionRequest) -> list[_SentPrompt]:
     given = request.prompt
     is_one = isinstance(given, str) or not given or isinstance(given[0], int)
-    return cast(list[Prompt], [given] if is_one else given)
+    return cast(list[_SentPrompt], [given] if is_one else given)
 
 
-def _tokens(served: Served, prompt: Prompt) -> list[int]:
+def _tokens(served: Served, prompt: _SentPrompt) -> list[int]:
     if isinstance(prompt, str):
         tokenizer = served.tokenizer
         check_text(tokenizer, prompt, served.max_context)

@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import partial
 from time import perf_counter
 
-from dflash2_mlx.engine.job import Block, Failed, Job, Started, Stopping, Update
+from dflash2_mlx.engine.job import Decoded, Failed, Started, Stopping, Update
 from dflash2_mlx.engine.loop import Engine
 
 from . import limits
-from .choice import Choice, Order, Piece
+from .choice import Choice, Piece
 from .requests import GenerationRequest
 from .usage import timings, usage
 from .wire import Timings, Usage
@@ -18,26 +18,16 @@ from .wire import Timings, Usage
 class Exchange:
     """The engine never waits for a client: pieces pile up here, at most a reply's worth."""
 
-    def __init__(self, engine: Engine, request: GenerationRequest, orders: list[Order]) -> None:
-        options = request.stream_options
-        marks_drafts = bool(request.stream and options and options.include_drafts)
-        self.choices = [Choice(index, order, marks_drafts) for index, order in enumerate(orders)]
-        self._jobs = [
-            Job(
-                order.prompt,
-                order.settings,
-                partial(self._listen, index),
-                order.save_points,
-                order.top_logprobs,
-            )
-            for index, order in enumerate(orders)
-        ]
-        self._engine, self._n, self._unfinished = engine, request.n or 1, len(orders)
+    def __init__(self, engine: Engine, request: GenerationRequest, choices: list[Choice]) -> None:
+        self.choices = choices
+        for choice in choices:
+            choice.job.listener = partial(self._listen, choice)
+        self._engine, self._n, self._unfinished = engine, request.n or 1, len(choices)
         self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
         self._pieces: list[Piece] = []
         self._failure: Exception | None = None
         self._submitted_at = perf_counter()
-        engine.submit(self._jobs)
+        engine.submit([choice.job for choice in choices])
 
     @property
     def is_finished(self) -> bool:
@@ -57,9 +47,9 @@ class Exchange:
         return pieces
 
     def close(self) -> None:
-        for job in self._jobs:
-            job.cancel()
-            job.listener = lambda _: None  # ends a reference cycle that holds the whole prompt
+        for choice in self.choices:
+            choice.job.cancel()
+            choice.job.listener = lambda _: None  # ends a cycle of references to the whole prompt
 
     def usage(self) -> Usage:
         return usage([choice.tally for choice in self.choices], self._n)
@@ -67,18 +57,17 @@ class Exchange:
     def timings(self) -> Timings | None:
         return timings([choice.tally for choice in self.choices], self._submitted_at)
 
-    def _listen(self, index: int, update: Update) -> None:
+    def _listen(self, choice: Choice, update: Update) -> None:
         """On the engine's thread, which turns an exception from here into `Failed`."""
-        choice = self.choices[index]
         match update:
             case Started():
                 choice.tally.cached, choice.tally.started_at = update.cached_tokens, perf_counter()
             case Failed():
                 self._hand_over([], update.error)
-            case Block():
+            case Decoded():
                 pieces = choice.read(update)
                 if choice.finish_reason:
-                    self._jobs[index].cancel()  # first, so that its place is free for the next
+                    choice.job.cancel()  # first, so that its place is free for the next
                 if pieces:
                     self._hand_over(pieces, None)
 

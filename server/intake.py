@@ -11,7 +11,7 @@ from dflash2_mlx.engine.job import Busy
 
 from . import limits
 from .body import parse_object, read_body
-from .choice import Order
+from .choice import Choice
 from .exchange import Exchange
 from .requests import GenerationRequest
 from .responding import Replies, Responding
@@ -31,9 +31,9 @@ class Intake:
         served: Served,
         http: Request,
         kind: type[Kind],
-        plan: Callable[[Served, Kind], tuple[list[Order], Replies]],
+        plan: Callable[[Served, Kind], tuple[list[Choice], Replies]],
     ) -> Responding:
-        def prepare(body: bytes) -> tuple[Kind, list[Order], Replies]:
+        def prepare(body: bytes) -> tuple[Kind, list[Choice], Replies]:
             request = kind.parse(parse_object(body))
             refuse_unsupported(request)
             return request, *plan(served, request)
@@ -45,11 +45,11 @@ class Intake:
             body = await read_body(http)
             async with self._threads:
                 await _check_present(http)
-                request, orders, replies = await asyncio.to_thread(prepare, body)
+                request, choices, replies = await asyncio.to_thread(prepare, body)
             await _check_present(http)
         finally:
             self._admitted -= 1
-        return Responding(request, Exchange(served.engine, request, orders), replies)
+        return Responding(request, Exchange(served.engine, request, choices), replies)
 
 
 async def _check_present(http: Request) -> None:

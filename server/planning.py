@@ -1,4 +1,4 @@
-"""What both routes do to turn a prompt into orders. It runs off the event loop."""
+"""What both routes do to turn a prompt into choices. It runs off the event loop."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ def choice_settings(
 ) -> list[Settings]:
     """One for each of the prompt's `n` choices, still without a grammar."""
     check_tokens(prompt, served.max_context)
-    if not served.has_drafter:
+    if not served.may_draft:
         if request.block_size not in (None, "auto", 1):
             raise invalid("block_size", "block_size above 1 needs a drafter, and none is loaded.")
         request = request.model_copy(update={"block_size": 1})

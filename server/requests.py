@@ -107,6 +107,10 @@ class GenerationRequest(BaseModel):
         return self._sent
 
     @property
+    def marks_drafts(self) -> bool:
+        return bool(self.stream and self.stream_options and self.stream_options.include_drafts)
+
+    @property
     def stop_strings(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 

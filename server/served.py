@@ -3,9 +3,10 @@
 import time
 from dataclasses import replace
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
 from dflash2_mlx.chat.reading.format import reply_format
 from dflash2_mlx.engine.loop import Engine
-from dflash2_mlx.loading.load import Loaded
 from dflash2_mlx.sampling.grammar import GrammarCompiler
 
 from .context import BoundedTemplate
@@ -17,15 +18,15 @@ class Served:
     def __init__(
         self,
         engine: Engine,
-        loaded: Loaded,
+        tokenizer: TokenizerWrapper,
         max_context: int,
         name: str = "dflash2",
         defaults: Defaults | None = None,
     ) -> None:
-        defaults, tokenizer = defaults or Defaults(), loaded.tokenizer
+        defaults = defaults or Defaults()
         self.engine, self.name, self.tokenizer = engine, name, tokenizer
         self.max_context, self.max_jobs = max_context, engine.max_jobs
-        self.has_drafter = loaded.drafter is not None
+        self.may_draft = engine.has_drafter or defaults.settings.proposal == "copy"
         settings = replace(defaults.settings, end_tokens=frozenset(tokenizer.eos_token_ids))
         self.defaults = replace(defaults, settings=settings)
         self.template = BoundedTemplate(tokenizer, defaults.template_variables, max_context)

@@ -19,9 +19,8 @@ from hypothesis import settings
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli.main import main
 from dflash2_mlx.loading import pairing
-from dflash2_mlx.loading.target_files import fetch_target
+from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.blas import use_openblas
-from dflash2_mlx.system.hub import Repository
 from tests.support import SMALL_DRAFTER
 from tests.support.hub import FakeHub
 from tests.support.replay import Replay
@@ -37,7 +36,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def small_target_folder():
     try:
-        return fetch_target(Repository(pairing.SMALL_MODEL, updates=False))
+        return TargetFiles(pairing.SMALL_MODEL).fetch()
     except DFlashError as error:
         if not isinstance(error.__cause__, LocalEntryNotFoundError):
             raise

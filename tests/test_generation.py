@@ -14,7 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import dflash2_mlx
 from dflash2_mlx import DFlashError, generate, make_logits_processors, make_sampler, stream_generate
-from tests.support.scripted import plain_reply, scripted_drafts, tokens_of
+from tests.support.scripted import Scripted, plain_reply, tokens_of
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
 
@@ -23,6 +23,7 @@ def test_the_public_names():
     assert dir(dflash2_mlx) == [
         "DFlashError",
         "GenerationResponse",
+        "batch_generate",
         "generate",
         "load",
         "load_drafter",
@@ -50,8 +51,10 @@ def test_responses_have_mlx_lms_values(target_folder, stops):
     if stops:
         tokenizer.eos_token_ids = [reply[10]]
     expected = plain_reply(model, "héllo", 20, tokenizer)
-    with scripted_drafts(reply, [3, 1]):
-        got = list(stream_generate(model, tokenizer, "héllo", 20, tiny_drafter(), block_size=4))
+    options = Scripted(model).follow(
+        tokenizer.encode("héllo") + reply, lengths=[3, 1], block_size=4
+    )
+    got = list(stream_generate(model, tokenizer, "héllo", 20, **options))
 
     for name in ("text", "token", "prompt_tokens", "generation_tokens", "finish_reason"):
         assert [getattr(r, name) for r in got] == [getattr(r, name) for r in expected]
@@ -81,11 +84,10 @@ def test_num_draft_tokens_progress_and_stream():
         "prompt_progress_callback": lambda *counts: progress.append(counts),
         "stream": mx.new_thread_local_stream(mx.default_device()),
     }
-    with scripted_drafts(tokens_of(plain_reply(model, prompt, 15)), [99]) as offered:
-        generate(
-            model, tiny_tokenizer(), prompt, max_tokens=15, draft_model=tiny_drafter(), **options
-        )
-    assert offered == [6, 6]
+    scripted = Scripted(model)
+    scripted.follow(prompt + tokens_of(plain_reply(model, prompt, 15)), lengths=[99], block_size=7)
+    generate(model, tiny_tokenizer(), prompt, max_tokens=15, draft_model=scripted, **options)
+    assert scripted.offered == [6, 6]
     assert progress == [(0, 10), (4, 10), (8, 10), (9, 10), (10, 10)]
 
 

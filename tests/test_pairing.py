@@ -8,8 +8,7 @@ from huggingface_hub.errors import GatedRepoError
 from dflash2_mlx import load
 from dflash2_mlx.loading import pairing
 from dflash2_mlx.loading.pairing import KnownPair, find_drafter, pair_by_name
-from dflash2_mlx.loading.target_files import read_target_config
-from dflash2_mlx.system.hub import Repository
+from dflash2_mlx.loading.target_files import TargetFiles
 from tests.support import CHECKPOINTS, edit_json
 from tests.support.tiny import save_drafter
 
@@ -21,8 +20,8 @@ def chosen(hub):
     hub.repositories = {"incoai/Qwen3.8-27B-DFlash2": CHECKPOINTS / "z-lab--Qwen3.8-27B-DFlash2"}
 
     def find(name):
-        target, said = Repository(name), []
-        source = find_drafter(target, read_target_config(target), said.append)
+        files, said = TargetFiles(name), []
+        source = find_drafter(files.repository, files.config, said.append)
         assert len(said) == (source is not None)
         return said[0] if said else None
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from importlib.util import find_spec
 from unittest.mock import DEFAULT, patch
 
@@ -12,21 +13,20 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
 
-from dflash2_mlx.decoding.drafting import Drafting
-from dflash2_mlx.decoding.pair import Pair
-from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.record import Record
-from dflash2_mlx.decoding.sequence import Sequence
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.tree_delta import tree_delta
-from dflash2_mlx.sampling.acceptance import choose_rule
-from dflash2_mlx.sampling.proposal import Proposal
-from dflash2_mlx.target import tree_mixer
-from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.planning.planner import Claim, Outcome
+from dflash2_mlx.proposers import dflash
+from dflash2_mlx.proposers.lattice import NoisyLattice, walk
+from dflash2_mlx.proposers.protocol import DraftRequest
+from dflash2_mlx.target import target, tree_mixer
+from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.caches.options import CacheOptions
-from dflash2_mlx.target.parts import find_parts
+from dflash2_mlx.target.probe import Verdicts
 from dflash2_mlx.tools.bench.official import with_our_weights
 from tests.support import CHECKPOINTS, read_config
 from tests.support.graphs import primitives, traced
@@ -45,7 +45,7 @@ def nothing_is_evaluated():
 
 
 @pytest.fixture
-def pair_and_model():
+def decoder():
     config = json.loads((CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit/config.json").read_text())
     model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
     drafter = Drafter(read_config(CHECKPOINTS / "z-lab--Qwen3.8-27B-DFlash2/config.json"))
@@ -53,7 +53,12 @@ def pair_and_model():
         nn.quantize(module, bits=4)
         module.set_dtype(mx.bfloat16)
         module.eval()
-    return Pair(find_parts(model), drafter, METAL, Record(), True), model
+    with (
+        patch.object(target, "probe", return_value=Verdicts(None, True, True)),
+        patch.object(dflash, "choose_kernels", return_value=METAL),
+        patch.object(tree_mixer, "choose_tree_delta", return_value=tree_delta),
+    ):
+        yield Decoder(model, drafter)
 
 
 def trace_from_memory(function, *owners):
@@ -104,69 +109,126 @@ def bytes_read(graph):
     return total
 
 
-def prefix_at_context(pair, model):
-    prefix = Prefix(model, TargetCache(model, CacheOptions()), pair)
-    prefix.read([1])
-    for entry in prefix._target.cache.entries:
+def weight_reads(graph):
+    """How often each quantized matrix is multiplied."""
+    products = (event for event in graph if event["name"] == "QuantizedMatmul")
+    by_matrix = Counter(event["inputs"][1][:2] for event in products)
+    return sorted((shape, count) for (_, shape), count in by_matrix.items())
+
+
+def sequence_at_context(decoder, **options):
+    """One token into its reply."""
+    settings = Settings(**options)
+    prefix = decoder.new_prefix(CacheOptions(), only_for=settings)
+    decoder.target.read(prefix.cache, mx.array([1]))
+    for entry in prefix.cache.entries:
         if hasattr(entry, "offset"):
             entry.state = (*(mx.zeros((1, 4, 4096, 256), mx.bfloat16) for _ in "kv"), CONTEXT)
-    if pair:
-        prefix._proposer.extend(mx.zeros((CONTEXT, 25600), mx.bfloat16))
-        prefix._proposer.catch_up()
-        prefix._proposer.extend(mx.zeros((KEPT, 25600), mx.bfloat16))
-    return prefix
+    for state in prefix.states.values():
+        state.observe([], mx.zeros((CONTEXT, 25600), mx.bfloat16))
+        state.catch_up()
+        state.observe([], mx.zeros((KEPT, 25600), mx.bfloat16))
+    sequence = decoder.start(prefix, Prompt([1]), settings)
+    sequence.tokens.append(2)
+    return sequence
 
 
-def walk(prefix):
-    return Drafting(prefix, choose_rule(None, (), True)).walk([1], 7)
+def owners(decoder, batch):
+    states = [list(sequence.prefix.states.values()) for sequence in batch]
+    return decoder, [sequence.prefix.cache for sequence in batch], states
 
 
-def test_a_cycle_reads_little_more_than_a_plain_step(pair_and_model):
-    pair, model = pair_and_model
-    plain, drafting = prefix_at_context(None, model), prefix_at_context(pair, model)
+def walked(decoder, sequence):
+    (lattice,) = decoder.lattices.draft(
+        [DraftRequest(sequence.prefix.states[decoder.lattices], 1, 7)]
+    )
+    return walk([NoisyLattice.of(lattice, None, 0)], [1], METAL)[0]
+
+
+def traced_cycle(decoder, batch):
+    """The graph of the real cycle. The host gets made-up values for what it has waited for."""
+    real_array, awaited = np.array, []
+
+    def read(array, *arguments):
+        if not isinstance(array, mx.array) or not primitives(array):
+            return real_array(array, *arguments)
+        assert any(array is each for each in awaited), "a read that is a wait of its own"
+        return (np.arange(array.size) % 16 * 9).reshape(array.shape)
 
     def cycle():
-        logits = drafting.verify(1, walk(drafting))
-        drafting.keep([1] * (KEPT - 1), list(range(1, KEPT)))
-        drafting.close_block()
-        return logits, drafting.target_arrays
+        decoder.step(batch)
+        assert [sequence.error for sequence in batch] == [None] * len(batch)
+        for sequence in batch:
+            sequence.prefix.close_block()
+        return awaited, [sequence.prefix.cache.arrays for sequence in batch]
 
-    step = bytes_read(trace_from_memory(lambda: plain.verify(1, Proposal.certain([])), plain))
-    ratio = bytes_read(trace_from_memory(cycle, drafting)) / step
+    mx.eval.reset_mock()
+    mx.eval.side_effect = lambda *trees: awaited.extend(leaf for _, leaf in tree_flatten(trees))
+    with patch.object(np, "array", read):
+        return trace_from_memory(cycle, *owners(decoder, batch))
+
+
+def test_a_cycle_reads_little_more_than_a_plain_step(decoder):
+    plain, drafting = (sequence_at_context(decoder, block_size=size) for size in (1, 8))
+
+    def plain_step():
+        decoder.verify([plain], [block := Block.of(1)])
+        return block.logits
+
+    def cycle():
+        decoder.verify([drafting], [block := walked(decoder, drafting)])
+        drafting.prefix.keep(list(range(1, KEPT)), [1] * (KEPT - 1))
+        drafting.prefix.close_block()
+        return block.logits, drafting.prefix.cache.arrays
+
+    step = bytes_read(trace_from_memory(plain_step, *owners(decoder, [plain])))
+    ratio = bytes_read(trace_from_memory(cycle, *owners(decoder, [drafting]))) / step
     print(f"plain step {step / 1e9:.2f} GB; a cycle {ratio:.3f} of that")
     assert 14e9 < step < 16e9
     assert 1.1 < ratio <= 1.15
 
 
-@pytest.mark.parametrize(
-    ("options", "waits"),
-    [({"block_size": 8}, 1), ({"block_size": 8, "proposal": "tree"}, 2), ({}, 2)],
-)
-def test_the_hosts_waits_in_a_cycle(pair_and_model, options, waits):
-    prefix, real_array = prefix_at_context(*pair_and_model), np.array
-    for _ in range(3):
-        prefix.pair.record.experience["greedy"].costs_at(0).record_pass(1, False, 1.0)
+def teach_cheap_rows(decoder):
+    """Without timings, `auto` begins with plain steps."""
+    sequence = sequence_at_context(decoder, block_size="auto")
+    copies = decoder.copies.new_state().copies(1)
+    for _ in range(9):
+        plan = decoder.planner.plan([Claim(sequence.member, CONTEXT, 0, copies)])
+        plan.choose([None])
+        plan.learn([Outcome(1, False, [1])], None, 1.0)
 
-    def read(array, *arguments):
-        if not isinstance(array, mx.array) or not primitives(array):
-            return real_array(array, *arguments)
-        awaited = tree_flatten([call.args for call in mx.eval.call_args_list])
-        assert any(array is each for _, each in awaited), "a read that is a wait of its own"
-        return (np.arange(array.size) % 16 * 9).reshape(array.shape)
 
-    sequence = Sequence(prefix, [1], Settings(**{"block_size": "auto"} | options))
-    sequence.tokens.append(2)  # the reply's first
-    mx.eval.reset_mock()
-    with patch.object(np, "array", read), patch.object(tree_mixer, "choose_tree_delta") as choose:
-        choose.return_value = tree_delta
-        trace_from_memory(lambda: [token.logits for token in sequence.advance()], prefix)
+WALK, TREE, AUTO = {"block_size": 8}, {"block_size": 8, "proposal": "tree"}, {"block_size": "auto"}
+
+
+@pytest.mark.parametrize(("options", "waits"), [(WALK, 1), (TREE, 2), (AUTO, 2)])
+def test_the_hosts_waits_in_a_cycle(decoder, options, waits):
+    teach_cheap_rows(decoder)
+    sequence = sequence_at_context(decoder, **options)
+    traced_cycle(decoder, [sequence])
     assert sequence.generated + sequence.refused > 2  # it verified drafts
     assert mx.eval.call_count == waits
 
 
-def test_the_drafter_has_half_the_official_primitives_at_most(pair_and_model):
-    prefix = prefix_at_context(*pair_and_model)
-    names = [event["name"] for event in trace_from_memory(lambda: walk(prefix).tokens, prefix)]
+def test_eight_sequences_read_the_weights_as_often_as_one_and_wait_twice(decoder):
+    teach_cheap_rows(decoder)
+    alone = weight_reads(traced_cycle(decoder, [sequence_at_context(decoder, **WALK)]))
+    kinds = [WALK, TREE, AUTO, {"block_size": 1}, {"block_size": 3}, TREE, AUTO, WALK]
+    batch = [sequence_at_context(decoder, **options) for options in kinds]
+    assert weight_reads(traced_cycle(decoder, batch)) == alone
+    assert mx.eval.call_count == 2
+    # The drafter and the target share the head, and nothing else is read twice.
+    assert [shape for shape, count in alone if count > 1] == [(248_320, 640)]
+    assert len(alone) > 64 * 7
+    assert sum(sequence.generated + sequence.refused > 2 for sequence in batch) >= 5
+
+
+def test_the_drafter_has_half_the_official_primitives_at_most(decoder):
+    sequence = sequence_at_context(decoder, **WALK)
+    graph = trace_from_memory(
+        lambda: walked(decoder, sequence).drafts, *owners(decoder, [sequence])
+    )
+    names = [event["name"] for event in graph]
     print(f"{len(names)} primitives")
     assert names.count("CustomKernel") == 5 * 4 + 4
     assert len(names) <= OFFICIAL_PRIMITIVES / 2
@@ -176,11 +238,10 @@ def test_the_drafter_has_half_the_official_primitives_at_most(pair_and_model):
 @pytest.mark.skipif(
     mx.metal.is_available(), reason="Metal fuses norms and attention: another count"
 )
-def test_the_official_count(pair_and_model):
+def test_the_official_count(decoder):
     from dflash import model_mlx
 
-    pair, model = pair_and_model
-    official = with_our_weights(model_mlx, pair.drafter).bind(model)
+    official = with_our_weights(model_mlx, decoder.drafter).bind(decoder.model)
     cache, block = official.make_cache(), mx.array([[1] * 8])
     official.propose(block, mx.zeros((1, CONTEXT, 25600), mx.bfloat16), cache, 0.0, 1)
     features = [mx.zeros((1, KEPT, 25600), mx.bfloat16)]

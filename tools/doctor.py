@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 import dflash2_mlx
+from dflash2_mlx.decoding.known_decoders import decoder_for
 from dflash2_mlx.drafter.config import parse_config
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.kernels.choice import METAL, TWINS, fault_of
@@ -42,6 +43,7 @@ _SAMPLER_TOP_K = 20
 # So few tokens that random drafts are often right, and rows are kept as well as dropped.
 _VOCAB = 8
 _TOKENS = 48
+_BATCH, _BATCH_TOKENS = 3, 16
 _PROMPT = [1, 5, 2, 7, 3, 3, 6]
 # Log-probabilities this close may change places through rounding alone.
 _TIE = 0.01
@@ -123,11 +125,14 @@ def decoding_checks() -> Iterator[Check]:
     tokenizer = TokenizerWrapper(PreTrainedTokenizerFast(tokenizer_object=words), eos_token_ids=[])
     for name, options in _LOOPS.items():
         yield _attempt(name, _check_loop, model, tokenizer, options | {"draft_model": drafter})
+    yield _attempt("batch", _check_batch, model, tokenizer, drafter)
 
 
 def _attempt(name: str, check: Callable[..., tuple[bool, str]], *arguments: Any) -> Check:
     try:
-        passed, detail = check(*arguments)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The acceptance length")  # the drafter is random
+            passed, detail = check(*arguments)
     except Exception as error:  # the report is most needed when something breaks
         passed, detail = False, f"{type(error).__name__}: {error}"
     # A compiler's message may name the user's folders.
@@ -156,17 +161,36 @@ def _milliseconds(function: Callable, calls: list[tuple]) -> float:
 
 
 def _check_loop(model: nn.Module, tokenizer: Any, options: dict[str, Any]) -> tuple[bool, str]:
-    plain = list(mlx_lm.stream_generate(model, tokenizer, _PROMPT, _TOKENS))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The acceptance length")  # the drafter is random
-        ours = list(dflash2_mlx.stream_generate(model, tokenizer, _PROMPT, _TOKENS, **options))
-    for index, (got, expected) in enumerate(zip(ours, plain, strict=True)):
-        if got.token != expected.token:
-            gap = float(expected.logprobs[expected.token] - expected.logprobs[got.token])
-            cause = "a tie" if gap < _TIE else f"by {gap:.3f} in log-probability"
-            return gap < _TIE, f"differs from mlx-lm at token {index + 1}: {cause}"
+    ours = list(dflash2_mlx.stream_generate(model, tokenizer, _PROMPT, _TOKENS, **options))
+    if difference := _difference(model, tokenizer, _PROMPT, [each.token for each in ours]):
+        return difference
     drafted = sum(response.from_draft for response in ours)
     return True, f"{len(ours)} tokens equal mlx-lm's, {drafted} of them from drafts"
+
+
+def _check_batch(model: nn.Module, tokenizer: Any, drafter: Drafter) -> tuple[bool, str]:
+    if not decoder_for(model, drafter).target.verdicts.packs:
+        return False, "the probe found packed rows wrong, so replies would take turns"
+    prompts = [_PROMPT[start:] for start in range(_BATCH)]
+    options: dict[str, Any] = {"draft_model": drafter, "block_size": 4, "return_token_ids": True}
+    batch = dflash2_mlx.batch_generate(model, tokenizer, prompts, None, _BATCH_TOKENS, **options)
+    for prompt, tokens in zip(prompts, batch.token_ids or (), strict=True):
+        if difference := _difference(model, tokenizer, prompt, tokens):
+            return difference
+    return True, f"{_BATCH} replies in one pass equal mlx-lm's"
+
+
+def _difference(
+    model: nn.Module, tokenizer: Any, prompt: list[int], tokens: list[int]
+) -> tuple[bool, str] | None:
+    """If mlx-lm's reply is another: whether rounding explains that, and where they part."""
+    plain = mlx_lm.stream_generate(model, tokenizer, prompt, len(tokens))
+    for index, (got, expected) in enumerate(zip(tokens, plain, strict=True)):
+        if got != expected.token:
+            gap = float(expected.logprobs[expected.token] - expected.logprobs[got])
+            cause = "a tie" if gap < _TIE else f"by {gap:.3f} in log-probability"
+            return gap < _TIE, f"differs from mlx-lm at token {index + 1}: {cause}"
+    return None
 
 
 def _randomized(module: Any, seed: int) -> Any:

@@ -9,6 +9,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
 from ..checks import check_utf8
+from ..decoding.prompt import Prompt
 from ..errors import DFlashError
 from .calls import plain_tools
 from .effort import EFFORT_VARIABLES, EffortControls
@@ -25,11 +26,11 @@ _NOT_VARIABLES = {
 }
 
 
-@dataclass(frozen=True)
-class ChatPrompt:
+@dataclass(frozen=True, kw_only=True)
+class ChatPrompt(Prompt):
+    """Its save points lie after the system turn, and before the reply's opening."""
+
     text: str
-    tokens: list[int]
-    save_points: tuple[int, ...]  # rising: after the system turn, and before the reply's opening
     continues_answer: bool = False  # it ends inside an answer that the client began
 
 
@@ -70,20 +71,7 @@ class ChatTemplate:
             return self._try(fitted(some, self._traits), **options)
 
         points = save_points(earlier, text, tokens, closed, self.encode)
-        return ChatPrompt(text, tokens, points, continues_answer=continued is True)
-
-    def render(self, messages: list[Message], open_reply: bool = True) -> str:
-        """Messages and variables go to the template as they are.
-
-        With `open_reply` the model speaks next: it continues a last message of its own.
-        """
-        continues = open_reply and messages[-1]["role"] == "assistant"
-        return self._apply(
-            messages,
-            add_generation_prompt=open_reply and not continues,
-            continue_final_message=continues,
-            **self.variables,
-        )
+        return ChatPrompt(tokens, points, text=text, continues_answer=continued is True)
 
     def encode(self, text: str) -> list[int]:
         check_utf8("The conversation", text)
@@ -99,8 +87,7 @@ class ChatTemplate:
         return Traits.of(self._probe)
 
     def _options(self, tools: list[dict] | None, effort: str | None, variables: dict) -> dict:
-        if reserved := sorted(_NOT_VARIABLES.intersection(variables)):
-            raise DFlashError(f"{reserved[0]} is not a variable of the chat template. Remove it.")
+        check_variables(self.variables | variables)
         options = self.effort.variables(self.variables, {"reasoning_effort": effort}, variables)
         if tools and not self._traits.tools:
             raise DFlashError(
@@ -142,6 +129,11 @@ class ChatTemplate:
                 f"The model's chat template refused the conversation: {error!s:.300} "
                 "Check the messages and the template's config."
             ) from error
+
+
+def check_variables(variables: dict[str, Any]) -> None:
+    if reserved := sorted(_NOT_VARIABLES.intersection(variables)):
+        raise DFlashError(f"{reserved[0]} is not a variable of the chat template. Remove it.")
 
 
 def opening_messages(system_prompt: str | None) -> list[Message]:

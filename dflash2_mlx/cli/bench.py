@@ -12,24 +12,33 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from rich.console import Console
 from rich.table import Table
 
 from ..checks import MAX_BLOCK_SIZE, number, whole_number
+from ..decoding.decoder import Decoder
 from ..decoding.settings import Settings
 from ..errors import DFlashError
-from ..loading.load import Loaded
 from ..system.files import write_whole
 from ..system.memory import wired_limit
-from ..target.parts import find_parts
 from ..tools.bench.anatomy import dissect
-from ..tools.bench.arms import GREEDY, SAMPLED, Arm, our_arm, plain_arm
+from ..tools.bench.arms import (
+    GREEDY,
+    SAMPLED,
+    Arm,
+    our_arm,
+    our_batch_arm,
+    plain_arm,
+    plain_batch_arm,
+)
 from ..tools.bench.client import local_server
 from ..tools.bench.growth import draft_seconds
-from ..tools.bench.measure import measure
+from ..tools.bench.measure import Run, measure
 from ..tools.bench.official import official_arm
-from ..tools.bench.prompts import Texts, bundled_texts, encode_prompts, read_texts
+from ..tools.bench.prompts import Case, Texts, bundled_texts, encode_cases, in_crowds, read_texts
 from ..tools.bench.report import (
+    crowd_table,
     growth_table,
     phase_table,
     position_table,
@@ -38,13 +47,14 @@ from ..tools.bench.report import (
 )
 from ..tools.bench.serving import CLIENTS, ServerBench
 from ..tools.bench.summary import summarise
+from .load import load_from_flags
 from .options import refuse_typed
 from .output import note, progress_bar
-from .pair import load_from_flags
 
 _INSTALL_OFFICIAL = "pip install --no-deps dflash==0.1.0"
 _LONGEST_CONTEXT = 2**21
 _CHAT_TOKENS = 4000
+_MOST_CLIENTS = 256
 
 # Tables to print, and the same for --json.
 Report = tuple[list[Table], dict[str, Any]]
@@ -53,9 +63,16 @@ Report = tuple[list[Table], dict[str, Any]]
 def run(args: Namespace) -> None:
     _check_flags(args)
     texts = _texts(args)
-    loaded = load_from_flags(args)
-    tables, results = (_measure_server if args.server else _measure_loops)(args, loaded, texts)
-    setting = _setting(loaded)
+    decoder, tokenizer, files = load_from_flags(args)
+    if args.server:
+        tables, results = _measure_server(args, decoder, tokenizer, texts, files.context_limit)
+    else:
+        cases = encode_cases(texts, tokenizer, args.context or 0)
+        Settings().within(files.context_limit, max(len(case.prompts[0]) for case in cases))
+        with wired_limit(decoder.model, decoder.drafter):
+            measured = _measure_crowds if args.clients else _measure_loops
+            tables, results = measured(args, decoder, tokenizer, cases)
+    setting = _setting(decoder)
     print(", ".join(f"{name} {value}" for name, value in setting.items()))
     Console(width=200, markup=False, emoji=False).print(*tables)
     if args.json:
@@ -63,43 +80,69 @@ def run(args: Namespace) -> None:
         write_whole(Path(args.json).expanduser(), json.dumps(saved, indent=1) + "\n")
 
 
-def _measure_loops(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
-    assert loaded.drafter is not None
-    blocks = list(dict.fromkeys(args.block_size or [loaded.drafter.config.block_size]))
-    arms = _arms(args, loaded, blocks)
-    prompts = encode_prompts(texts, loaded.tokenizer, args.context or 0)
-    Settings().within(loaded.context_limit, max(len(prompt.tokens) for prompt in prompts))
-    samplings = [s for s in (GREEDY, SAMPLED) if s.name in (args.sampling or [s.name])]
+def _measure_loops(
+    args: Namespace, decoder: Decoder, tokenizer: TokenizerWrapper, cases: list[Case]
+) -> Report:
+    drafter = decoder.drafter
+    blocks = list(
+        dict.fromkeys(args.block_size or ([drafter.config.block_size] if drafter else []))
+    )
+    arms = _arms(args, decoder, tokenizer, blocks)
+    runs = _runs(args, arms, cases)
+    rows = summarise(runs, [arm.name for arm in arms])
+    tables, results = (
+        [speed_table(rows)],
+        {"rows": [*map(asdict, rows)], "runs": [*map(asdict, runs)]},
+    )
+    if drafter is None:
+        return tables, results
 
-    runs, total = [], len(arms) * len(prompts) * len(samplings) * args.repeats
+    one_of_each = list({case.task: case for case in reversed(cases)}.values())
+    block_size = max(blocks[0], 2)
+    anatomy = dissect(decoder.model, drafter, tokenizer, one_of_each, block_size, args.max_tokens)
+    growth = draft_seconds(decoder, block_size)
+    tables += [phase_table(anatomy), growth_table(growth), position_table(anatomy)]
+    return tables, results | asdict(anatomy) | {"draft_seconds_by_context": growth}
+
+
+def _measure_crowds(
+    args: Namespace, decoder: Decoder, tokenizer: TokenizerWrapper, cases: list[Case]
+) -> Report:
+    arms = [
+        our_batch_arm(decoder, tokenizer, together=False),
+        plain_batch_arm(decoder.model, tokenizer),
+        our_batch_arm(decoder, tokenizer, together=True),
+    ]
+    crowds = [crowd for size in dict.fromkeys(args.clients) for crowd in in_crowds(cases, size)]
+    runs = _runs(args, arms, crowds)
+    rows = summarise(runs, [arm.name for arm in arms])
+    return [crowd_table(rows)], {"rows": [*map(asdict, rows)], "runs": [*map(asdict, runs)]}
+
+
+def _runs(args: Namespace, arms: list[Arm], cases: list[Case]) -> list[Run]:
+    samplings = [s for s in (GREEDY, SAMPLED) if s.name in (args.sampling or [s.name])]
+    runs, turn = [], math.inf if args.turn is None else args.turn
     # Refreshed by hand, as a drawing thread would disturb the timing.
-    with wired_limit(loaded.model, loaded.drafter), progress_bar(auto_refresh=False) as bar:
-        task = bar.add_task("Measuring", total=total + 1)
-        turn = math.inf if args.turn is None else args.turn
-        for finished in measure(arms, prompts, samplings, args.max_tokens, args.repeats, turn):
+    with progress_bar(auto_refresh=False) as bar:
+        total = len(arms) * len(cases) * len(samplings) * args.repeats
+        task = bar.add_task("Measuring", total=total)
+        for finished in measure(arms, cases, samplings, args.max_tokens, args.repeats, turn):
             runs.append(finished)
             bar.update(task, advance=1, refresh=True)
-        one_of_each = list({prompt.task: prompt for prompt in reversed(prompts)}.values())
-        anatomy = dissect(loaded, one_of_each, max(blocks[0], 2), args.max_tokens)
-        growth = draft_seconds(loaded, anatomy.block_size)
-        bar.update(task, advance=1, refresh=True)
-
-    rows = summarise(runs, [arm.name for arm in arms])
-    results = {"rows": [*map(asdict, rows)], "runs": [*map(asdict, runs)], **asdict(anatomy)}
-    tables = [
-        speed_table(rows),
-        phase_table(anatomy),
-        growth_table(growth),
-        position_table(anatomy),
-    ]
-    return tables, results | {"draft_seconds_by_context": growth}
+    return runs
 
 
-def _measure_server(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
+def _measure_server(
+    args: Namespace,
+    decoder: Decoder,
+    tokenizer: TokenizerWrapper,
+    texts: Texts,
+    context_limit: int | None,
+) -> Report:
     context, comparisons = args.context or _CHAT_TOKENS, []
-    Settings().within(loaded.context_limit, context)
-    with local_server(loaded, CLIENTS) as url:
-        bench = ServerBench(loaded, url, list(chain(*texts.values())), args.max_tokens)
+    Settings().within(context_limit, context)
+    with local_server(decoder, tokenizer, context_limit, CLIENTS) as url:
+        bench = ServerBench(decoder, tokenizer, url, list(chain(*texts.values())), args.max_tokens)
         for comparison in bench.comparisons(context, args.repeats):
             note(args, f"Measured: {comparison.name}")
             comparisons.append(comparison)
@@ -108,7 +151,12 @@ def _measure_server(args: Namespace, loaded: Loaded, texts: Texts) -> Report:
 
 def _check_flags(args: Namespace) -> None:
     if args.server:
-        refuse_typed(args, ["loops", "block_size", "sampling", "turn"], "has no use with --server")
+        refuse_typed(
+            args, ["loops", "block_size", "sampling", "turn", "clients"], "has no use with --server"
+        )
+    for clients in args.clients or ():
+        refuse_typed(args, ["loops", "block_size"], "has no use with --clients")
+        whole_number("--clients", clients, 1, _MOST_CLIENTS)
     whole_number("--max-tokens", args.max_tokens, 2)
     whole_number("--repeats", args.repeats)
     if args.turn is not None:
@@ -135,14 +183,20 @@ def _texts(args: Namespace) -> Texts:
     return {task: texts[task][: args.limit] for task in args.tasks or texts}
 
 
-def _arms(args: Namespace, loaded: Loaded, blocks: list[int]) -> list[Arm]:
+def _arms(
+    args: Namespace, decoder: Decoder, tokenizer: TokenizerWrapper, blocks: list[int]
+) -> list[Arm]:
     arms = []
     for loop in dict.fromkeys(args.loops or ["plain", "walk", "auto", "official"]):
-        if loop in ("plain", "auto"):
-            arms.append(plain_arm(loaded) if loop == "plain" else our_arm(loaded, "auto"))
+        if loop == "plain":
+            arms.append(plain_arm(decoder.model, tokenizer))
+        elif loop == "auto":
+            arms.append(our_arm(decoder, tokenizer, "auto"))
+        elif loop == "copy":
+            arms.append(our_arm(Decoder(decoder.model), tokenizer, "auto", "copy"))
         elif loop != "official":
-            arms += [our_arm(loaded, size, "tree" if loop == "tree" else None) for size in blocks]
-        elif official := list(filter(None, (official_arm(loaded, size) for size in blocks))):
+            arms += [our_arm(decoder, tokenizer, size, loop) for size in blocks]
+        elif official := list(filter(None, (official_arm(decoder, tokenizer, n) for n in blocks))):
             arms += official
         elif args.loops:
             raise DFlashError(
@@ -154,10 +208,10 @@ def _arms(args: Namespace, loaded: Loaded, blocks: list[int]) -> list[Arm]:
     return arms
 
 
-def _setting(loaded: Loaded) -> dict[str, Any]:
+def _setting(decoder: Decoder) -> dict[str, Any]:
     return {
         "chip": mx.device_info().get("device_name"),
         "system": f"{platform.system()} {platform.mac_ver()[0]}".strip(),
-        "dtype": str(find_parts(loaded.model).dtype).removeprefix("mlx.core."),
+        "dtype": str(decoder.target.parts.dtype).removeprefix("mlx.core."),
         **{name: version(name) for name in ("dflash2-mlx", "mlx", "mlx-lm")},
     }

@@ -5,56 +5,49 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 
-from ..chat.conversation import Conversation
 from ..chat.template import ChatTemplate
-from ..decoding.pair import make_pair
-from ..decoding.prefix import Prefix
 from ..decoding.responses import GenerationResponse
+from ..engine.conversation import Conversation
 from ..errors import DFlashError
-from ..loading.load import Loaded
 from ..system.interrupts import on_interrupt
 from ..system.memory import wired_limit
-from ..target.caches.cache import TargetCache
+from .load import load_from_flags
 from .options import cache_options, check_flags, generation_settings
 from .output import note, print_reply, prompt_progress
-from .pair import load_from_flags
 
 _HELP = "q or Ctrl-D quits, r starts over, h shows this. Ctrl-C stops a reply."
 
 
 def run(args: Namespace) -> None:
     check_flags(args)
-    loaded = load_from_flags(args, cache_options(args))
-    if not loaded.tokenizer.has_chat_template:
+    decoder, tokenizer, files = load_from_flags(args, cache_options(args))
+    if not tokenizer.has_chat_template:
         raise DFlashError(f"{args.model} has no chat template. Use `dflash2 generate` with it.")
-    conversation = _new_conversation(args, loaded)
+    new_conversation = partial(
+        Conversation,
+        decoder,
+        ChatTemplate(tokenizer, args.chat_template_config or {}),
+        generation_settings(args, decoder, tokenizer, files),
+        cache_options(args),
+        files.context_limit,
+        args.system_prompt,
+    )
+    conversation = new_conversation()
     note(args, _HELP)
-    with wired_limit(loaded.model, loaded.drafter):
+    with wired_limit(decoder.model, decoder.drafter):
         for line in _lines():
             match line.strip():
                 case "q":
                     return
                 case "r":
-                    conversation = _new_conversation(args, loaded)
+                    conversation = new_conversation()
                     note(args, "Starting over.")
                 case "h" | "":
                     print(_HELP, file=sys.stderr)
                 case _:
                     _answer(args, conversation, line)
-
-
-def _new_conversation(args: Namespace, loaded: Loaded) -> Conversation:
-    settings = generation_settings(args, loaded)
-    drafter = loaded.drafter if settings.block_size != 1 else None
-    pair = None if drafter is None else make_pair(loaded.model, drafter)
-    return Conversation(
-        ChatTemplate(loaded.tokenizer, args.chat_template_config or {}),
-        lambda: Prefix(loaded.model, TargetCache(loaded.model, cache_options(args)), pair),
-        settings,
-        loaded.context_limit,
-        args.system_prompt,
-    )
 
 
 def _lines() -> Iterator[str]:

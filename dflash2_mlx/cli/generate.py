@@ -3,7 +3,6 @@
 import sys
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -11,8 +10,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ..chat.template import ChatTemplate, opening_messages
 from ..checks import check_utf8
 from ..errors import DFlashError
-from ..generation import stream_generate
+from ..generation import start_alone, stream_reply
 from ..target.caches.file import CacheFile, read_cache_file
+from .load import load_from_flags
 from .options import (
     cache_options,
     check_flags,
@@ -21,7 +21,6 @@ from .options import (
     spelled_as_flags,
 )
 from .output import print_reply, prompt_progress
-from .pair import load_from_flags
 
 # Several times the longest context of any model.
 _MAX_PROMPT_BYTES = 32 * 2**20
@@ -40,28 +39,17 @@ def run(args: Namespace) -> None:
     text = _prompt_text(args.prompt)
     cached = _cache_file(args)
     caching = cache_options(args)
-    loaded = load_from_flags(args, caching, cached.tokenizer_config if cached else None)
+    tokenizer_config = cached.tokenizer_config if cached else None
+    decoder, tokenizer, files = load_from_flags(args, caching, tokenizer_config)
 
-    prompt = _prompt_tokens(args, loaded.tokenizer, text)
+    prompt = _prompt_tokens(args, tokenizer, text)
     used = len(prompt) + (cached.length if cached else 0)
-    settings = generation_settings(args, loaded).within(loaded.context_limit, used)
+    settings = generation_settings(args, decoder, tokenizer, files)
+    settings = settings.within(files.context_limit, used)
+    entries = cached.entries if cached else None
     with prompt_progress(args) as progress, spelled_as_flags(args):
-        reply = stream_generate(
-            loaded.model,
-            loaded.tokenizer,
-            prompt,
-            max_tokens=settings.max_tokens,
-            draft_model=loaded.drafter,
-            block_size=settings.block_size,
-            proposal=settings.proposal,
-            sampler=settings.sampler,
-            logits_processors=settings.processors,
-            prefill_step_size=settings.prefill_step_size,
-            prompt_cache=cached.entries if cached else None,
-            prompt_progress_callback=progress,
-            **asdict(caching),
-        )
-        with closing(reply):
+        sequence = start_alone(decoder, prompt, settings, caching, entries)
+        with closing(stream_reply(decoder, sequence, tokenizer, progress)) as reply:
             print_reply(args, reply)
 
 
@@ -78,7 +66,7 @@ def _prompt_text(prompt: str) -> str:
 
 
 def _cache_file(args: Namespace) -> CacheFile | None:
-    """Also settles `--model`, which the file names."""
+    """Reads `--prompt-cache-file`, and settles `--model`, which the file names."""
     if args.prompt_cache_file is None:
         return None
     refuse_typed(args, ["system_prompt"], "cannot come before a cached prompt")
@@ -103,5 +91,5 @@ def _prompt_tokens(args: Namespace, tokenizer: TokenizerWrapper, text: str) -> l
     if args.prefill_response is not None:
         messages.append({"role": "assistant", "content": args.prefill_response})
     template = ChatTemplate(tokenizer, args.chat_template_config or {})
-    rendered = template.render(messages)
-    return template.encode(rendered.partition(marker)[2] if continues else rendered)
+    prompt = template.prompt(messages)
+    return template.encode(prompt.text.partition(marker)[2]) if continues else prompt.tokens

@@ -5,27 +5,18 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from inspect import signature
-from pathlib import Path
 from typing import Any
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..chat.template import check_variables
+from ..decoding.decoder import Decoder
 from ..decoding.settings import Settings, requested_block_size
 from ..errors import DFlashError, warn
-from ..loading.load import Loaded
-from ..sampling.processors import make_logits_processors
-from ..sampling.sampler import make_sampler
-from ..system.files import read_json
+from ..loading.defaults import model_defaults, settings_from
+from ..loading.target_files import TargetFiles
 from ..target.caches.options import CacheOptions
 
-_FROM_GENERATION_CONFIG = {
-    "temperature": "temp",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-}
 _NEEDED_BY = {
     "temp": ["top_p", "top_k", "min_p", "xtc_probability", "seed"],
     "min_p": ["min_tokens_to_keep"],
@@ -37,7 +28,7 @@ _NEEDED_BY = {
 
 
 def check_flags(args: Namespace) -> None:
-    """All that can be refused without a model."""
+    """Refuses all that can be refused without a model."""
     if args.image:
         raise DFlashError("--image is not supported: this is a text engine. Use mlx_lm.generate.")
     if args.pipeline:
@@ -46,6 +37,9 @@ def check_flags(args: Namespace) -> None:
         refuse_typed(args, ["kv_group_size", "quantized_kv_start"], "needs --kv-bits")
     if args.no_draft:
         refuse_typed(args, ["draft_bits", "proposal"], "has no use with --no-draft")
+    if args.proposal == "copy":
+        refuse_typed(args, ["draft_model", "draft_bits"], "has no use with --proposal copy")
+    check_variables(args.chat_template_config or {})
     with spelled_as_flags(args):
         block_size = requested_block_size(args.block_size, args.num_draft_tokens)
         settings_from(_typed(args) | {"block_size": block_size})
@@ -60,7 +54,7 @@ def refuse_typed(args: Namespace, names: list[str], reason: str) -> None:
 
 @contextmanager
 def spelled_as_flags(args: Namespace) -> Iterator[None]:
-    """The library's errors name its arguments; the user typed flags."""
+    """Rewrites the library's errors, which name its arguments, to name the flags."""
     try:
         yield
     except DFlashError as error:
@@ -71,23 +65,28 @@ def spelled_as_flags(args: Namespace) -> Iterator[None]:
 
 def cache_options(args: Namespace) -> CacheOptions:
     with spelled_as_flags(args):
-        return CacheOptions(**_among(_typed(args), [field.name for field in fields(CacheOptions)]))
+        names = {field.name for field in fields(CacheOptions)}
+        return CacheOptions(**{name: v for name, v in _typed(args).items() if name in names})
 
 
-def generation_settings(args: Namespace, loaded: Loaded) -> Settings:
-    values = generation_values(args, loaded)
+def generation_settings(
+    args: Namespace, decoder: Decoder, tokenizer: TokenizerWrapper, files: TargetFiles
+) -> Settings:
+    values = generation_values(args, decoder, tokenizer, files)
     _warn_of_idle_flags(args, values)
-    return settings_from(values)
+    decoder.check(settings := settings_from(values))
+    return settings
 
 
-def generation_values(args: Namespace, loaded: Loaded) -> dict[str, Any]:
-    """Also gives the tokenizer its extra end tokens."""
-    tokenizer = loaded.tokenizer
+def generation_values(
+    args: Namespace, decoder: Decoder, tokenizer: TokenizerWrapper, files: TargetFiles
+) -> dict[str, Any]:
+    """The model's defaults under the typed flags. The tokenizer gets its extra end tokens."""
     for token in args.extra_eos_token or ():
-        _add_end_token(loaded, token)
+        _add_end_token(tokenizer, token)
     block_size = requested_block_size(args.block_size, args.num_draft_tokens)
-    values = _model_defaults(loaded.folder / "generation_config.json") | _typed(args)
-    values["block_size"] = block_size if loaded.drafter else 1
+    values = model_defaults(files.fetch()) | _typed(args)
+    values["block_size"] = block_size if decoder.drafter or args.proposal == "copy" else 1
     values["end_tokens"] = frozenset(tokenizer.eos_token_ids)
     # As in mlx-lm, XTC never excludes a line break or an end token.
     values["xtc_special_tokens"] = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
@@ -102,36 +101,7 @@ def _warn_of_idle_flags(args: Namespace, values: dict[str, Any]) -> None:
                 warn(f"{_flag(name)} has no effect unless {_flag(needed)} is above 0.")
 
 
-def settings_from(values: dict[str, Any]) -> Settings:
-    return Settings(
-        sampler=make_sampler(**_among(values, list(signature(make_sampler).parameters))),
-        processors=make_logits_processors(
-            **_among(values, list(signature(make_logits_processors).parameters))
-        ),
-        **_among(
-            values, ["block_size", "proposal", "max_tokens", "end_tokens", "prefill_step_size"]
-        ),
-    )
-
-
-def _model_defaults(path: Path) -> dict[str, Any]:
-    config = read_json(path) if path.exists() else {}
-    values = {
-        name: config[key]
-        for key, name in _FROM_GENERATION_CONFIG.items()
-        if config.get(key) is not None
-    }
-    if config.get("do_sample") is not None:
-        values["temp"] = values.get("temp", 1.0) if config["do_sample"] else 0.0
-    try:
-        settings_from(values)
-    except DFlashError as error:
-        raise DFlashError(f"{path}: {error}") from None
-    return values
-
-
-def _add_end_token(loaded: Loaded, token: str) -> None:
-    tokenizer = loaded.tokenizer
+def _add_end_token(tokenizer: TokenizerWrapper, token: str) -> None:
     is_id = token.isdecimal() and int(token) < len(tokenizer)
     ids = [int(token)] if is_id else tokenizer.encode(token, add_special_tokens=False)
     if len(ids) != 1 and token in (vocabulary := tokenizer.get_vocab()):
@@ -143,10 +113,6 @@ def _add_end_token(loaded: Loaded, token: str) -> None:
 
 def _typed(args: Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if value is not None}
-
-
-def _among(values: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    return {name: values[name] for name in names if name in values}
 
 
 def _flag(name: str) -> str:

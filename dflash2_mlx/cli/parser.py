@@ -105,8 +105,9 @@ def _add_drafting_flags(parser: Parser) -> None:
     group = parser.add_argument_group("drafting")
     group.add_argument(
         "--proposal",
-        choices=["walk", "tree", "auto"],
-        help="a chain, a tree, or whichever pays (default: auto, but walk at a fixed block size)",
+        choices=["walk", "tree", "auto", "copy"],
+        help="a chain, a tree, whichever pays, or copies from the context with no drafter "
+        "(default: auto, but walk at a fixed block size, and copy if no drafter is known)",
     )
     add = group.add_mutually_exclusive_group().add_argument
     add(
@@ -189,7 +190,7 @@ def _add_bench_flags(parser: Parser) -> None:
     add(
         "--loops",
         nargs="+",
-        choices=["plain", "walk", "tree", "auto", "official"],
+        choices=["plain", "walk", "tree", "auto", "copy", "official"],
         help="the first is the baseline (default: plain walk auto, and official if installed)",
     )
     add(
@@ -198,6 +199,13 @@ def _add_bench_flags(parser: Parser) -> None:
         nargs="+",
         metavar="N",
         help="for the loops with a fixed block (default: the drafter's own)",
+    )
+    add(
+        "--clients",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="time batches of N prompts instead: one at a time, mlx-lm's batch, and ours",
     )
     add("--server", action="store_true", help="time the server instead of the loops")
     add("--tasks", nargs="+", choices=["code", "arithmetic", "chat", "edit"], help="(default: all)")

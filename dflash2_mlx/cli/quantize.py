@@ -2,19 +2,20 @@
 
 import signal
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
 from ..checks import whole_number
+from ..decoding.decoder import Decoder
 from ..drafter.checkpoint import Bits
 from ..drafter.source import DrafterSource
 from ..kernels.launch import on_metal
-from ..loading.load import Loaded, load_drafter, load_pair
+from ..loading.load import load_drafter, load_models
 from ..loading.pairing import named_drafter
-from ..loading.target_files import read_target_config
-from ..system.hub import Repository
+from ..loading.target_files import TargetFiles
 from ..tools.bench.arms import GREEDY, our_arm
-from ..tools.bench.prompts import bundled_texts, encode_prompts
+from ..tools.bench.prompts import bundled_texts, encode_cases
 from ..tools.quantize_drafter import Report, choose_packing, quantize_drafter
 from .options import refuse_typed
 from .output import lazy_progress, progress_bar
@@ -28,8 +29,8 @@ def run(args: Namespace) -> None:
         refuse_typed(args, ["max_tokens"], "needs --model")
         source = DrafterSource(args.hf_path)
     else:
-        target = Repository(args.model)
-        source = named_drafter(args.hf_path, target, read_target_config(target))
+        files = TargetFiles(args.model)
+        source = named_drafter(args.hf_path, files.repository, files.config)
     max_tokens = _MEASURED_TOKENS if args.max_tokens is None else args.max_tokens
     whole_number("--max-tokens", max_tokens, 2)
 
@@ -61,21 +62,21 @@ def _print_report(args: Namespace, report: Report) -> None:
 def _compare_acceptance(args: Namespace, max_tokens: int) -> None:
     # Both keep the stored values; a CPU runs them faster unpacked.
     bits: Bits = None if on_metal() else "auto"
-    loaded = load_pair(args.model, args.hf_path, draft_bits=bits)
-    before = _acceptance(loaded, max_tokens, "Measuring before")
-    loaded = replace(loaded, drafter=load_drafter(Path(args.mlx_path), bits))
-    after = _acceptance(loaded, max_tokens, "Measuring after")
+    model, tokenizer, drafter = load_models(TargetFiles(args.model), args.hf_path, draft_bits=bits)
+    before = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring before")
+    drafter = load_drafter(Path(args.mlx_path), bits)
+    after = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring after")
     print(f"Acceptance length: {before:.2f} before, {after:.2f} after ({after / before:.3f} of it)")
 
 
-def _acceptance(loaded: Loaded, max_tokens: int, label: str) -> float:
-    assert loaded.drafter is not None
-    arm = our_arm(loaded, loaded.drafter.config.block_size)
+def _acceptance(
+    decoder: Decoder, tokenizer: TokenizerWrapper, max_tokens: int, label: str
+) -> float:
+    assert decoder.drafter is not None
+    arm = our_arm(decoder, tokenizer, decoder.drafter.config.block_size)
     tokens = cycles = 0
     with progress_bar() as bar:
-        for prompt in bar.track(
-            encode_prompts(bundled_texts(), loaded.tokenizer), description=label
-        ):
-            steps = list(arm.run(prompt.tokens, max_tokens, GREEDY))
-            tokens, cycles = tokens + len(steps) - 1, cycles + steps[-1][1]
+        for case in bar.track(encode_cases(bundled_texts(), tokenizer), description=label):
+            steps = list(arm.run(case.prompts, max_tokens, GREEDY))
+            tokens, cycles = tokens + len(steps) - 1, cycles + steps[-1].cycles
     return tokens / cycles if cycles else 1.0

@@ -53,7 +53,7 @@ def add_server_flags(parser: ArgumentParser) -> None:
         type=_between(int, 1, 1024),
         default=8,
         metavar="N",
-        help="replies that take turns (default: %(default)s)",
+        help="replies that are decoded together (default: %(default)s)",
     )
     add(
         "--max-waiting",

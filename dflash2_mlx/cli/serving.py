@@ -7,12 +7,12 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 from ..engine.capacity import Capacity
 from ..engine.loop import Engine
 from ..errors import DFlashError, warn
-from ..loading.load import Loaded
+from ..loading.defaults import settings_from
 from ..loading.pairing import SMALL_MODEL
 from ..sampling.sampler import Sampler
 from ..server.app import App
@@ -22,17 +22,16 @@ from ..server.listening import base_url, is_loopback
 from ..server.log import logger
 from ..server.running import answering
 from ..server.served import Served
+from .load import load_from_flags
 from .options import (
     cache_options,
     check_flags,
     generation_values,
     refuse_typed,
-    settings_from,
     spelled_as_flags,
 )
 from .output import note
-from .pair import load_from_flags
-from .serve import Shutdown
+from .shutdown import Shutdown
 
 _KEY_VARIABLE = "DFLASH2_API_KEY"
 _PENALTIES = [
@@ -48,7 +47,7 @@ def load_and_serve(args: Namespace, listener: socket.socket, shutdown: Shutdown)
     app, url = App(_access(args, listener)), base_url(listener)
     with _log_shown(), answering(app, listener):
         note(args, f"Listening on {url}. Loading the model.")
-        served = _served(args, load_from_flags(args, cache_options(args)))
+        served = _served(args)
         shutdown.action = served.engine.stop
         if shutdown.is_asked:  # a library swallowed the interrupt
             return
@@ -71,21 +70,32 @@ def _access(args: Namespace, listener: socket.socket) -> Access:
     return Access(key, tuple(args.allowed_origins or ()), hosts, is_loopback(listener))
 
 
-def _served(args: Namespace, loaded: Loaded) -> Served:
-    defaults, caching = _defaults(args, loaded), cache_options(args)
+def _served(args: Namespace) -> Served:
+    caching = cache_options(args)
+    decoder, tokenizer, files = load_from_flags(args, caching)
+    defaults = _defaults(args, generation_values(args, decoder, tokenizer, files))
+    decoder.check(defaults.settings)
+    if args.max_live > 1 and not decoder.target.verdicts.packs:
+        note(args, "This model cannot decode several replies in one pass, so they take turns.")
     cache_bytes = None if args.prefix_cache_gb is None else int(args.prefix_cache_gb * 1e9)
     with spelled_as_flags(args):
-        capacity = Capacity.of(loaded, caching, args.max_context, cache_bytes)
-    engine = Engine(loaded, caching, capacity, args.max_live, args.max_waiting)
+        capacity = Capacity.of(
+            decoder.model,
+            decoder.drafter,
+            files.context_limit,
+            caching,
+            args.max_context,
+            cache_bytes,
+        )
+    engine = Engine(decoder, caching, capacity, args.max_live, args.max_waiting)
     name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
-    served = Served(engine, loaded, capacity.max_context, name, defaults)
+    served = Served(engine, tokenizer, capacity.max_context, name, defaults)
     _check_template(args, served)
     served.grammars.prepare()
     return served
 
 
-def _defaults(args: Namespace, loaded: Loaded) -> Defaults:
-    values = generation_values(args, loaded)
+def _defaults(args: Namespace, values: dict[str, Any]) -> Defaults:
     settings = settings_from(values)
     if args.xtc_threshold and not args.xtc_probability:  # a request can wake any other idle flag
         warn("--xtc-threshold has no effect unless --xtc-probability is above 0.")
@@ -99,7 +109,7 @@ def _defaults(args: Namespace, loaded: Loaded) -> Defaults:
 
 
 def _check_template(args: Namespace, served: Served) -> None:
-    """Now, or a bad flag would fail every request."""
+    """Tries the template now, or a bad flag would fail every request."""
     if not served.tokenizer.has_chat_template:
         refuse_typed(args, ["reasoning_effort", "chat_template_config"], "needs a chat template")
         warn("This model has no chat template, so only /v1/completions will work.")

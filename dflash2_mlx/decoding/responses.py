@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ import mlx.core as mx
 from mlx_lm.generate import GenerationResponse as _MlxLmResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..sampling.acceptance import normalised
+from ..sampling.acceptance import Token, normalised
+from .decoder import Decoder
 from .sequence import Sequence
 
 # (prompt tokens read, prompt tokens to read)
@@ -33,34 +35,44 @@ class GenerationResponse(_MlxLmResponse):
 
 
 def responses(
+    decoder: Decoder,
     sequence: Sequence,
     tokenizer: TokenizerWrapper,
     progress: Progress | None = None,
     stream: mx.Stream | None = None,
 ) -> Generator[GenerationResponse, None, None]:
-    """However this ends, the prefix holds no token that was not yielded."""
+    """Runs one sequence alone. However this ends, its prefix holds only tokens yielded."""
     detokenizer = tokenizer.detokenizer
     report = progress or (lambda *_: None)
     cached = len(sequence.prefix.tokens)
     prompt_tokens = sequence.prompt_length - cached
 
-    def advance() -> list:
-        # Not held across a yield, where it would capture the caller's own operations.
-        with mx.stream(stream or mx.default_device()):
-            return sequence.advance()
+    def on_stream() -> AbstractContextManager:
+        # Never held across a yield, where it would capture the caller's own operations.
+        return mx.stream(stream or mx.default_device())
+
+    def step() -> list[Token]:
+        with on_stream():
+            (tokens,) = decoder.step([sequence])
+        if sequence.error:
+            raise sequence.error
+        return tokens
 
     count = 0
     try:
         started = time.perf_counter()
         report(0, prompt_tokens)
-        while not (block := advance()):
+        while sequence.is_reading:
+            with on_stream():
+                decoder.read(sequence)
             report(len(sequence.prefix.tokens) - cached, prompt_tokens)
+        emitted = step()
         report(prompt_tokens, prompt_tokens)
         first_token_at = time.perf_counter()
 
         while True:
-            for token in block:
-                finish_reason = sequence.finish_reason if token is block[-1] else None
+            for token in emitted:
+                finish_reason = sequence.finish_reason if token is emitted[-1] else None
                 if finish_reason != "stop":
                     detokenizer.add_token(token.id)
                 if finish_reason:
@@ -82,7 +94,7 @@ def responses(
                 )
             if sequence.finish_reason:
                 return
-            block = advance()
+            emitted = step()
     finally:
         sequence.stop_after(count)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from ..checks import MAX_BLOCK_SIZE, whole_number
 from ..errors import DFlashError
@@ -12,7 +12,7 @@ from ..sampling.processors import Processor, StatelessProcessor
 from ..sampling.sampler import Sampler
 
 BlockSize = int | Literal["auto"]
-ProposalKind = Literal["walk", "tree", "auto"]
+ProposalKind = Literal["walk", "tree", "auto", "copy"]
 
 MAX_TREE_ROWS = 64
 
@@ -20,7 +20,7 @@ MAX_TREE_ROWS = 64
 @dataclass(frozen=True)
 class Settings:
     block_size: BlockSize = 1
-    proposal: ProposalKind | None = None  # None is "auto" on "auto", and else the walk
+    proposal: ProposalKind | None = None  # None for the block size's usual one
     max_tokens: int = -1  # -1 for no limit
     sampler: SamplerFunction | None = None
     processors: Sequence[Processor] = ()
@@ -29,11 +29,13 @@ class Settings:
     grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
-        if self.proposal not in (None, "walk", "tree", "auto"):
-            raise DFlashError(f'proposal must be "walk", "tree" or "auto", not {self.proposal!r}.')
+        if self.proposal not in (None, *get_args(ProposalKind)):
+            raise DFlashError(
+                f'proposal must be "walk", "tree", "auto" or "copy", not {self.proposal!r}.'
+            )
         if self.block_size == 1 and self.proposal == "tree":
             raise DFlashError("A tree needs a drafter, and a block_size above 1.")
-        if self.block_size != "auto" and not self.is_fixed_walk:
+        if self.block_size != "auto" and self.proposal in ("tree", "auto"):
             whole_number("With a tree, block_size", self.block_size, 1, MAX_TREE_ROWS)
         whole_number("prefill_step_size", self.prefill_step_size)
         if self.max_tokens != -1:
@@ -44,8 +46,13 @@ class Settings:
             raise DFlashError("logits_processors must be a list of callables.")
 
     @property
+    def proposal_kind(self) -> ProposalKind:
+        return self.proposal or ("auto" if self.block_size == "auto" else "walk")
+
+    @property
     def is_fixed_walk(self) -> bool:
-        return self.block_size != "auto" and self.proposal in (None, "walk")
+        """Whether every block is one walk of one size, which never needs to reach the host."""
+        return self.block_size != "auto" and self.proposal_kind == "walk"
 
     @property
     def most_drafts(self) -> int:

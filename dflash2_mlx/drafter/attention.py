@@ -1,5 +1,6 @@
 """A block's attention to itself and to the context."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import numpy as np
 
 from .config import DrafterConfig
 from .context import LayerContext
+from .packing import PackedBlocks, split_rows
 
 
 class Attention(nn.Module):
@@ -28,30 +30,49 @@ class Attention(nn.Module):
         self.scale = config.head_dim**-0.5 * config.rope.attention_factor**2
 
     def __call__(
-        self, block: mx.array, new_context: mx.array, position: int, cache: LayerContext
+        self, x: mx.array, packed: PackedBlocks, caches: Sequence[LayerContext]
     ) -> mx.array:
-        """`new_context` starts at `position` and `block` follows it; both are `[rows, hidden]`."""
-        rows = len(block)
+        """`x` is `[all rows, hidden]`. Each block sees itself and its own sequence's context."""
         # Context and block share their projections, so one pass over the weights serves both.
-        joined = self.keys_and_values(mx.concatenate([new_context, block]), position)
-        keys, values = cache.append(*joined, block_rows=rows)
-        queries = self.q_norm(self._heads(self.q_proj(block)))
-        queries = self.rope(queries, offset=position + len(new_context))
-        mask = _mask(keys.shape[2] - rows, rows, self.window, self.causal)
-        mixed = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self.scale, mask=mask
+        pairs = list(zip(packed.new_contexts, split_rows(x, packed.lengths), strict=True))
+        joined = mx.concatenate([rows for pair in pairs for rows in pair])
+        lengths = [len(context) + len(block) for context, block in pairs]
+        keys, values = (split_rows(each, lengths, axis=2) for each in self._project(joined))
+        queries = split_rows(self.q_norm(self._heads(self.q_proj(x))), packed.lengths, axis=2)
+        mixed = mx.concatenate(
+            list(map(self._attend, queries, keys, values, packed.positions, caches)), axis=2
         )
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(rows, -1))
+        return self.o_proj(mixed.swapaxes(1, 2).reshape(len(x), -1))
 
     def keys_and_values(self, x: mx.array, position: int) -> tuple[mx.array, mx.array]:
-        keys = self.rope(self.k_norm(self._heads(self.k_proj(x))), offset=position)
-        return keys, self._heads(self.v_proj(x))
+        keys, values = self._project(x)
+        return self.rope(keys, offset=position), values
+
+    def _project(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        return self.k_norm(self._heads(self.k_proj(x))), self._heads(self.v_proj(x))
+
+    def _attend(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        position: int,
+        cache: LayerContext,
+    ) -> mx.array:
+        """For one sequence. The keys start at `position`, and end with the block's."""
+        rows = queries.shape[2]
+        queries = self.rope(queries, offset=position + keys.shape[2] - rows)
+        keys, values = cache.append(self.rope(keys, offset=position), values, block_rows=rows)
+        mask = _mask(keys.shape[2] - rows, rows, self.window, self.causal)
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=self.scale, mask=mask
+        )
 
     def _heads(self, x: mx.array) -> mx.array:
         return x.reshape(1, len(x), -1, self.head_dim).swapaxes(1, 2)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _mask(context: int, rows: int, window: int | None, causal: bool) -> mx.array | str | None:
     """`[rows, context + rows]`. Past the window it is the same each cycle: no work for the GPU."""
     if window is None or context + rows <= window:

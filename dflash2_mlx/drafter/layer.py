@@ -1,6 +1,6 @@
 """One drafter layer: Qwen3's, and in DFlash 2 a dynamic convolution around each sublayer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,6 +10,7 @@ from .attention import Attention
 from .config import DrafterConfig
 from .context import LayerContext
 from .mlp import MLP
+from .packing import PackedBlocks
 
 
 class DynamicConvolution(nn.Module):
@@ -24,16 +25,17 @@ class DynamicConvolution(nn.Module):
         sublayer: Callable[[mx.array], mx.array],
         x: mx.array,
         residual: mx.array,
+        depths: mx.array,
         kernels: Kernels,
     ) -> mx.array:
         """`residual + conv(1, sublayer(conv(0, x)))`"""
         dynamic = self.kernel_projection(x)
-        inner = sublayer(kernels.convolve(x, dynamic, self.base_kernel))
-        return kernels.convolve(inner, dynamic, self.base_kernel, residual)
+        inner = sublayer(kernels.convolve(x, dynamic, self.base_kernel, depths))
+        return kernels.convolve(inner, dynamic, self.base_kernel, depths, residual)
 
 
 def _plain_residual(
-    sublayer: Callable[[mx.array], mx.array], x: mx.array, residual: mx.array, _: Kernels
+    sublayer: Callable[[mx.array], mx.array], x: mx.array, residual: mx.array, *_: object
 ) -> mx.array:
     return residual + sublayer(x)
 
@@ -51,15 +53,10 @@ class Layer(nn.Module):
         )
 
     def __call__(
-        self,
-        block: mx.array,
-        new_context: mx.array,
-        position: int,
-        cache: LayerContext,
-        kernels: Kernels,
+        self, x: mx.array, packed: PackedBlocks, caches: Sequence[LayerContext], kernels: Kernels
     ) -> mx.array:
-        def attend(x: mx.array) -> mx.array:
-            return self.self_attn(x, new_context, position, cache)
+        def attend(rows: mx.array) -> mx.array:
+            return self.self_attn(rows, packed, caches)
 
-        block = self.attention_conv(attend, self.input_layernorm(block), block, kernels)
-        return self.mlp_conv(self.mlp, self.post_attention_layernorm(block), block, kernels)
+        x = self.attention_conv(attend, self.input_layernorm(x), x, packed.depths, kernels)
+        return self.mlp_conv(self.mlp, self.post_attention_layernorm(x), x, packed.depths, kernels)

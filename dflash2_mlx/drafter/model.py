@@ -1,7 +1,7 @@
 """The drafter's network. Attributes are named as the checkpoint's tensors."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -11,6 +11,7 @@ from ..kernels.choice import Kernels
 from .config import DrafterConfig
 from .context import ContextCache
 from .layer import Layer
+from .packing import PackedBlocks, split_rows
 from .selector import Lattice, Selector, independent_scores
 
 
@@ -35,26 +36,42 @@ class Drafter(nn.Module):
         return [anchor] + [self.config.mask_token_id] * (drafts - self.config.sample_from_anchor)
 
     def __call__(
-        self, block: mx.array, features: mx.array, context: ContextCache, kernels: Kernels
+        self,
+        blocks: mx.array,
+        lengths: Sequence[int],
+        features: Sequence[mx.array],
+        contexts: Sequence[ContextCache],
+        kernels: Kernels,
     ) -> mx.array:
-        """Adds `features` to the context, and runs the embedded block that follows them.
+        """Adds each sequence's `features` to its context, and runs the block that follows them.
 
-        Gives `[drafts, hidden]`.
+        `blocks` is the embedded blocks end to end. Gives `[all drafts, hidden]`, in that order.
         """
-        new_context = self._project(features)
-        block = block.astype(self.dtype)
-        for layer, cache in zip(self.layers, context.layers, strict=True):
-            block = layer(block, new_context, context.position, cache, kernels)
-        context.position += len(features)
-        return self.norm(block if self.config.sample_from_anchor else block[1:])
+        new_rows = list(map(len, features))
+        packed = PackedBlocks(
+            lengths,
+            depths=mx.array([depth for length in lengths for depth in range(length)], mx.int32),
+            new_contexts=split_rows(self._project(mx.concatenate(list(features))), new_rows),
+            positions=[context.position for context in contexts],
+        )
+        x = blocks.astype(self.dtype)
+        for index, layer in enumerate(self.layers):
+            x = layer(x, packed, [context.layers[index] for context in contexts], kernels)
+        for context, rows in zip(contexts, new_rows, strict=True):
+            context.position += rows
+        if not self.config.sample_from_anchor:
+            x = mx.concatenate([block[1:] for block in split_rows(x, lengths)])
+        return self.norm(x)
 
     def lattice(
         self,
         hidden: mx.array,
         target_head: Callable[[mx.array], mx.array],
-        anchor: int,
+        anchors: Sequence[int],
+        drafts: Sequence[int],
         kernels: Kernels,
     ) -> Lattice:
+        """The lattices of several blocks, end to end: each has an anchor and a number of drafts."""
         config = self.config
         head = self.lm_head if config.draft_vocab_size else target_head
         logits, candidates = kernels.top_k(head(hidden), config.selector_top_k)
@@ -62,7 +79,7 @@ class Drafter(nn.Module):
             candidates = (candidates + self.d2t[candidates]).astype(mx.uint32)
         if not config.selector_rank:
             return Lattice(candidates, independent_scores(logits, config))
-        scores = self.candidate_selector(hidden, logits, candidates, anchor, kernels)
+        scores = self.candidate_selector(hidden, logits, candidates, anchors, drafts, kernels)
         return Lattice(candidates, scores)
 
     def read(self, features: mx.array, context: ContextCache, upcoming: int = 0) -> None:
@@ -91,16 +108,12 @@ class Drafter(nn.Module):
         self.fuse()
 
     def computing_in(self, dtype: mx.Dtype) -> "Drafter":
-        """This drafter, or a cast copy that is made once and shares its packed weights."""
+        """This drafter, or a cast copy that shares its packed weights."""
         if dtype == self.dtype:
             return self
-        # Kept outside the module's tree, or it would count among the parameters.
-        cast = vars(self).get("_cast")
-        if cast is None or cast.dtype != dtype:
-            cast = copy.deepcopy(self)
-            cast.set_dtype(dtype)
-            mx.eval(cast.parameters())
-            vars(self)["_cast"] = cast
+        cast = copy.deepcopy(self)
+        cast.set_dtype(dtype)
+        mx.eval(cast.parameters())
         return cast
 
 

@@ -1,11 +1,13 @@
 """The selector: each row's best candidates, and a score for every step between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels.choice import Kernels
+from ..kernels.pair_scores import NO_ANCHOR
 from .config import DrafterConfig
 
 
@@ -30,14 +32,18 @@ class Selector(nn.Module):
         hidden: mx.array,
         logits: mx.array,
         candidates: mx.array,
-        anchor: int,
+        anchors: Sequence[int],
+        drafts: Sequence[int],
         kernels: Kernels,
     ) -> mx.array:
         """The lattice's scores. `logits` are the bare head's, for the candidates alone."""
+        by_row = []
+        for anchor, count in zip(anchors, drafts, strict=True):
+            by_row += [anchor] + [NO_ANCHOR] * (count - 1)
         return kernels.pair_scores(
             logits,
             candidates,
-            mx.array([anchor], mx.uint32),
+            mx.array(by_row, mx.int32),
             self.hidden_projection(hidden),
             self.predecessor_codebook,
             self.successor_codebook,

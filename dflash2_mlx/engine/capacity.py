@@ -1,14 +1,16 @@
 """How much context, and how many saved prefixes, fit in this machine's memory."""
 
 import os
-from dataclasses import dataclass
+from bisect import bisect
+from dataclasses import dataclass, replace
+
+import mlx.nn as nn
 
 from ..drafter.model import Drafter
 from ..errors import DFlashError, warn
-from ..loading.load import Loaded
 from ..system.memory import recommended_bytes, weight_bytes
 from ..target.caches.options import CacheOptions
-from ..target.caches.size import CacheSize, cache_size
+from ..target.caches.size import CacheSize, Window, cache_size
 
 # Where the device recommends no working set.
 _SHARE_OF_MEMORY = 0.75
@@ -33,19 +35,30 @@ class Capacity:
     @classmethod
     def of(
         cls,
-        loaded: Loaded,
+        model: nn.Module,
+        drafter: Drafter | None,
+        context_limit: int | None,
         cache_options: CacheOptions,
         max_context: int | None = None,
         cache_bytes: int | None = None,
     ) -> "Capacity":
-        """Each of the last two is by default what memory allows."""
-        size = _with_drafter(cache_size(loaded.model, cache_options), loaded.drafter)
-        left = _working_set() - weight_bytes(loaded.model, loaded.drafter)
-        unquantized = cache_size(loaded.model, CacheOptions()).per_token
-        room = max(int(left / (1 + _HEADROOM * unquantized / max(size.per_token, 1))), 0)
-        fits = (room - _STATES_PER_CONVERSATION * size.fixed) // max(size.per_token, 1)
-        context = _context(max_context, loaded.context_limit, max(fits, _LEAST_CONTEXT))
-        longest = context * size.per_token + _STATES_PER_CONVERSATION * size.fixed
+        """Works out the limits. Each of the last two is by default what memory allows."""
+        size = _with_drafter(cache_size(model, cache_options), drafter)
+        unquantized = cache_size(model, replace(cache_options, kv_bits=None))
+        left = _working_set() - weight_bytes(model, drafter)
+
+        def conversation(tokens: int) -> int:
+            return tokens * size.per_token + _STATES_PER_CONVERSATION * size.state_bytes(tokens)
+
+        def headroom(tokens: int) -> int:
+            attended = tokens * unquantized.per_token + unquantized.state_bytes(tokens)
+            return int(_HEADROOM * (attended - unquantized.fixed))
+
+        lengths = range(1, 2**31)
+        fits = bisect(lengths, left, key=lambda tokens: conversation(tokens) + headroom(tokens))
+        context = _context(max_context, context_limit, max(fits, _LEAST_CONTEXT))
+        # A pass's activations follow its longest sequence, and no sequence outgrows the context.
+        room, longest = max(left - headroom(context), 0), conversation(context)
         if cache_bytes is None:
             wanted = max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)
             cache_bytes = min(wanted, max(room, longest))
@@ -54,8 +67,8 @@ class Capacity:
         return cls(context, cache_bytes, max(room, longest, cache_bytes), size)
 
     def bytes_for(self, tokens: int, points: int) -> int:
-        """Of a live request. Inside a block it holds the state before it too."""
-        return (2 + points) * self.size.fixed + tokens * self.size.per_token
+        """The memory of a live request. Inside a block it holds the state before it too."""
+        return (2 + points) * self.size.state_bytes(tokens) + tokens * self.size.per_token
 
 
 def _context(asked: int | None, model_limit: int | None, fits: int) -> int:
@@ -80,6 +93,6 @@ def _with_drafter(size: CacheSize, drafter: Drafter | None) -> CacheSize:
         return size
     config = drafter.config
     row = 2 * config.num_key_value_heads * config.head_dim * drafter.dtype.size
-    windows = [window for window in config.windows if window is not None]
+    windows = [Window(row, rows) for rows in config.windows if rows is not None]
     unbounded = len(config.windows) - len(windows)
-    return CacheSize(size.per_token + row * unbounded, size.fixed + row * sum(windows))
+    return CacheSize(size.per_token + row * unbounded, size.fixed, (*size.windows, *windows))

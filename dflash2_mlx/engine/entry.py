@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..decoding.decoder import Decoder
 from ..decoding.prefix import Prefix, SavedPoint
+from ..decoding.prompt import Prompt
+from ..decoding.sequence import Sequence
+from ..decoding.settings import Settings
 
 _MOST_POINTS = 8
 
@@ -14,6 +18,15 @@ class Entry:
     points: list[SavedPoint] = field(default_factory=list)  # by length; they share its attention KV
     named: tuple[int, ...] = ()  # lengths at which its latest prompt expects others to diverge
     borrowed: int = 0  # rows of a fork, which are another's until it has read one more
+
+    def start(
+        self, decoder: Decoder, prompt: Prompt, settings: Settings, fork: int | None
+    ) -> Sequence:
+        """A sequence on this entry, which saves the prompt's points and the one at `fork`."""
+        # A bare prompt names no point, and is saved whole: for other choices, or a second try.
+        self.named = prompt.save_points or (len(prompt.tokens) - 1,)
+        points = (*self.named, fork) if fork else self.named
+        return decoder.start(self.prefix, Prompt(prompt.tokens, points), settings)
 
     def add(self, points: Iterable[SavedPoint]) -> None:
         # A newer point wins: the last one then shares its arrays with the prefix.
@@ -27,7 +40,7 @@ class Entry:
         return any(point.length not in self.named for point in self.points[:-1])
 
     def drop_point(self) -> None:
-        """Never the last. The one that saves the fewest rows goes, so the rest stay spread out."""
+        """Drops the point that saves the fewest rows, but never the last."""
         lengths = [0, *(point.length for point in self.points)]
 
         def worth(index: int) -> tuple[bool, int]:

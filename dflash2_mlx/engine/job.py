@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..decoding.prompt import Prompt
 from ..decoding.settings import Settings
 
 
@@ -20,8 +21,8 @@ class Emitted:
 
 
 @dataclass(frozen=True)
-class Block:
-    """One cycle's tokens. The first block is the lone token of the prompt's pass."""
+class Decoded:
+    """One cycle's tokens. The first time, the lone token of the prompt's pass."""
 
     tokens: list[Emitted]
     rejected: int  # drafts that were verified and not emitted
@@ -33,7 +34,7 @@ class Failed:
     error: Exception  # a DFlashError if the request is at fault; Stopping; or a fault of ours
 
 
-Update = Started | Block | Failed
+Update = Started | Decoded | Failed
 
 
 class Busy(Exception):
@@ -47,13 +48,12 @@ class Stopping(Exception):
 @dataclass(eq=False)
 class Job:
     """`listener` is called on the engine's thread, so it must not block. Its last update is
-    `Failed`, or a block with a finish reason, unless the job is cancelled."""
+    `Failed`, or `Decoded` with a finish reason, unless the job is cancelled."""
 
-    prompt: list[int]
+    prompt: Prompt
     settings: Settings
-    listener: Callable[[Update], None]
-    save_points: tuple[int, ...] = ()  # lengths at which later prompts may diverge, rising
     top_logprobs: int | None = None  # None for no log-probabilities at all
+    listener: Callable[[Update], None] = lambda _: None
     cancelled: bool = False
 
     def cancel(self) -> None:

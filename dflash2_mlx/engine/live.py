@@ -8,16 +8,13 @@ from ..kernels.choice import choose_top_k
 from ..overlap import common_length
 from ..sampling.acceptance import Token, normalised
 from .entry import Entry
-from .job import Block, Emitted, Job
+from .job import Decoded, Emitted, Job
 
 
 class LiveJob:
-    def __init__(self, job: Job, entry: Entry, fork: int | None, seconds: float) -> None:
-        self.job, self.entry = job, entry
+    def __init__(self, job: Job, entry: Entry, sequence: Sequence, seconds: float) -> None:
+        self.job, self.entry, self.sequence = job, entry, sequence
         self.seconds = seconds  # of the engine's time that it has had
-        # A bare prompt names no point, and is saved whole: for other choices, or a second try.
-        entry.named = job.save_points or (len(job.prompt) - 1,)
-        self.sequence = Sequence(entry.prefix, job.prompt, job.settings, (*entry.named, fork or 0))
 
     @property
     def is_done(self) -> bool:
@@ -25,25 +22,26 @@ class LiveJob:
 
     @property
     def points(self) -> int:
-        """Saved, or still to be."""
+        """How many points it has saved, or still will."""
         return len({point.length for point in self.entry.points}.union(self.sequence.to_save) - {0})
 
-    def advance(self, alone: bool) -> Block | None:
-        """None while the prompt is being read."""
+    def collect_points(self) -> None:
+        self.entry.add(self.sequence.saved)
+        self.sequence.saved.clear()
+
+    def report(self, tokens: list[Token]) -> None:
+        """Tells the listener of a cycle's tokens, or raises the sequence's own error."""
         sequence = self.sequence
-        tokens = sequence.advance(alone)
-        if sequence.saved:
-            self.entry.add(sequence.saved)
-            sequence.saved.clear()
-        if not tokens:
-            return None
-        emitted = _emitted(tokens, self.job.top_logprobs)
-        return Block(emitted, sequence.refused, sequence.finish_reason)
+        if sequence.error:
+            raise sequence.error
+        if not self.job.cancelled:
+            emitted = _emitted(tokens, self.job.top_logprobs)
+            self.job.listener(Decoded(emitted, sequence.refused, sequence.finish_reason))
 
     def will_save_for(self, prompt: list[int], beyond: int) -> bool:
         """Whether it is on its way to a point that `prompt` extends, past `beyond` tokens."""
         coming = [length for length in self.sequence.to_save if beyond < length < len(prompt)]
-        return bool(coming) and coming[0] <= common_length(self.job.prompt, prompt)
+        return bool(coming) and coming[0] <= common_length(self.job.prompt.tokens, prompt)
 
 
 def _emitted(tokens: list[Token], top: int | None) -> list[Emitted]:

@@ -1,4 +1,4 @@
-"""The engine: live jobs take turns on one thread, a cycle or a prefill chunk at a time."""
+"""The engine: one thread, on which a cycle of all replies and the prompts' chunks take turns."""
 
 import logging
 import threading
@@ -9,15 +9,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..decoding.pair import make_pair
-from ..decoding.prefix import Prefix
+from ..decoding.decoder import Decoder
 from ..errors import DFlashError
-from ..loading.load import Loaded
 from ..system.awake import StayAwake
 from ..system.memory import wired_limit
-from ..target.caches.cache import TargetCache
 from ..target.caches.options import CacheOptions
-from ..target.parts import find_parts
 from .capacity import Capacity
 from .job import Busy, Failed, Job, Started, Stopping
 from .live import LiveJob
@@ -38,19 +34,18 @@ class Status(NamedTuple):
 class Engine:
     def __init__(
         self,
-        loaded: Loaded,
+        decoder: Decoder,
         cache_options: CacheOptions,
         capacity: Capacity,
         max_live: int,
         max_waiting: int,
     ) -> None:
-        model = loaded.model
-        pair = None if loaded.drafter is None else make_pair(model, loaded.drafter)
-        self.vocab_size = find_parts(model).vocab_size
+        self.vocab_size = decoder.target.parts.vocab_size
+        self.has_drafter = decoder.lattices is not None
         self.is_running = False
-        self._loaded, self._capacity = loaded, capacity
+        self._decoder, self._capacity = decoder, capacity
         self._max_live, self.max_jobs = max_live, max_live + max_waiting
-        self._cache = PrefixCache(lambda: Prefix(model, TargetCache(model, cache_options), pair))
+        self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options))
         self._cache_bytes = 0
         self._arrival = threading.Condition()  # guards the two lists
         self._waiting: list[Job] = []
@@ -80,7 +75,7 @@ class Engine:
         self.is_running = True
         try:
             with (
-                wired_limit(self._loaded.model, self._loaded.drafter),
+                wired_limit(self._decoder.model, self._decoder.drafter),
                 closing(StayAwake()) as awake,
             ):
                 while not self._stopping:
@@ -99,39 +94,81 @@ class Engine:
 
     def _admit(self) -> None:
         for job in list(self._waiting):
-            needed = self._capacity.bytes_for(len(job.prompt), len(job.save_points) or 1)
+            prompt = job.prompt.tokens
+            needed = self._capacity.bytes_for(len(prompt), len(job.prompt.save_points) or 1)
             if len(self._live) == self._max_live or (self._live and not self._fits(needed)):
                 return  # later jobs wait too, or a long prompt might never start
-            found = self._cache.find(job.prompt, [live.entry for live in self._live])
-            if not any(live.will_save_for(job.prompt, found.length) for live in self._live):
+            found = self._cache.find(prompt, [live.entry for live in self._live])
+            if not any(live.will_save_for(prompt, found.length) for live in self._live):
                 self._start(job, found)
 
     def _start(self, job: Job, found: Found) -> None:
         seconds, started = min((live.seconds for live in self._live), default=0.0), []
-        with _failure_reported(job):
-            started = [LiveJob(job, self._cache.take(found), found.fork, seconds)]
+        with self._failure_reported([job]):
+            entry = self._cache.take(found)
+            sequence = entry.start(self._decoder, job.prompt, job.settings, found.fork)
+            started = [LiveJob(job, entry, sequence, seconds)]
             job.listener(Started(found.length))
         with self._arrival:
             self._waiting.remove(job)
             self._live += started
 
     def _take_turn(self) -> None:
-        """Whichever job has had the least time goes next: a chunk takes far longer than a cycle."""
-        fits = self._fits(0)  # once replies outgrow the memory, the oldest finishes first
-        live = min(self._live, key=lambda live: (not live.is_done, live.seconds * fits))
-        job, started, done = live.job, perf_counter(), True
+        """The job that has had the least time goes next: with a chunk of its prompt, or with a
+        cycle that every other reply shares. So neither kind of work starves the other."""
+        self._retire_finished()
         self._trim_cache()
-        with _failure_reported(job):  # then its caches may be halfway, and are dropped
-            if not job.cancelled and (block := live.advance(alone=len(self._live) == 1)):
-                job.listener(block)
-            if done := live.is_done:
+        # Once replies outgrow the memory, the oldest finishes first.
+        ready = self._live if self._fits(0) else self._live[:1]
+        if not ready:
+            return
+        turn, started = [min(ready, key=lambda live: live.seconds)], perf_counter()
+        if turn[0].sequence.is_reading:
+            self._read(turn[0])
+        else:
+            turn = [live for live in ready if not live.sequence.is_reading]
+            self._step(turn)
+        for live in turn:
+            live.seconds += perf_counter() - started
+        self._retire_finished()
+
+    def _read(self, live: LiveJob) -> None:
+        with self._failure_reported([live.job]):
+            self._decoder.read(live.sequence)
+            live.collect_points()
+
+    def _step(self, batch: list[LiveJob]) -> None:
+        with self._failure_reported([live.job for live in batch]):
+            # A step that is started ahead would run in the time of a job outside the batch.
+            look_ahead = len(batch) == len(self._live)
+            emitted = self._decoder.step([live.sequence for live in batch], look_ahead)
+            for live, tokens in zip(batch, emitted, strict=True):
+                with self._failure_reported([live.job]):
+                    live.report(tokens)
+
+    def _retire_finished(self) -> None:
+        for live in [live for live in self._live if live.is_done]:
+            with self._failure_reported([live.job]):
                 self._cache.give_back(live.entry)
-        live.seconds += perf_counter() - started
-        if done:
-            with self._arrival:
-                self._live.remove(live)
-            self._trim_cache()
-            mx.clear_cache()
+            self._remove([live.job])
+
+    def _remove(self, jobs: list[Job]) -> None:
+        with self._arrival:
+            self._live = [live for live in self._live if live.job not in jobs]
+        self._trim_cache()
+        mx.clear_cache()
+
+    @contextmanager
+    def _failure_reported(self, jobs: list[Job]) -> Iterator[None]:
+        """After a failure the jobs' caches may be halfway, so they are dropped."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, DFlashError):
+                _log.exception("A request failed inside the engine.")
+            for job in jobs:
+                _fail(job, error.with_traceback(None))  # the frames would keep its caches alive
+            self._remove(jobs)
 
     def _room(self) -> int:
         sizes = ((len(live.sequence.tokens), live.points) for live in self._live)
@@ -155,16 +192,6 @@ class Engine:
         for job in jobs:
             _fail(job, Stopping())
         mx.synchronize()
-
-
-@contextmanager
-def _failure_reported(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not isinstance(error, DFlashError):
-            _log.exception("A request failed inside the engine.")
-        _fail(job, error.with_traceback(None))  # the frames would keep its caches alive
 
 
 def _fail(job: Job, error: Exception) -> None:

@@ -28,8 +28,8 @@ class Found(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, new_prefix: Callable[[], Prefix]) -> None:
-        self._new_prefix = new_prefix
+    def __init__(self, new_prefix: Callable[[], Prefix], most_entries: int = _MOST_ENTRIES) -> None:
+        self._new_prefix, self._most_entries = new_prefix, most_entries
         self._idle: dict[Entry, _Idle] = {}  # least recently used first
         self._requests = 0
 
@@ -63,10 +63,10 @@ class PrefixCache:
 
     def shrink(self, budget: int) -> int:
         """Drops spare points and then idle entries until they fit, and gives their bytes."""
-        while self._idle and (self._bytes() > budget or len(self._idle) > _MOST_ENTRIES):
+        while self._idle and (self._bytes() > budget or len(self._idle) > self._most_entries):
             spare = next((entry for entry in self._idle if entry.has_spare_point), None)
             entry = self._next_to_go(budget)
-            if spare and len(self._idle) <= _MOST_ENTRIES:
+            if spare and len(self._idle) <= self._most_entries:
                 spare.drop_point()
             elif len(self._idle) == 1 and len(entry.points) > 1:
                 entry.drop_point()
@@ -79,7 +79,9 @@ class PrefixCache:
             if idle.own_bytes + entry.points[-1].nbytes > budget:
                 return entry  # it cannot stay anyway, and must not push the others out first
         oldest, idle = next(iter(self._idle.items()))
-        short = len(oldest.prefix.tokens) / _FAR_SHORTER * (self._requests - idle.since <= _RECENT)
+        if self._requests - idle.since > _RECENT:
+            return oldest
+        short = len(oldest.prefix.tokens) / _FAR_SHORTER
         return next((entry for entry in self._idle if len(entry.prefix.tokens) < short), oldest)
 
     def _bytes(self) -> int:

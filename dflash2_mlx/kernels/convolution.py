@@ -3,6 +3,7 @@
 u, residual, result  [rows, width]
 dynamic              [rows, side * taps * groups], as `kernel_projection` gives it
 base                 [side, taps, width]
+depths               [rows] int32: each row's place in its own block, as blocks lie end to end
 """
 
 import mlx.core as mx
@@ -11,13 +12,17 @@ from .launch import MAX_THREADS, metal_kernel
 
 
 def convolve(
-    u: mx.array, dynamic: mx.array, base: mx.array, residual: mx.array | None = None
+    u: mx.array,
+    dynamic: mx.array,
+    base: mx.array,
+    depths: mx.array,
+    residual: mx.array | None = None,
 ) -> mx.array:
     rows, width = u.shape
     sides, taps, _ = base.shape
     groups = dynamic.shape[1] // (sides * taps)
-    (out,) = metal_kernel("convolution", "u dynamic base residual", "out")(
-        inputs=[u, dynamic, base, u if residual is None else residual],
+    (out,) = metal_kernel("convolution", "u dynamic base depths residual", "out")(
+        inputs=[u, dynamic, base, depths, u if residual is None else residual],
         template=[
             ("T", u.dtype),
             ("SIDE", int(residual is not None)),
@@ -34,7 +39,11 @@ def convolve(
 
 
 def convolve_twin(
-    u: mx.array, dynamic: mx.array, base: mx.array, residual: mx.array | None = None
+    u: mx.array,
+    dynamic: mx.array,
+    base: mx.array,
+    depths: mx.array,
+    residual: mx.array | None = None,
 ) -> mx.array:
     rows, width = u.shape
     sides, taps, _ = base.shape
@@ -46,6 +55,7 @@ def convolve_twin(
 
     total = weights[:, 0] * padded[taps - 1 :]
     for tap in range(1, taps):
-        total = total + weights[:, tap] * padded[taps - 1 - tap : -tap]
+        earlier = mx.where(depths[:, None, None] >= tap, padded[taps - 1 - tap : -tap], 0)
+        total = total + weights[:, tap] * earlier
     total = total.reshape(rows, width)
     return (total if residual is None else total + residual).astype(u.dtype)

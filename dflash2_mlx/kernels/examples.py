@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from .pair_scores import NO_ANCHOR
+
 # The codebooks' height is no part of the compiled kernel, so short ones check as much.
 _CODEBOOK_ROWS = 512
 # Rows that follow their parent, and rows that branch off at several depths.
@@ -50,18 +52,21 @@ def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
 
     logits = _logits(random, rows, shapes.vocab, k)
     candidates = mx.array(random.integers(_CODEBOOK_ROWS, size=(rows, k), dtype=np.uint32))
-    lattice = (normal(rows, k, dtype=mx.float32), candidates, mx.array([3], mx.uint32))
+    depths = np.arange(rows, dtype=np.int32) % (rows // 2 + 1)  # two blocks of unequal length
+    anchors = mx.array(np.where(depths == 0, 3 + np.arange(rows), NO_ANCHOR), mx.int32)
+    lattice = (normal(rows, k, dtype=mx.float32), candidates, anchors)
     selector = [normal(height, shapes.rank) for height in (rows, _CODEBOOK_ROWS, _CODEBOOK_ROWS)]
     scores, noise = normal(rows, k, k, dtype=mx.float32), normal(rows, k, dtype=mx.float32)
 
     calls: dict[str, list[tuple[Any, ...]]] = {
         "top_k": [(logits.astype(shapes.logits_dtype), k)],
-        "walk": [(scores, candidates, noise, mx.array([0.5]))],
+        "walk": [(scores, candidates, noise, mx.linspace(0.5, 1, rows))],
     }
     if shapes.taps:  # DFlash 1 needs neither of these
         u, base = normal(rows, width), normal(2, shapes.taps, width)
         dynamic = normal(rows, 2 * shapes.taps * width // shapes.group)
-        calls["convolve"] = [(u, dynamic, base), (u, dynamic, base, normal(rows, width))]
+        first_side = (u, dynamic, base, mx.array(depths))
+        calls["convolve"] = [first_side, (*first_side, normal(rows, width))]
         caps = [mx.array([cap]) for cap in (0.0, 2.0)]
         calls["pair_scores"] = [(*lattice, *selector, mx.array([0.5]), cap) for cap in caps]
     mx.eval(calls)

@@ -1,5 +1,6 @@
 // The selector's score of every (predecessor, candidate) pair. One SIMD group per pair.
 //   logits, candidates      [rows, K]
+//   anchors                 [rows]; negative unless the row is the first of its block
 //   hidden                  [rows, RANK]
 //   predecessors, successors  [vocab, RANK]
 //   scores                  [rows, K, K]
@@ -8,8 +9,8 @@ const int from = thread_position_in_grid.y / K;
 const int to = thread_position_in_grid.y % K;
 const int row = thread_position_in_grid.z;
 
-// The casts make values of two operands that are in different address spaces.
-const size_t before = row == 0 ? size_t(anchor[0]) : size_t(candidates[(row - 1) * K + from]);
+const int anchor = anchors[row];
+const size_t before = anchor >= 0 ? size_t(anchor) : size_t(candidates[(row - 1) * K + from]);
 const size_t after = candidates[row * K + to];
 
 float affinity = 0.0f;

@@ -1,7 +1,7 @@
 // One path through the lattice. A single SIMD group; lane i stands for candidate i.
 //   scores                [rows, K, K]
 //   candidates, noise, q  [rows, K]
-//   path                  [rows]
+//   temperatures, path    [rows]
 const int lane = thread_position_in_grid.x;
 const bool in_lattice = lane < K;
 
@@ -10,7 +10,7 @@ for (int row = 0; row < scores_shape[0]; row++) {
     float score = -INFINITY;
     float noisy = -INFINITY;
     if (in_lattice) {
-        score = scores[(row * K + from) * K + lane] / temperature[0];
+        score = scores[(row * K + from) * K + lane] / temperatures[row];
         noisy = score + noise[row * K + lane];
     }
     const float weight = metal::precise::exp(score - simd_max(score));

@@ -4,9 +4,12 @@ Gumbel noise makes that a draw from q; zeros make it greedy. A tie goes to the f
 
     scores             [rows, k, k], from `pair_scores`
     candidates, noise  [rows, k]
-    temperature        [1] float32, above 0
+    temperatures       [rows] float32, above 0
 
 Gives the path, `[rows]` uint32, and q, `[rows, k]`: the softmax that each step chose from.
+
+Several blocks may lie end to end. The first row of each scores alike after every predecessor, so
+one path through all rows holds each block's own.
 """
 
 import mlx.core as mx
@@ -18,13 +21,13 @@ MAX_CANDIDATES = SIMD_WIDTH
 
 
 def walk(
-    scores: mx.array, candidates: mx.array, noise: mx.array, temperature: mx.array
+    scores: mx.array, candidates: mx.array, noise: mx.array, temperatures: mx.array
 ) -> tuple[mx.array, mx.array]:
     rows, k = candidates.shape
     if k > MAX_CANDIDATES:
         raise ValueError(f"the walk kernel takes at most {MAX_CANDIDATES} candidates, not {k}")
-    path, q = metal_kernel("walk", "scores candidates noise temperature", "path q")(
-        inputs=[scores, candidates, noise, temperature],
+    path, q = metal_kernel("walk", "scores candidates noise temperatures", "path q")(
+        inputs=[scores, candidates, noise, temperatures],
         template=[("K", k)],
         grid=(SIMD_WIDTH, 1, 1),
         threadgroup=(SIMD_WIDTH, 1, 1),
@@ -35,9 +38,9 @@ def walk(
 
 
 def walk_twin(
-    scores: mx.array, candidates: mx.array, noise: mx.array, temperature: mx.array
+    scores: mx.array, candidates: mx.array, noise: mx.array, temperatures: mx.array
 ) -> tuple[mx.array, mx.array]:
-    scores = scores / temperature
+    scores = scores / temperatures[:, None, None]
     successor = mx.argmax(scores + noise[:, None], axis=-1)  # [rows, predecessor]
     steps = [mx.zeros((1,), mx.uint32)]
     for row in successor:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..decoding.pair import make_pair
+from ..decoding.known_decoders import decoder_for
 from ..drafter.checkpoint import Bits, Checkpoint, check_bits
 from ..drafter.model import Drafter, drafter_dtype
 from ..drafter.source import DrafterSource
@@ -18,18 +17,10 @@ from ..errors import DFlashError
 from ..kernels.launch import on_metal
 from ..system.blas import use_openblas
 from ..system.files import check_present, check_safetensors
-from ..system.hub import Repository
 from ..system.memory import warn_if_too_large, weight_bytes
 from ..target.parts import find_parts
 from .pairing import SMALL_MODEL, find_drafter, named_drafter
-from .target_files import (
-    cast_target,
-    context_limit,
-    empty_target,
-    fetch_target,
-    open_target,
-    read_target_config,
-)
+from .target_files import TargetFiles, cast_target, open_target
 
 # A name, None to find one, or False for no drafter.
 DraftModel = str | Path | Literal[False] | None
@@ -38,15 +29,6 @@ _log = logging.getLogger("dflash2_mlx")
 _DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 # A CPU has a fast matrix product only in float32. Larger models are not worth twice the memory.
 _WIDEN_ON_CPU_UP_TO = 4 * 10**9
-
-
-@dataclass(frozen=True)
-class Loaded:
-    model: nn.Module
-    tokenizer: TokenizerWrapper
-    drafter: Drafter | None
-    folder: Path  # the model's
-    context_limit: int | None
 
 
 def load(
@@ -73,18 +55,19 @@ def load(
 
     The other arguments are `mlx_lm.load`'s, and apply to the model.
     """
-    loaded = load_pair(
-        SMALL_MODEL if model is None else model,
+    network, tokenizer, drafter = load_models(
+        TargetFiles(SMALL_MODEL if model is None else model, revision),
         draft_model,
         draft_bits=draft_bits,
         dtype=dtype,
-        revision=revision,
         tokenizer_config=tokenizer_config,
         model_config=model_config,
         adapter_path=adapter_path,
         trust_remote_code=trust_remote_code,
     )
-    return loaded.model, loaded.tokenizer, loaded.drafter
+    if drafter is not None:
+        decoder_for(network, drafter)  # runs the probe and the kernels' check now
+    return network, tokenizer, drafter
 
 
 def load_drafter(path: str | Path, bits: Bits = "auto", *, revision: str | None = None) -> Drafter:
@@ -99,40 +82,38 @@ def load_drafter(path: str | Path, bits: Bits = "auto", *, revision: str | None 
     return Checkpoint(DrafterSource(path, revision)).load(bits)
 
 
-def load_pair(
-    model: str | Path,
+def load_models(
+    files: TargetFiles,
     draft_model: DraftModel,
     *,
     draft_bits: Bits = "auto",
     dtype: str | mx.Dtype | None = None,
-    revision: str | None = None,
     announce: Callable[[str], None] = _log.info,
     check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
     **mlx_lm_options: Any,
-) -> Loaded:
-    """`check_choice` may refuse before any weights are fetched. It gets the model without its
-    weights, if that can be built, and whether there is a drafter."""
+) -> tuple[nn.Module, TokenizerWrapper, Drafter | None]:
+    """Loads the model, its tokenizer and its drafter.
+
+    `check_choice` may refuse before any weights are fetched. It gets the model without its
+    weights, if that can be built, and whether there is a drafter.
+    """
     check_bits(draft_bits)
     wanted_dtype = _parse_dtype(dtype)
     if adapters := mlx_lm_options.get("adapter_path"):
         check_present(Path(adapters, "adapter_config.json"))
         check_safetensors(Path(adapters, "adapters.safetensors"))
-    # The shipped drafter is trained on the small model as it is, so there is no update to ask for.
-    target = Repository(model, revision, updates=model != SMALL_MODEL)
-    config = read_target_config(target)
     source = None
     if draft_model is None:
-        source = find_drafter(target, config, announce)
+        source = find_drafter(files.repository, files.config, announce)
     elif draft_model is not False:
-        source = named_drafter(draft_model, target, config)
-    check_choice(empty_target(target), source is not None)
-    # A damaged folder is refused before the drafter is downloaded.
-    folder = fetch_target(target) if target.folder else None
+        source = named_drafter(draft_model, files.repository, files.config)
+    check_choice(files.empty_model(), source is not None)
+    if files.repository.folder:
+        files.fetch()  # a damaged folder is refused before the drafter is downloaded
     checkpoint = Checkpoint(source) if source else None
-    folder = folder or fetch_target(target)
 
     use_openblas()
-    network, tokenizer = open_target(folder, **mlx_lm_options)
+    network, tokenizer = open_target(files.fetch(), **mlx_lm_options)
     if wanted_dtype := wanted_dtype or _fastest_dtype(network):
         cast_target(network, wanted_dtype)
     precision = drafter_dtype(find_parts(network).dtype)
@@ -142,9 +123,7 @@ def load_pair(
     drafter = checkpoint.load(draft_bits, precision) if checkpoint else None
     mx.eval(network.parameters())
     mx.clear_cache()
-    if drafter is not None:
-        make_pair(network, drafter)  # runs the probe and the kernels' check now
-    return Loaded(network, tokenizer, drafter, folder, context_limit(config))
+    return network, tokenizer, drafter
 
 
 def _parse_dtype(dtype: str | mx.Dtype | None) -> mx.Dtype | None:

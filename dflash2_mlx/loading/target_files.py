@@ -28,7 +28,50 @@ _SMALL_MODEL_FILES = (
 )
 
 
-def read_target_config(repository: Repository) -> dict[str, Any]:
+class TargetFiles:
+    """A model in a folder or on the hub. Its config is read at once, its weights when asked for."""
+
+    def __init__(self, name: str | Path, revision: str | None = None) -> None:
+        # The shipped drafter is trained on the small model as it is, so no update is asked for.
+        self.repository = Repository(name, revision, updates=name != SMALL_MODEL)
+        self.config = _read_config(self.repository)
+        self._folder: Path | None = None
+
+    @property
+    def context_limit(self) -> int | None:
+        return _context_limit(self.config)
+
+    def empty_model(self) -> nn.Module | None:
+        """The architecture from its config alone; None if the checkpoint brings its own code."""
+        path = self.repository.file("config.json")
+        with _explained(path):
+            config = load_config(path.parent)
+            if "model_file" in config:
+                return None
+            model_class, arguments_class = _get_classes(config)
+            return model_class(arguments_class.from_dict(config))
+
+    def fetch(self) -> Path:
+        """The model's folder, downloaded if need be, with its weights known to be whole."""
+        self._folder = self._folder or self._checked_download()
+        return self._folder
+
+    def _checked_download(self) -> Path:
+        if self.repository.name == SMALL_MODEL:
+            for name in _SMALL_MODEL_FILES:
+                folder = self.repository.file(name).parent
+        else:
+            folder = self.repository.download(DEFAULT_ALLOW_PATTERNS)
+        shards = [path.name for path in folder.glob("model*.safetensors")]
+        for name in shard_names(shards) or ["model.safetensors"]:
+            check_safetensors(folder / name)
+        for tokenizer_file in folder.glob("tokenizer*"):
+            if tokenizer_file.is_file():
+                check_present(tokenizer_file)
+        return folder
+
+
+def _read_config(repository: Repository) -> dict[str, Any]:
     """`config.json`, with the language model's keys at the top level."""
     if repository.gguf:
         raise DFlashError(f"mlx-lm cannot run {repository.name}. Use an MLX conversion of it.")
@@ -40,7 +83,7 @@ def read_target_config(repository: Repository) -> dict[str, Any]:
     return config | text_config if isinstance(text_config, dict) else config
 
 
-def context_limit(config: dict[str, Any]) -> int | None:
+def _context_limit(config: dict[str, Any]) -> int | None:
     limit = config.get("max_position_embeddings")
     if not isinstance(limit, int) or limit < 1:
         return None
@@ -50,33 +93,6 @@ def context_limit(config: dict[str, Any]) -> int | None:
         stretched = rope.get("factor", 1) * rope.get("original_max_position_embeddings", limit)
         return max(limit, int(stretched))
     return limit
-
-
-def empty_target(repository: Repository) -> nn.Module | None:
-    """The architecture from its config alone; None if the checkpoint brings its own code."""
-    path = repository.file("config.json")
-    with _explained(path):
-        config = load_config(path.parent)
-        if "model_file" in config:
-            return None
-        model_class, arguments_class = _get_classes(config)
-        return model_class(arguments_class.from_dict(config))
-
-
-def fetch_target(repository: Repository) -> Path:
-    """The target's folder, with its weights known to be whole."""
-    if repository.name == SMALL_MODEL:
-        for name in _SMALL_MODEL_FILES:
-            folder = repository.file(name).parent
-    else:
-        folder = repository.download(DEFAULT_ALLOW_PATTERNS)
-    shards = [path.name for path in folder.glob("model*.safetensors")]
-    for name in shard_names(shards) or ["model.safetensors"]:
-        check_safetensors(folder / name)
-    for tokenizer_file in folder.glob("tokenizer*"):
-        if tokenizer_file.is_file():
-            check_present(tokenizer_file)
-    return folder
 
 
 def open_target(

@@ -5,7 +5,10 @@ from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import mlx.core as mx
 
-Suggestion = TypeVar("Suggestion", covariant=True)
+from ..drafter.selector import Lattice
+from ..kernels.choice import Kernels
+
+Suggestion = TypeVar("Suggestion")
 
 
 class ProposerState(Protocol):
@@ -31,7 +34,6 @@ class DraftRequest(NamedTuple):
     depth: int  # how many tokens past the anchor to draft
 
 
-@runtime_checkable
 class Proposer(Protocol[Suggestion]):
     """Belongs to a model, and holds nothing of any sequence."""
 
@@ -41,3 +43,13 @@ class Proposer(Protocol[Suggestion]):
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[Suggestion]:
         """What may follow each request's anchor. A network runs once for them all."""
+
+
+@runtime_checkable
+class LatticeProposer(Proposer[Lattice], Protocol):
+    """A network that offers a few candidates for each position, and scores the steps between."""
+
+    trained_depth: int
+    # Whether sampling each row gives drafts that fit together. If not, the best token does better.
+    can_sample: bool
+    kernels: Kernels

@@ -7,8 +7,8 @@ import numpy as np
 from llguidance import LLMatcher
 
 from ..errors import DFlashError
+from ..target.block import Block
 from .grammar import Grammar, brief
-from .proposal import Proposal
 
 
 class _Row(NamedTuple):
@@ -29,10 +29,10 @@ class Guide:
     def has_started(self) -> bool:
         return self._awaited is None
 
-    def revise(self, proposal: Proposal, most: int, deepest: float) -> Proposal:
-        """Without the drafts that the grammar forbids, and with those that it forces; up to
-        `most` in all. Waits for the drafts."""
-        drafts = np.array(proposal.tokens).tolist()
+    def revise(self, block: Block, most: int, deepest: int) -> Block:
+        """The block without the drafts that the grammar forbids, and with those that it forces, up
+        to `most` in all. It waits for drafts that are still on the device."""
+        drafts = np.array(block.drafts).tolist()
         rows: dict[tuple[int, ...], _Row] = {(): self._row(())}
 
         def add(path: tuple[int, ...] | None) -> None:
@@ -46,10 +46,12 @@ class Guide:
 
         add(_forced(rows[()]))
         most = min(most, len(rows) - 1 + len(drafts))  # the planner chose the rest of the size
-        for indices in proposal.paths[1:]:
+        for indices in block.paths[1:]:
             add(tuple(drafts[index] for index in indices))
         allowed = np.stack([row.allowed for row in rows.values()])
-        return replace(Proposal.of_paths(list(rows)), allowed=allowed)
+        return replace(
+            Block.of_paths(block.anchor, list(rows)), allowed=allowed, verified=block.verified
+        )
 
     def commit(self, tokens: list[int]) -> None:
         read = self._constrained(tuple(token for token in tokens if token not in self._end_tokens))

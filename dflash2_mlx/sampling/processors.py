@@ -68,7 +68,7 @@ def make_logits_processors(
 def reply_penalties(
     prompt_length: int, presence_penalty: float | None, frequency_penalty: float | None
 ) -> list[Processor]:
-    """As OpenAI defines them: over all generated tokens, and none of the prompt."""
+    """The two penalties as OpenAI defines them: over the whole reply, and not the prompt."""
     functions = sample_utils.make_logits_processors(
         presence_penalty=number("presence_penalty", presence_penalty or 0),
         presence_context_size=0,
@@ -85,7 +85,8 @@ def process_rows(
     paths: list[list[int]],
     logits: mx.array,
 ) -> mx.array:
-    """Lazily. Each row of `logits` is processed after `tokens` and the drafts on its own path."""
+    """Runs the processors on each row of `logits`, with `tokens` and the drafts on that row's own
+    path as its history. Nothing is evaluated."""
     if not processors:
         return logits
     starts = [_first_read(processor, len(tokens)) for processor in processors]

@@ -1,66 +1,72 @@
-"""The check, once for each model, that verifying and keeping rows equals plain steps."""
+"""The check, once for each model, that chains, trees and packed passes equal plain steps."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
-from weakref import WeakValueDictionary
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from ..errors import DFlashError
+from ..errors import warn
 from .caches.cache import TargetCache
 from .caches.options import CacheOptions
-from .parts import TargetParts, model_name
-from .target import Target
+from .parts import model_name
 from .tree_attention import has_other_rope
 
-_Key = tuple[int, tuple[int, ...]]
-_passed: WeakValueDictionary[_Key, nn.Module] = WeakValueDictionary()
-_takes_trees: WeakValueDictionary[_Key, nn.Module] = WeakValueDictionary()
+if TYPE_CHECKING:
+    from .target import Target, Verified
+
+_log = logging.getLogger("dflash2_mlx")
 
 # Errors relative to the logits' spread. Two passes of one shape round alike, so the first bound
 # is tight. Against plain steps, 16-bit rounding adds up over the layers and can flip an expert.
-_TRACE_OF_DROPPED_ROWS = 1e-3
+_BETWEEN_LIKE_PASSES = 1e-3
 _FROM_PLAIN_IN_FLOAT32 = 1e-2
 _FROM_PLAIN_IN_16_BITS = 0.5
 
 
-def probe(model: nn.Module, parts: TargetParts, layer_ids: Sequence[int]) -> bool:
-    """Refuses a model on which chains would be wrong. Gives whether trees are right too."""
-    key = (id(model), tuple(layer_ids))
-    if _passed.get(key) is model:
-        return _takes_trees.get(key) is model
+class Verdicts(NamedTuple):
+    fault: str | None  # why drafting would give wrong text; then only plain steps are right
+    takes_trees: bool = False  # or else only chains
+    packs: bool = False  # or else sequences take turns
+
+
+def probe(target: "Target") -> Verdicts:
     try:
-        trial = _Trial(model, parts, layer_ids)
+        trial = _Trial(target)
         fault = trial.fault_in_chains()
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+    except Exception as error:  # a model's own code can raise anything
         fault = f"its layers cannot be followed ({type(error).__name__}: {error})"
-    if fault:
-        raise DFlashError(
-            f"Drafting for {model_name(model)} would give wrong text: {fault}. "
-            "Run it without a drafter."
-        )
+    if fault or not trial.drops_rows:
+        return Verdicts(fault)
+    name = model_name(target.model)
+    trees = not has_other_rope(target.model) and _passes(
+        trial.trees_are_right, logging.WARNING, f"Trees failed on {name}, so it gets chains"
+    )
+    # Many models cannot be packed, and say so by raising.
+    packs = _passes(
+        lambda: trial.packing_is_right(trees), logging.INFO, f"Packed rows failed on {name}"
+    )
+    return Verdicts(None, trees, packs)
+
+
+def _passes(check: Callable[[], bool], level: int, on_crash: str) -> bool:
     try:
-        trees = not has_other_rope(model) and trial.trees_are_right()
-    except Exception:  # whatever a model makes of a tree, chains still serve
-        trees = False
-    if trees:
-        _takes_trees[key] = model
-    _passed[key] = model
-    return trees
+        return check()
+    except Exception as error:  # whatever the model makes of it, the slower way still serves
+        _log.log(level, "%s (%s: %s).", on_crash, type(error).__name__, error)
+        return False
 
 
 class _Trial:
     """Three tokens after a short prompt, stepped by mlx-lm and verified among other rows by us."""
 
-    def __init__(self, model: Any, parts: TargetParts, layer_ids: Sequence[int]) -> None:
-        self._model, self._layer_ids = model, layer_ids
-        exact = parts.dtype == mx.float32
-        self._bound = _FROM_PLAIN_IN_FLOAT32 if exact else _FROM_PLAIN_IN_16_BITS
+    def __init__(self, target: "Target") -> None:
+        self._target = target
+        model: Any = target.model
         # Ordinary tokens, away from the special ones at both ends of a vocabulary.
-        vocab = parts.vocab_size
+        vocab = target.parts.vocab_size
         tokens = [(vocab // 8 + index * (1 + vocab // 200)) % vocab for index in range(9)]
         prompt, self._path = mx.array(tokens[:2]), tokens[2:5]
         self._decoys = tokens[5:7], tokens[7:]
@@ -69,47 +75,97 @@ class _Trial:
         model(prompt[None], cache=cache)
         self._plain = mx.concatenate([model(mx.array([[t]]), cache=cache)[0] for t in self._path])
         self._start = TargetCache(model, CacheOptions())
-        Target(model, self._start, layer_ids).read(prompt)
+        target.read(self._start, prompt)
+        self.drops_rows = self._start.drops_rows
+        self._is_float32 = target.parts.dtype == mx.float32
+        self._bound = _FROM_PLAIN_IN_FLOAT32 if self._is_float32 else _FROM_PLAIN_IN_16_BITS
 
     def fault_in_chains(self) -> str | None:
-        ours, other = map(self._after_chain, self._decoys)
-        if not _error(other, ours) <= _TRACE_OF_DROPPED_ROWS:
+        """Two chains that differ only in the rows that are dropped."""
+        ours, other = (
+            self._kept_then_stepped(self._after_prompt(), self._path[:2] + decoys, None, [0, 1])
+            for decoys in self._decoys
+        )
+        if not _alike(ours, other):
             return "refused drafts leave a trace in its state"
-        if not _error(ours, self._plain) <= self._bound:
-            return "several rows at once give other logits than one row at a time"
+        drift = _error(ours, self._plain)
+        if not drift <= self._bound:
+            if self._is_float32:
+                return "several rows at once give other logits than one row at a time"
+            warn(
+                f"On {model_name(self._target.model)}, several rows at once move the logits by "
+                f"{drift:.0%} of their spread. Rounding in 16 bits can do that. "
+                "If the text reads worse than plain decoding's, run without drafts."
+            )
+        if not self._is_float32:
+            self._bound = max(self._bound, 2 * drift)  # the other checks round as much
         return None
 
     def trees_are_right(self) -> bool:
-        """Three passes: one tree with two sets of decoys, and a step after the second."""
-        if not self._start.drops_rows:
-            return False
+        return self._paths_ignore_other_branches() and self._row_order_is_of_no_account()
+
+    def packing_is_right(self, with_tree: bool) -> bool:
+        """Two sequences of unequal length, packed in either order, and a packed step after."""
+        first, second, third = self._path
+        decoy = self._decoys[0][0]
+        tokens = [first, decoy, second] if with_tree else [first, second, decoy]
+        parents = [-1, 0, 0] if with_tree else None
+        paths, results = ([0, 2] if with_tree else [0, 1], [0]), []
+        for order in (1, -1):
+            caches = self._after_prompt(), self._after_prompt()
+            self._target.read(caches[1], mx.array([first]))
+            blocks = [(caches[0], tokens, parents), (caches[1], [second, decoy], None)]
+            logits = []
+            for verified, path in zip(self._verify(blocks[::order])[::order], paths, strict=True):
+                verified.keep(path)
+                logits.append(verified.logits[mx.array(path)])
+            steps = self._verify([(cache, [third], None) for cache in caches])
+            results.append(mx.concatenate([logits[0], steps[0].logits, logits[1], steps[1].logits]))
+        plain = mx.concatenate([self._plain, self._plain[1:]])
+        return _alike(*results) and _error(results[0], plain) <= self._bound
+
+    def _paths_ignore_other_branches(self) -> bool:
         first, second, third = self._path
         on_path = []
         for sibling, nephew in self._decoys:
-            target = self._target()
-            tokens = mx.array([first, sibling, second, nephew, third])
-            verified = target.verify(tokens, [-1, 0, 0, 1, 2])
-            on_path.append(verified.logits[::2])
-        verified.keep([0, 2])
-        stepped = target.verify(mx.array([third])).logits
-        return (
-            _error(*on_path) <= _TRACE_OF_DROPPED_ROWS
-            and _error(on_path[0], self._plain) <= self._bound
-            and _error(stepped, self._plain[2:]) <= self._bound
-        )
+            cache, tokens = self._after_prompt(), [first, sibling, second, nephew, third]
+            (verified,) = self._verify([(cache, tokens, [-1, 0, 0, 1, 2])])
+            verified.keep([0, 2])
+            (stepped,) = self._verify([(cache, [third], None)])
+            on_path.append(mx.concatenate([verified.logits[::2], stepped.logits]))
+        plain = mx.concatenate([self._plain, self._plain[2:]])
+        return _alike(*on_path) and _error(on_path[0], plain) <= self._bound
 
-    def _after_chain(self, decoys: list[int]) -> mx.array:
-        target = self._target()
-        verified = target.verify(mx.array(self._path[:2] + decoys))
-        verified.keep([0, 1])
-        stepped = target.verify(mx.array(self._path[2:]))
-        logits = mx.concatenate([verified.logits[:2], stepped.logits])
+    def _row_order_is_of_no_account(self) -> bool:
+        """Finds wrong positions and wrong kept rows, which 16-bit rounding hides from the loose
+        bound. With no prompt a child attends to two rows, whose sum rounds alike in any order."""
+        (root, child), decoys, star = self._path[:2], self._decoys[0], [-1, 0, 0, 0]
+        orders = [([root, child, *decoys], [0, 1]), ([root, *decoys, child], [0, 3])]
+        empty = (TargetCache(self._target.model, CacheOptions()) for _ in orders)
+        return _alike(*(self._kept_then_stepped(next(empty), t, star, path) for t, path in orders))
+
+    def _kept_then_stepped(
+        self, cache: TargetCache, tokens: list[int], parents: list[int] | None, path: list[int]
+    ) -> mx.array:
+        """The logits of the rows on `path`, and of a plain step after keeping them."""
+        (verified,) = self._verify([(cache, tokens, parents)])
+        verified.keep(path)
+        (stepped,) = self._verify([(cache, self._path[2:], None)])
+        logits = mx.concatenate([verified.logits[mx.array(path)], stepped.logits])
         mx.eval(logits)
         return logits
 
-    def _target(self) -> Target:
-        cache = TargetCache(self._model, CacheOptions(), copy.deepcopy(self._start.entries))
-        return Target(self._model, cache, self._layer_ids)
+    def _verify(
+        self, blocks: Sequence[tuple[TargetCache, list[int], list[int] | None]]
+    ) -> list["Verified"]:
+        return self._target.verify([(c, mx.array(tokens), p) for c, tokens, p in blocks])
+
+    def _after_prompt(self) -> TargetCache:
+        return TargetCache(self._target.model, CacheOptions(), copy.deepcopy(self._start.entries))
+
+
+def _alike(one: mx.array, other: mx.array) -> bool:
+    return _error(one, other) <= _BETWEEN_LIKE_PASSES
 
 
 def _error(got: mx.array, expected: mx.array) -> float:

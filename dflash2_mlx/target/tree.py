@@ -64,20 +64,23 @@ class Tree:
 class Kept:
     """The rows that stay after a pass: one path from the root."""
 
-    def __init__(self, rows: Sequence[int], verified: int) -> None:
-        self.count = len(rows)
+    def __init__(self, rows: Sequence[int], verified: int, start: int = 0) -> None:
+        """Of `verified` rows, which begin at `start` among those of a packed pass."""
+        self.count, self._start = len(rows), start
         self.dropped = verified - len(rows)
         # Rows only increase, so those that are where they belong come first.
         self.in_place = sum(row == place for place, row in enumerate(rows))
         self.moved = self.count - self.in_place
         if self.moved:
-            self._rows = mx.array(list(rows), mx.uint32)
+            self._rows = mx.array([start + row for row in rows], mx.uint32)
             self._moved_rows = mx.array(list(rows[self.in_place :]), mx.uint32)
 
     def of(self, x: mx.array) -> mx.array:
-        """The kept rows of `[1, rows, width]`."""
-        return mx.take(x, self._rows, axis=1) if self.moved else x[:, : self.count]
+        """The kept rows of `[1, all rows of the pass, width]`."""
+        if self.moved:
+            return mx.take(x, self._rows, axis=1)
+        return x[:, self._start : self._start + self.count]
 
     def moved_of(self, x: mx.array) -> mx.array:
-        """The kept rows of `[1, heads, rows, width]` that are out of place. There must be some."""
+        """The kept rows of `[1, heads, own rows, width]` that are out of place, if any are."""
         return mx.take(x, self._moved_rows, axis=2)

@@ -21,6 +21,9 @@ class TreeState(NamedTuple):
     earlier_inputs: mx.array | None  # [1, taps - 1, channels]
     state: mx.array | None  # [1, heads, width, key width]
 
+    def make_mask(self, _: int) -> None:
+        """No row is padding."""
+
 
 class TreeMixer:
     def __init__(self, mixer: Any) -> None:

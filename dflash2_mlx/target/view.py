@@ -1,7 +1,7 @@
 """Looking inside a model without changing it."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,57 +14,61 @@ class Call(NamedTuple):
     output: mx.array
 
 
-# The calls of one pass, by the `id` of the module: modules are dicts, and cannot be keys.
-Tape = dict[int, Call]
+# The recorded calls of one pass, by label.
+Tape = dict[Hashable, Call]
+
+
+def view_of(node: Any, replace: Callable[[Any, Any], Any]) -> Any:
+    """A model, or a part of one, in which `replace(original, view)` stands for each module.
+
+    Only the modules and lists on the way to a replaced one are copied. All arrays are shared.
+    """
+    if not isinstance(node, dict | list):
+        return node
+    view = node
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if (child_view := view_of(child, replace)) is not child:
+            view = copy.copy(node) if view is node else view
+            view[key] = child_view
+    return replace(node, view)
 
 
 class RecordingView:
-    """A model whose chosen modules are recorded, and in which `adapt` may replace any module.
-
-    Only the modules and lists on the way to those are copied, and all arrays are shared.
-    """
+    """A model whose `recorded` modules write to a tape, and whose modules `adapt` may replace."""
 
     def __init__(
         self,
         model: nn.Module,
-        recorded: Iterable[nn.Module],
+        recorded: Mapping[Any, nn.Module],
         adapt: Callable[[Any], Any] = lambda module: module,
     ) -> None:
-        self._adapt = adapt
-        self._recorded = {id(module) for module in recorded}
         self._tape: Tape = {}
-        self._started: Collection[int] = ()
-        self._model: Callable[..., mx.array] = self._view_of(model)
+        self._start_at: Collection[Hashable] = ()
+        labels = {id(module): label for label, module in recorded.items()}  # modules are unhashable
+
+        def replace(original: Any, view: Any) -> Any:
+            if id(original) not in labels:
+                return adapt(view)
+            return _Recorder(adapt(view), partial(self._record, labels[id(original)]))
+
+        self._model: Callable[..., mx.array] = view_of(model, replace)
 
     def __call__(
-        self, tokens: mx.array, cache: list[Any], start_at: Iterable[nn.Module] = ()
+        self, tokens: mx.array, cache: list[Any], start_at: Collection[Hashable] = ()
     ) -> tuple[mx.array, Tape]:
         """Logits `[rows, vocab]` for tokens `[rows]`, and what was recorded.
 
-        At each recorded module in `start_at`, the GPU starts on the graph built so far.
+        At each label in `start_at`, the device starts on the graph built so far.
         """
-        self._started = {id(module) for module in start_at}
+        self._start_at = start_at
         try:
             return self._model(tokens[None], cache=cache).squeeze(0), dict(self._tape)
         finally:
             self._tape.clear()
 
-    def _view_of(self, node: Any) -> Any:
-        if not isinstance(node, dict | list):
-            return node
-        view = node
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            if (child_view := self._view_of(child)) is not child:
-                view = copy.copy(node) if view is node else view
-                view[key] = child_view
-        view = self._adapt(view)
-        if id(node) in self._recorded:
-            return _Recorder(view, partial(self._record, id(node)))
-        return view
-
-    def _record(self, key: int, call: Call) -> None:
-        self._tape[key] = call
-        if key in self._started:
+    def _record(self, label: Hashable, call: Call) -> None:
+        self._tape[label] = call
+        if label in self._start_at:
             mx.async_eval(call.output)
 
 

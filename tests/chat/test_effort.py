@@ -11,7 +11,9 @@ OFF = {"enable_thinking": False}
 
 
 def rendered(family, variables):
-    return ChatTemplate(family_tokenizer(family), variables).render(HI)
+    return family_tokenizer(family).apply_chat_template(
+        HI, tokenize=False, add_generation_prompt=True, **variables
+    )
 
 
 def levels(variable, names):

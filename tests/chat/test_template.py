@@ -128,7 +128,9 @@ def test_arguments_as_a_string(family, sent, meant):
     def history(arguments):
         return [user("Go."), said("", tool_calls=[call("a", arguments=arguments)]), result("a")]
 
-    expected = ChatTemplate(family_tokenizer(family)).render(history(meant))
+    expected = family_tokenizer(family).apply_chat_template(
+        history(meant), tokenize=False, add_generation_prompt=True
+    )
     assert prompt(family, history(sent)).text == expected
 
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from dflash2_mlx.decoding.sequence import Sequence
+from dflash2_mlx.decoding.decoder import Decoder
 
 
 def counts(err):
@@ -19,16 +19,20 @@ def test_turns_share_the_cache_until_a_reset(dflash2, pair_flags):
     assert after_reset == first
 
 
-@pytest.mark.parametrize(("at_call", "begun"), [(1, 0), (12, 1)], ids=["in prompt", "in reply"])
-def test_ctrl_c_stops_the_reply_and_not_the_chat(dflash2, pair_flags, monkeypatch, at_call, begun):
-    real, calls = Sequence.advance, iter(range(1000))
+@pytest.mark.parametrize(
+    ("method", "at_call", "begun"), [("read", 1, 0), ("step", 6, 1)], ids=["in prompt", "in reply"]
+)
+def test_ctrl_c_stops_the_reply_and_not_the_chat(
+    dflash2, pair_flags, monkeypatch, method, at_call, begun
+):
+    real, calls = getattr(Decoder, method), iter(range(1000))
 
-    def advance(self):
+    def interrupting(*arguments):
         if next(calls) == at_call:
             signal.raise_signal(signal.SIGINT)
-        return real(self)
+        return real(*arguments)
 
-    monkeypatch.setattr(Sequence, "advance", advance)
+    monkeypatch.setattr(Decoder, method, interrupting)
     flags = ["-m", 40, "--prefill-step-size", 64]
     code, _, err = dflash2("chat", *pair_flags, *flags, stdin=b"one\ntwo\n")
     *stopped, whole = [generated for generated, _ in counts(err)]

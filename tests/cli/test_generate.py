@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
 from dflash2_mlx.cli import generate as command
+from dflash2_mlx.target.caches.recurrent import GatedDelta
 from tests.support import CHECKPOINTS, edit_json
 from tests.support.tiny import save_target
 
@@ -17,13 +19,19 @@ from tests.support.tiny import save_target
 @pytest.fixture
 def received(monkeypatch):
     """The arguments that the command hands to the library."""
-    arguments, real = {}, command.stream_generate
+    arguments, real_prompt, real_start = {}, command._prompt_tokens, command.start_alone
 
-    def recording(model, tokenizer, prompt, **options):
-        arguments.update(options, prompt=tokenizer.decode(prompt), model=model)
-        return real(model, tokenizer, prompt, **options | {"max_tokens": 2})
+    def prompt_tokens(args, tokenizer, text):
+        tokens = real_prompt(args, tokenizer, text)
+        arguments["prompt"] = tokenizer.decode(tokens)
+        return tokens
 
-    monkeypatch.setattr(command, "stream_generate", recording)
+    def start(decoder, prompt, settings, *caches):
+        arguments.update(vars(settings), draft_model=decoder.drafter)
+        return real_start(decoder, prompt, replace(settings, max_tokens=2), *caches)
+
+    monkeypatch.setattr(command, "_prompt_tokens", prompt_tokens)
+    monkeypatch.setattr(command, "start_alone", start)
     return arguments
 
 
@@ -114,9 +122,39 @@ def test_a_flag_without_effect_draws_a_warning(dflash2, pair_flags, received):
 def test_plain_decoding(dflash2, pair_flags, received):
     assert dflash2("generate", *pair_flags, "-p", "hi", "--no-draft")[0] == 0
     assert (received["block_size"], received["draft_model"]) == (1, None)
-    code, _, err = dflash2("generate", *pair_flags[:2], "-p", "hi")
-    assert code == 0
-    assert "Decoding plainly" in err
+
+
+def test_with_no_drafter_drafts_are_copied(dflash2, pair_flags, received, monkeypatch):
+    def run(*flags):
+        code, _, err = dflash2("generate", *pair_flags[:2], "-p", "hi", *flags)
+        return code, received["proposal"], received["block_size"], "copied from the context" in err
+
+    assert run() == (0, "copy", "auto", True)
+    assert run("--block-size", 5) == (0, "copy", 5, True)
+    assert run("--proposal", "copy") == (0, "copy", "auto", False)
+    assert run("--no-draft") == (0, None, 1, False)
+    monkeypatch.setattr(GatedDelta, "keep", lambda *_: None)  # the model fails the probe
+    assert run() == (0, None, 1, False)
+    assert run("--proposal", "copy")[0] == 1
+
+
+def test_an_effort_maps_to_the_templates_nearest_level(dflash2, pair_flags, received):
+    def prompt(effort):
+        config = json.dumps({"reasoning_effort": effort})
+        assert (
+            dflash2("generate", *pair_flags, "-p", "hi", "--chat-template-config", config)[0] == 0
+        )
+        return received["prompt"]
+
+    assert prompt("high") == prompt("xhigh") != prompt("low")
+
+
+@pytest.mark.parametrize("name", [["generate", "-p", "hi"], ["chat"]], ids=str)
+def test_an_argument_of_the_template_is_no_variable(dflash2, pair_flags, name):
+    config = '{"add_generation_prompt": false}'
+    code, _, err = dflash2(*name, *pair_flags, "--chat-template-config", config, stdin=b"hi\n")
+    assert code == 1
+    assert "add_generation_prompt is not a variable" in err
 
 
 def test_a_reply_runs_to_the_context_limit(dflash2, tmp_path):
@@ -180,6 +218,7 @@ def test_a_prompt_cache_file(dflash2, pair_flags, target_folder, tmp_path):
         (["--num-draft-tokens", -1], "--num-draft-tokens must be"),
         (["--block-size", 4, "--no-draft"], "not allowed with"),
         (["--draft-bits", 4, "--no-draft"], "--draft-bits has no use"),
+        (["--proposal", "copy"], "--draft-model has no use with --proposal copy"),
         (["--proposal", "tree", "--block-size", 99], "With a tree, --block-size must be"),
         (["--adapter-path", "nowhere"], "nowhere/adapter_config.json is missing"),
         (["--max-tokens", 0], "--max-tokens"),
@@ -206,9 +245,8 @@ def test_refused_before_any_weights_are_downloaded(
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--chat-template-config", '{"reasoning_effort": "high"}'], "chat template refused"),
+        (["--chat-template-config", '{"reasoning_effort": "huge"}'], "must be one of"),
         (["--extra-eos-token", "two words"], "is not one token"),
-        (["--block-size", 5], "--block-size needs a drafter"),
         (["--proposal", "tree"], "--proposal needs a drafter"),
         (["-qa"], "--quantize-activations needs a model in"),
     ],

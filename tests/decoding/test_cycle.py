@@ -10,23 +10,21 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
-from dflash2_mlx.decoding import forecasting, sequence
-from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.record import record_of
-from dflash2_mlx.drafter.context import ContextCache
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.stopwatch import Stopwatch
 from dflash2_mlx.drafter.model import Drafter
-from dflash2_mlx.sampling.proposal import Proposal
+from dflash2_mlx.proposers.protocol import DraftRequest
+from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.caches.cache import TargetCache
 from dflash2_mlx.target.caches.options import CacheOptions
 from dflash2_mlx.target.parts import find_parts
 from dflash2_mlx.target.target import Target
+from tests.support.drafting import hidden_rows
 from tests.support.graphs import counted_waits
 from tests.support.scripted import (
     PLANNED,
+    Scripted,
     plain_reply,
-    scripted_drafts,
-    scripted_lattices,
     tokens_of,
 )
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
@@ -39,9 +37,9 @@ def drafted(monkeypatch):
     """Each drafter pass, as (block, position of its anchor, kernels, hidden rows)."""
     passes, real = [], Drafter.__call__
 
-    def recording(self, block, features, context, kernels):
-        hidden = real(self, block, features, context, kernels)
-        passes.append((block, context.position, kernels, hidden))
+    def recording(self, block, lengths, features, contexts, kernels):
+        hidden = real(self, block, lengths, features, contexts, kernels)
+        passes.append((block, contexts[0].position, kernels, hidden))
         return hidden
 
     monkeypatch.setattr(Drafter, "__call__", recording)
@@ -84,16 +82,16 @@ def test_a_plain_step_starts_before_the_last_ones_token_is_read():
 def test_the_drafter_sees_the_features_of_exactly_the_kept_rows(family, options, drafted):
     model, drafter = tiny_target(family), tiny_drafter()
     reply = tokens_of(plain_reply(model, PROMPT, 25))
-    with scripted_drafts(reply, [3, 0, 1, 2]), scripted_lattices(PROMPT + reply):
-        list(stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, **options))
+    options = Scripted(model, drafter).follow(PROMPT + reply, lengths=[3, 0, 1, 2], **options)
+    list(stream_generate(model, tiny_tokenizer(), PROMPT, 25, **options))
 
-    target = Target(model, TargetCache(model, CacheOptions()), drafter.config.target_layer_ids)
-    features = target.read(mx.array(PROMPT + reply))
+    target = Target(model, drafter.config.target_layer_ids)
+    features = target.read(TargetCache(model, CacheOptions()), mx.array(PROMPT + reply))
     assert len(drafted) > 3
     for block, position, kernels, hidden in list(drafted):
         anchor = mx.array((PROMPT + reply)[position])
         assert mx.array_equal(block[0], find_parts(model).embed(anchor))
-        fresh = drafter(block, features[:position], ContextCache(drafter.config.windows), kernels)
+        fresh = hidden_rows(drafter, block, features[:position], kernels=kernels)
         np.testing.assert_allclose(hidden, fresh, atol=5e-4)
 
 
@@ -128,50 +126,62 @@ def test_a_useless_drafter_draws_one_warning_and_a_good_one_none():
     model = tiny_target()
     reply = tokens_of(plain_reply(model, PROMPT, 90))
     for lengths, count in [([0], 1), ([0, 1], 0)]:
-        drafter = tiny_drafter()
+        scripted = Scripted(model)
         with warnings.catch_warnings(record=True, action="always") as caught:
             for _ in range(2):
-                with scripted_drafts(reply, lengths):
-                    list(
-                        stream_generate(model, tiny_tokenizer(), PROMPT, 90, drafter, block_size=4)
-                    )
+                options = scripted.follow(PROMPT + reply, lengths=lengths, block_size=4)
+                list(stream_generate(model, tiny_tokenizer(), PROMPT, 90, **options))
         assert sum("trained for another model" in str(w.message) for w in caught) == count
 
 
-@pytest.mark.parametrize("callers_time", [0, 1000])
-def test_a_slow_caller_does_not_count_as_the_cost_of_a_plain_step(monkeypatch, callers_time):
-    clock = [0]
-
-    def tick():
-        clock[0] += 1
-        return clock[0]
-
-    real = mx.eval
-    monkeypatch.setattr(sequence, "perf_counter", tick)
-    monkeypatch.setattr(forecasting, "perf_counter", tick)
-    monkeypatch.setattr(mx, "eval", lambda *arrays: ([tick() for _ in range(9)], real(*arrays)))
-    model, drafter = tiny_target(), tiny_drafter()
-    for _ in stream_generate(model, tiny_tokenizer(), PROMPT, 14, drafter):
-        clock[0] += callers_time
-    costs = record_of(model, drafter).experience["greedy"].costs_at(0)
-    assert costs.knows_plain
-    assert 9 < costs.plain < 15
+@pytest.mark.parametrize(
+    ("away", "began_early", "began_next", "expected"),
+    [
+        (1000, False, False, 9),  # the build would overlap the pass
+        (1, True, True, 12),
+        (1000, True, True, None),
+        (1, False, True, None),
+        (1, True, False, None),
+    ],
+)
+def test_a_slow_caller_does_not_count_as_the_cost_of_a_plain_step(
+    away, began_early, began_next, expected
+):
+    stopwatch = Stopwatch(iter([0, away, away + 2, away + 11]).__next__)
+    stopwatch.stop(True, False, False)
+    stopwatch.start()
+    stopwatch.graph_is_built()
+    assert stopwatch.stop(True, began_early, began_next) == expected
 
 
 def test_the_drafter_keeps_up_through_plain_steps():
-    model = tiny_target()
-    pair, tokens = make_pair(model, tiny_drafter(layer_types=None)), random_prompt(150)
-    stepped, read = (Prefix(model, TargetCache(model, CacheOptions()), pair) for _ in range(2))
-    read.read(tokens[:-1])
-    for prefix, anchors in [(stepped, tokens), (read, tokens[-1:])]:
-        for anchor in anchors:
-            mx.eval(prefix.verify(anchor, Proposal.certain([])))
+    decoder, tokens = Decoder(tiny_target(), tiny_drafter(layer_types=None)), random_prompt(150)
+    stepped, read = (decoder.new_prefix(CacheOptions()) for _ in range(2))
+
+    def extend(prefix, chunk):
+        prefix.extend(chunk, decoder.target.read(prefix.cache, mx.array(chunk)))
+
+    def step(prefix, anchor):
+        prefix.close_block()
+        block = Block.of(anchor)
+        (block.verified,) = decoder.target.verify([(prefix.cache, block.tokens, None)])
+        prefix.open(block)
+        prefix.keep([0], [anchor])
+        mx.eval(block.logits)
+
+    def scores(prefix):
+        step(prefix, 9)
+        return decoder.lattices.draft([DraftRequest(prefix.state_of(decoder.lattices), 1, 3)])[
+            0
+        ].scores
+
+    extend(read, tokens)
+    for anchor in tokens:
+        step(stepped, anchor)
     saved = stepped.save()
-    stepped.read([5, 6, 7])
+    extend(stepped, [5, 6, 7])
     stepped.restore(saved)
-    for prefix in (stepped, read):
-        prefix.verify(9, Proposal.certain([]))
-    np.testing.assert_allclose(stepped.lattice(1, 3).scores, read.lattice(1, 3).scores, atol=1e-2)
+    np.testing.assert_allclose(scores(stepped), scores(read), atol=1e-2)
 
 
 def test_memory_is_the_same_after_5000_tokens_as_after_500():

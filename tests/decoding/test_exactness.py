@@ -9,11 +9,10 @@ from mlx_lm import sample_utils
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from tests.support.scripted import (
     PLANNED,
+    Scripted,
     assert_equals_mlx_lm,
     assert_same_reply,
     plain_reply,
-    scripted_drafts,
-    scripted_lattices,
     tokens_of,
 )
 from tests.support.tiny import FAMILIES, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
@@ -78,12 +77,9 @@ def test_quantized_kv(family, start, planned):
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": start}
     model = tiny_target(family)
     expected = plain_reply(model, PROMPT, 70, **options)
-    with (
-        scripted_drafts(tokens_of(expected), [4, 4, 4, 0, 2] if start == 0 else [4]),
-        scripted_lattices(PROMPT + tokens_of(expected), skill=0.8),
-    ):
-        options |= planned
-        got = list(stream_generate(model, tiny_tokenizer(), PROMPT, 70, tiny_drafter(), **options))
+    script = {"lengths": [4, 4, 4, 0, 2] if start == 0 else [4], "skill": 0.8}
+    ours = Scripted(model).follow(PROMPT + tokens_of(expected), **script, **options | planned)
+    got = list(stream_generate(model, tiny_tokenizer(), PROMPT, 70, **ours))
     assert tokens_of(got) == tokens_of(expected)
 
     def error(reply):
@@ -144,8 +140,8 @@ def test_a_callers_functions_see_exactly_the_emitted_tokens_in_turn(planned):
         return mx.argmax(logprobs, axis=-1)
 
     options = {"sampler": sampler, "logits_processors": [processor]} | planned
-    with scripted_drafts(reply + [0] * 9, [2, 0, 5]), scripted_lattices(PROMPT + reply):
-        list(stream_generate(model, tiny_tokenizer(), PROMPT, 23, tiny_drafter(), **options))
+    options = Scripted(model).follow(PROMPT + reply, lengths=[2, 0, 5], **options)
+    list(stream_generate(model, tiny_tokenizer(), PROMPT, 23, **options))
     assert histories == [PROMPT + reply[:count] for count in range(23)]
     assert sampled == [(1, 260)] * 23
 

@@ -14,29 +14,26 @@ from dflash2_mlx.target.caches.attention import Attention
 from tests.support.graphs import primitives
 from tests.support.scripted import (
     PLANNED,
+    Scripted,
     assert_same_reply,
     plain_reply,
-    scripted_drafts,
-    scripted_lattices,
     tokens_of,
 )
-from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
 
 PROMPT = random_prompt(14)
 
 
 class Case:
     def __init__(self, family):
-        self.model, self.drafter = tiny_target(family), tiny_drafter()
+        self.model = tiny_target(family)
+        self.scripted = Scripted(self.model)
         self.reply = tokens_of(plain_reply(self.model, PROMPT, 30))
 
-    def start(self, max_tokens=30, end_tokens=(), prompt=PROMPT, cache=None, **options):
+    def start(self, max_tokens=30, end_tokens=(), prompt=PROMPT, cache=None, reply=None, **options):
         self.cache = cache or make_prompt_cache(self.model)
-        options = {
-            "draft_model": self.drafter,
-            "block_size": 6,
-            "prompt_cache": self.cache,
-        } | options
+        options = {"block_size": 6, "prompt_cache": self.cache} | options
+        options = self.scripted.follow(prompt + (reply or self.reply), **options)
         return stream_generate(
             self.model, tiny_tokenizer(end_tokens), prompt, max_tokens, **options
         )
@@ -55,10 +52,9 @@ def case(request):
 
 def test_closed_after_any_token(case):
     for count in range(1, 13):
-        with scripted_drafts(case.reply, [5, 2, 0]):
-            stream = case.start()
-            assert tokens_of(islice(stream, count)) == case.reply[:count]
-            stream.close()
+        stream = case.start(lengths=[5, 2, 0])
+        assert tokens_of(islice(stream, count)) == case.reply[:count]
+        stream.close()
         case.assert_cache_holds(PROMPT + case.reply[:count])
 
 
@@ -67,10 +63,9 @@ def test_however_it_ends_with_trees_and_pipelined_steps(case, planned):
     for count in (1, 2, 3, 6, 7, 9):
         end = case.reply[count - 1]
         for options in ({}, {"max_tokens": count}, {"end_tokens": [end]}):
-            with scripted_lattices(PROMPT + case.reply):
-                stream = case.start(**options, **planned)
-                got = tokens_of(islice(stream, count))
-                stream.close()
+            stream = case.start(**options, **planned)
+            got = tokens_of(islice(stream, count))
+            stream.close()
             assert (
                 got == case.reply[: case.reply.index(end) + 1 if "end_tokens" in options else count]
             )
@@ -79,14 +74,13 @@ def test_however_it_ends_with_trees_and_pipelined_steps(case, planned):
 
 def test_ctrl_c_while_refused_rows_are_dropped(case, monkeypatch):
     real = Attention.keep
-    with scripted_drafts(case.reply, [2]):
-        stream = case.start()
-        got = list(islice(stream, 4))
-        monkeypatch.setattr(
-            Attention, "keep", lambda *args: (signal.raise_signal(signal.SIGINT), real(*args))
-        )
-        with pytest.raises(KeyboardInterrupt):
-            next(stream)
+    stream = case.start(lengths=[2])
+    got = list(islice(stream, 4))
+    monkeypatch.setattr(
+        Attention, "keep", lambda *args: (signal.raise_signal(signal.SIGINT), real(*args))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        next(stream)
     case.assert_cache_holds(PROMPT + tokens_of(got))
 
 
@@ -110,9 +104,8 @@ def test_a_seed_gives_the_same_text_from_a_cached_start(case):
 
 def test_max_tokens_anywhere_in_a_block(case):
     for count in range(1, 10):
-        with scripted_drafts(case.reply, [5]):
-            stream = case.start(max_tokens=count)
-            got = list(islice(stream, count))  # the generator is neither exhausted nor closed
+        stream = case.start(max_tokens=count, lengths=[5])
+        got = list(islice(stream, count))  # the generator is neither exhausted nor closed
         assert [response.finish_reason for response in got] == [None] * (count - 1) + ["length"]
         case.assert_cache_holds(PROMPT + case.reply[:count])
         assert list(stream) == []
@@ -121,8 +114,7 @@ def test_max_tokens_anywhere_in_a_block(case):
 def test_an_end_token_anywhere_in_a_block(case):
     for end in set(case.reply[:9]):
         expected = case.reply[: case.reply.index(end) + 1]
-        with scripted_drafts(case.reply, [5]):
-            got = list(case.start(end_tokens=[end]))
+        got = list(case.start(end_tokens=[end], lengths=[5]))
         assert (tokens_of(got), got[-1].finish_reason) == (expected, "stop")
         case.assert_cache_holds(PROMPT + expected)
 
@@ -134,27 +126,26 @@ def test_a_processor_that_raises_in_the_middle_of_a_block(case):
         return logits
 
     got = []
-    with scripted_drafts(case.reply, [5]), pytest.raises(KeyError, match="from the caller"):
-        got.extend(case.start(logits_processors=[processor]))
+    with pytest.raises(KeyError, match="from the caller"):
+        got.extend(case.start(logits_processors=[processor], lengths=[5]))
     assert len(got) == 7
     case.assert_cache_holds(PROMPT + tokens_of(got))
 
 
 def test_an_interrupt_between_two_layers(case, monkeypatch):
-    with scripted_drafts(case.reply, [5]):
-        stream = case.start()
-        got = list(islice(stream, 7))
-        layer_class = type(case.model.layers[0])
-        real, calls = layer_class.__call__, iter(range(1000))
+    stream = case.start(lengths=[5])
+    got = list(islice(stream, 7))
+    layer_class = type(case.model.layers[0])
+    real, calls = layer_class.__call__, iter(range(1000))
 
-        def interrupted(*args, **kwargs):
-            if next(calls) == 2:
-                raise KeyboardInterrupt
-            return real(*args, **kwargs)
+    def interrupted(*args, **kwargs):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return real(*args, **kwargs)
 
-        monkeypatch.setattr(layer_class, "__call__", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            next(stream)
+    monkeypatch.setattr(layer_class, "__call__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(stream)
     case.assert_cache_holds(PROMPT + tokens_of(got))
 
 
@@ -164,5 +155,7 @@ def test_a_cache_that_mlx_lm_filled(case, added):
     first = tokens_of(plain_reply(case.model, PROMPT, 6, prompt_cache=cache))
     more = random_prompt(added, seed=3)
     expected = plain_reply(case.model, PROMPT + first + more, 20)
-    with scripted_drafts(tokens_of(expected), [1, 5, 0]):
-        assert_same_reply(list(case.start(20, prompt=more, cache=cache)), expected)
+    reply = tokens_of(expected)
+    assert_same_reply(
+        list(case.start(20, prompt=more, cache=cache, reply=reply, lengths=[1, 5, 0])), expected
+    )

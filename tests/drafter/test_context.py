@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash2_mlx.drafter.context import ContextCache, LayerContext
-from dflash2_mlx.kernels.choice import TWINS
+from tests.support.drafting import hidden_rows
 from tests.support.tiny import tiny_drafter
 
 
@@ -29,7 +29,7 @@ def test_sliding_layers_stay_bounded():
     drafter = tiny_drafter()
     context, sizes = ContextCache(drafter.config.windows), set()
     for _ in range(300):
-        mx.eval(drafter(mx.ones((4, 64)), mx.ones((4, 192)), context, TWINS))
+        mx.eval(hidden_rows(drafter, mx.ones((4, 64)), mx.ones((4, 192)), context))
         sizes |= {array.shape[2] for array in context.arrays}
     assert context.position == 1200
     assert max(sizes) <= 15 + 4 + 256
@@ -43,13 +43,15 @@ def test_chunks_give_the_same_block_as_one_piece(kinds, chunk):
     drafter = tiny_drafter(layer_types=kinds)
     features = mx.random.normal((101, 192), key=mx.random.key(0))
     block = mx.random.normal((6, 64), key=mx.random.key(1))
-    whole = drafter(block, features, ContextCache(drafter.config.windows), TWINS)
+    whole = hidden_rows(drafter, block, features)
 
     context = ContextCache(drafter.config.windows)
     for start in range(0, 100, chunk):
         end = min(start + chunk, 100)
         drafter.read(features[start:end], context, upcoming=100 - end)
-    np.testing.assert_allclose(drafter(block, features[100:], context, TWINS), whole, atol=1e-4)
+    np.testing.assert_allclose(
+        hidden_rows(drafter, block, features[100:], context), whole, atol=1e-4
+    )
 
 
 def test_rows_that_no_block_will_see_are_not_projected():
@@ -65,8 +67,5 @@ def test_a_causal_block_does_not_see_ahead(is_causal, sees_ahead, context_rows):
     drafter = tiny_drafter(is_causal=is_causal)
     features = mx.random.normal((context_rows, 192), key=mx.random.key(0))
     block = mx.random.normal((6, 64), key=mx.random.key(1))
-    long, short = (
-        drafter(rows, features, ContextCache(drafter.config.windows), TWINS)
-        for rows in (block, block[:4])
-    )
+    long, short = (hidden_rows(drafter, rows, features) for rows in (block, block[:4]))
     assert mx.allclose(long[:3], short, atol=1e-4).item() != sees_ahead

@@ -9,6 +9,7 @@ from dflash2_mlx.drafter.context import ContextCache
 from dflash2_mlx.kernels.choice import METAL, TWINS
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support import DATA
+from tests.support.drafting import greedy_path, hidden_rows, lattice_of
 
 RECORDING = mx.load(str(DATA / "tiny" / "expected" / "cases.safetensors"))
 CASES = sorted({key.split(".")[0] for key in RECORDING if key.startswith("case")})
@@ -23,15 +24,15 @@ def check_case(case, chunk, kernels):
         drafter.read(features[:chunk], context, upcoming=len(features) - chunk)
         features = features[chunk:]
 
-    hidden = drafter(RECORDING["embedding"][expected["block"]], features, context, kernels)
+    hidden = hidden_rows(
+        drafter, RECORDING["embedding"][expected["block"]], features, context, kernels
+    )
     anchor = expected["block"][0].item()
-    lattice = drafter.lattice(hidden, lambda rows: rows @ RECORDING["head"].T, anchor, kernels)
-    no_noise = mx.zeros(lattice.candidates.shape)
-    path, _ = kernels.walk(lattice.scores, lattice.candidates, no_noise, mx.array([1.0]))
+    lattice = lattice_of(drafter, hidden, lambda rows: rows @ RECORDING["head"].T, anchor, kernels)
 
     np.testing.assert_allclose(hidden, expected["hidden"], rtol=0, atol=1e-4)
     assert mx.sort(lattice.candidates, axis=-1).tolist() == expected["candidates"].tolist()
-    assert path.tolist() == expected["path"].tolist()
+    assert greedy_path(lattice, kernels) == expected["path"].tolist()
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 1000])

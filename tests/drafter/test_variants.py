@@ -6,16 +6,11 @@ import pytest
 from mlx_lm.models import qwen3
 
 from dflash2_mlx import DFlashError, load_drafter, make_sampler, stream_generate
-from dflash2_mlx.decoding.drafting import Drafting
-from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.drafter.context import ContextCache
-from dflash2_mlx.kernels.choice import TWINS
-from dflash2_mlx.sampling.acceptance import choose_rule
-from dflash2_mlx.sampling.proposal import Proposal
-from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.generation import start_alone
 from dflash2_mlx.target.caches.options import CacheOptions
-from tests.support import layouts
+from tests.support import drafting, layouts
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.tiny import (
     VOCAB,
@@ -33,11 +28,11 @@ HEAD = mx.random.normal((64, VOCAB), key=mx.random.key(2))
 
 
 def hidden_of(drafter):
-    return drafter(BLOCK, FEATURES, ContextCache(drafter.config.windows), TWINS)
+    return drafting.hidden_rows(drafter, BLOCK, FEATURES)
 
 
 def lattice_of(drafter):
-    return drafter.lattice(hidden_of(drafter), lambda rows: rows @ HEAD, 7, TWINS)
+    return drafting.lattice_of(drafter, hidden_of(drafter), lambda rows: rows @ HEAD, 7)
 
 
 def test_dflash1_with_bias_and_yarn_is_qwen3s_layer_over_context_and_block():
@@ -69,15 +64,13 @@ def test_the_multiplier_then_the_cap_apply_before_the_selectors_scores(changes):
 
 
 def test_dflash1_proposes_each_rows_best_token_even_when_sampling():
-    model, sampler = tiny_target(), make_sampler(5.0)
-    pair = make_pair(model, tiny_drafter(**as_dflash1()))
-    prefixes = [Prefix(model, TargetCache(model, CacheOptions()), pair) for _ in range(2)]
-    for prefix in prefixes:
-        prefix.read([1, 2])
-        prefix.verify(3, Proposal.certain([]))
-    proposal = Drafting(prefixes[0], choose_rule(sampler, (), True)).walk([1, 2, 3, 7], 3)
-    assert proposal.tokens.tolist() == prefixes[1].lattice(7, 3).candidates[:, 0].tolist()
-    assert proposal.distribution()[1].tolist() == [[1.0]] * 3
+    decoder, blocks = Decoder(tiny_target(), tiny_drafter(**as_dflash1())), []
+    sequence = start_alone(decoder, [1], Settings(4, sampler=make_sampler(5.0)), CacheOptions())
+    decoder.step([sequence])
+    decoder.pick = lambda batch, given: blocks.extend(given) or Decoder.pick(decoder, batch, given)
+    decoder.step([sequence])
+    assert blocks[0].drafts.tolist() == blocks[0].candidates[:, 0].tolist()
+    assert blocks[0].distribution()[1].tolist() == [[1.0]] * 3
 
 
 def test_sample_from_anchor_drafts_from_every_row():
@@ -103,7 +96,7 @@ def test_a_reduced_vocabulary_proposes_target_ids(tmp_path):
     ids = mx.arange(5, VOCAB, 7)
     drafter = load_drafter(reduced(tmp_path / "reduced", ids), bits=None)
     best = ids[mx.argsort(-(hidden_of(drafter) @ HEAD)[:, ids], axis=1)[:, :16]]
-    assert drafter.lattice(hidden_of(drafter), None, 7, TWINS).candidates.tolist() == best.tolist()
+    assert lattice_of(drafter).candidates.tolist() == best.tolist()
     with pytest.raises(DFlashError, match="d2t maps to ids outside"):
         load_drafter(reduced(tmp_path / "wrong", ids + 9))
 

@@ -4,21 +4,21 @@ import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import mlx.core as mx
 
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.capacity import Capacity
-from dflash2_mlx.engine.job import Block, Failed, Job
+from dflash2_mlx.engine.job import Decoded, Failed, Job
 from dflash2_mlx.engine.loop import Engine
-from dflash2_mlx.loading.load import Loaded
 from dflash2_mlx.target.caches.options import CacheOptions
-from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
+from tests.support.tiny import tiny_drafter, tiny_target
 
 
-def tiny_loaded(family="qwen3_5"):
-    return Loaded(tiny_target(family), tiny_tokenizer(), tiny_drafter(), Path(), 8192)
+def tiny_decoder(family="qwen3_5"):
+    return Decoder(tiny_target(family), tiny_drafter())
 
 
 @contextmanager
@@ -27,9 +27,9 @@ def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, **c
 
     def serve():
         try:
-            loaded = tiny_loaded(family) if isinstance(family, str) else family()
-            limits = replace(Capacity.of(loaded, options), **capacity)
-            engine = Engine(loaded, options, limits, max_live, max_waiting)
+            decoder = tiny_decoder(family) if isinstance(family, str) else family()
+            limits = replace(Capacity.of(decoder.model, decoder.drafter, 8192, options), **capacity)
+            engine = Engine(decoder, options, limits, max_live, max_waiting)
         except Exception as error:
             made.set_exception(error)
         else:
@@ -51,7 +51,7 @@ def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, **c
 class Recorded:
     def __init__(self, prompt, points=(), top_logprobs=None, on_update=None, **settings):
         settings = Settings(**{"block_size": 4, "max_tokens": 12} | settings)
-        self.job = Job(prompt, settings, self._listen, points, top_logprobs)
+        self.job = Job(Prompt(prompt, points), settings, top_logprobs, self._listen)
         self.updates, self._on_update, self._ended = [], on_update, threading.Event()
 
     def _listen(self, update):
@@ -75,7 +75,7 @@ class Recorded:
 
     @property
     def blocks(self):
-        return [update for update in self.updates if isinstance(update, Block)]
+        return [update for update in self.updates if isinstance(update, Decoded)]
 
     @property
     def emitted(self):

@@ -29,7 +29,7 @@ def test_each_of_several_gives_the_text_it_gives_alone(family):
     with running(family) as engine:
         engine.submit([each.job for each in jobs])
         for each in jobs:
-            prompt, settings = each.job.prompt, each.job.settings
+            prompt, settings = each.job.prompt.tokens, each.job.settings
             same = {"sampler": settings.sampler, "logits_processors": settings.processors}
             alone = stream_generate(tiny_target(family), tiny_tokenizer(), prompt, 12, **same)
             assert each.wait().tokens == tokens_of(alone)
@@ -100,7 +100,7 @@ def test_a_listener_can_stop_its_job_at_once():
     assert len(stopped.blocks) == 2
 
 
-@pytest.mark.parametrize("step", ["read", "verify", "save", "fork"])
+@pytest.mark.parametrize("step", ["extend", "open", "save", "fork"])
 def test_after_a_failure_the_next_request_works(step):
     expected = tokens_of(plain_reply(tiny_target("qwen3_5"), PROMPT, 12))
     with running() as engine:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.overlap import common_length
+from dflash2_mlx.proposers.dflash import DFlashProposer
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
@@ -24,14 +25,14 @@ def turn(*parts, **settings):
 
 def with_lattices(recorded, engine):
     """The drafter's scores show its whole state; a random one's acceptance would show nothing."""
-    real, scores = Prefix.lattice, []
+    real, scores = DFlashProposer.draft, []
 
-    def lattice(self, *arguments):
-        found = real(self, *arguments)
-        scores.append(np.sort(np.array(found.scores), axis=None))
+    def draft(self, requests):
+        found = real(self, requests)
+        scores.append(np.sort(np.array(found[0].scores), axis=None))
         return found
 
-    with patch.object(Prefix, "lattice", lattice):
+    with patch.object(DFlashProposer, "draft", draft):
         return recorded.on(engine), np.concatenate(scores)
 
 
@@ -51,10 +52,12 @@ def test_a_cached_turn_equals_a_cold_one_in_text_and_drafts(family):
             ((FIRST, OPENING, reply, SECOND, FIRST), history + len(OPENING + reply + SECOND)),
         ]:
             warm, warm_scores = with_lattices(turn(*parts, **options), engine)
-            cold = Recorded(warm.job.prompt, **options)
+            cold = Recorded(warm.job.prompt.tokens, **options)
             cold, cold_scores = with_lattices(cold, cold_engine)
             assert (warm.cached, cold.cached) == (cached, 0)
-            assert warm.tokens == tokens_of(plain_reply(tiny_target(family), warm.job.prompt, 12))
+            assert warm.tokens == tokens_of(
+                plain_reply(tiny_target(family), warm.job.prompt.tokens, 12)
+            )
             logprobs = ([token.logprob for token in each.emitted] for each in (warm, cold))
             np.testing.assert_allclose(*logprobs, atol=2e-4)
             np.testing.assert_allclose(warm_scores, cold_scores, atol=2e-3)
@@ -84,16 +87,16 @@ def test_choices_share_one_prefill():
 
 
 def test_a_cancelled_prefill_stops_at_the_next_chunk_and_is_kept():
-    prompt, real = random_prompt(200), Prefix.read
+    prompt, real = random_prompt(200), Prefix.extend
     left = Recorded(prompt, prefill_step_size=32)
 
-    def read(self, tokens, upcoming):
-        real(self, tokens, upcoming)
+    def extend(self, *chunk):
+        real(self, *chunk)
         if len(self.tokens) == 64:
             left.job.cancel()
 
     retry = Recorded(prompt)
-    with running(max_live=1) as engine, patch.object(Prefix, "read", read):
+    with running(max_live=1) as engine, patch.object(Prefix, "extend", extend):
         engine.submit([left.job, retry.job])
         assert retry.wait().cached == 64
     assert not left.blocks

@@ -55,7 +55,7 @@ def test_clang_has_no_complaint_about_the_tree_kernel(shapes, rows):
 
 
 def test_a_pointer_into_the_wrong_space_is_caught():
-    (launch,) = launches("walk", QWEN)
-    planted = "const device float* heat = temperature; const int lane"
+    (launch,) = launches("walk", TINY)
+    planted = "const device float* heat = temperatures; const int lane"
     source = launch.source.replace("const int lane", planted)
     assert "cannot initialize a variable" in complaints(replace(launch, source=source))

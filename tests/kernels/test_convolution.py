@@ -11,6 +11,7 @@ SHAPES = {
     "block of 5": (5, QWEN.width, QWEN.taps, QWEN.group),
     "block of 8": (8, QWEN.width, QWEN.taps, QWEN.group),
     "partial threadgroup": (3, 300, 2, 12),
+    "three blocks": (13, 48, 3, 16),
     "one row": (1, 48, 2, 16),
     "one tap": (3, 32, 1, 1),
     "three taps": (5, 40, 3, 8),
@@ -18,7 +19,7 @@ SHAPES = {
 }
 
 
-def formula(u, dynamic, base, residual=None):
+def formula(u, dynamic, base, depths, residual=None):
     side = 0 if residual is None else 1
     u, base = exact(u), exact(base)
     (rows, width), taps = u.shape, base.shape[1]
@@ -26,7 +27,7 @@ def formula(u, dynamic, base, residual=None):
     group_of = np.arange(width) // (width // d.shape[-1])
     out = np.zeros_like(u) if residual is None else exact(residual)
     for t in range(rows):
-        for tap in range(min(taps, t + 1)):
+        for tap in range(min(taps, depths[t].item() + 1)):
             out[t] += (base[side, tap] + d[t, side, tap, group_of]) * u[t - tap]
     return out
 
@@ -34,7 +35,9 @@ def formula(u, dynamic, base, residual=None):
 def arguments(rows, width, taps, group, side, dtype=mx.float32):
     random = np.random.default_rng(0)
     shapes = [(rows, width), (rows, 2 * taps * width // group), (2, taps, width), (rows, width)]
-    return [normal(random, *shape, dtype=dtype) for shape in shapes[: 3 + side]]
+    u, dynamic, base, residual = (normal(random, *shape, dtype=dtype) for shape in shapes)
+    depths = mx.array([*range(8), 0, *range(4)][:rows])  # past eight rows, further blocks start
+    return [u, dynamic, base, depths, residual][: 4 + side]
 
 
 @pytest.fixture(params=[0, 1], ids=["side 0", "side 1"])
@@ -78,3 +81,11 @@ def test_a_bad_number_reaches_its_own_row_and_the_next_only(function, bad, side)
     call = arguments(4, 32, 2, 16, side)
     call[0][1, 5] = bad
     assert np.argwhere(~np.isfinite(exact(function(*call)))).tolist() == [[1, 5], [2, 5]]
+
+
+@pytest.mark.usefixtures("launched")
+@pytest.mark.parametrize("function", [convolve, convolve_twin])
+def test_a_bad_number_does_not_reach_the_next_block(function, side):
+    call = arguments(10, 32, 2, 16, side)
+    call[0][7, 5] = np.nan
+    assert np.argwhere(np.isnan(exact(function(*call)))).tolist() == [[7, 5]]

@@ -1,21 +1,23 @@
-"""A whole generation through the shipped kernels."""
+"""Whole generations through the shipped kernels."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from dflash2_mlx import make_sampler, stream_generate
-from dflash2_mlx.decoding import pair
+from dflash2_mlx import batch_generate, make_sampler
 from dflash2_mlx.kernels.choice import METAL, TWINS
+from dflash2_mlx.proposers.dflash import DFlashProposer
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
 
-@pytest.mark.parametrize("temp", [0.0, 4.0])
-def test_the_kernels_draft_what_their_twins_draft(monkeypatch, temp):
-    model, drafter, prompt = tiny_target("qwen3_5"), tiny_drafter(), random_prompt(20)
-    options = {"sampler": make_sampler(temp, seed=0), "max_tokens": 20, "draft_model": drafter}
-    options["block_size"] = 4
+@pytest.mark.parametrize(("temp", "limits"), [(0.0, [20]), (4.0, [20]), (4.0, [9, 4, 12])], ids=str)
+def test_the_kernels_draft_what_their_twins_draft(temp, limits):
+    model = tiny_target("qwen3_5")
+    prompts = [random_prompt(20 - 7 * seed, seed) for seed in range(len(limits))]
+    proposer = DFlashProposer(model, tiny_drafter())
+    options = {"sampler": make_sampler(temp, seed=0), "draft_model": proposer, "block_size": 4}
 
     def run(kernels):
         paths = []
@@ -25,14 +27,15 @@ def test_the_kernels_draft_what_their_twins_draft(monkeypatch, temp):
             paths.append(path.tolist())
             return path, q
 
-        watched = type(kernels)(**vars(kernels) | {"walk": walk})
-        monkeypatch.setattr(pair, "choose_kernels", lambda _: watched)
-        reply = stream_generate(model, tiny_tokenizer(), prompt, **options)
-        return [(response.token, response.from_draft) for response in reply], paths
+        proposer.kernels = replace(kernels, walk=walk)
+        return batch_generate(
+            model, tiny_tokenizer(), prompts, None, limits, **options
+        ).texts, paths
 
     expected = run(TWINS)
     with kernels_on_cpu() as launches:
         assert run(METAL) == expected
+    assert len(expected[1][0]) == 3 * len(prompts)
     cycles = len(expected[1])
     # Two layers of two sublayers of two sides; the selector's four dispatches.
     ours = Counter(name for name in launches if name.startswith("dflash2_"))

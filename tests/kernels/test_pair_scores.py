@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from dflash2_mlx.kernels.pair_scores import pair_scores, pair_scores_twin
+from dflash2_mlx.kernels.pair_scores import NO_ANCHOR, pair_scores, pair_scores_twin
 
 from .arrays import QWEN, assert_close, exact, normal
 
@@ -11,6 +11,7 @@ SHAPES = {
     "block of 5": (4, QWEN.top_k, QWEN.rank, QWEN.vocab),
     "block of 8": (7, QWEN.top_k, QWEN.rank, QWEN.vocab),
     "ragged": (3, 5, 45, 99),
+    "three blocks": (11, 4, 40, 99),
     "one row": (1, 16, 32, 99),
     "rank below a SIMD group, in constant memory": (2, 3, 2, 3),
 }
@@ -18,14 +19,14 @@ SHAPES = {
 ATOL = 2e-4
 
 
-def formula(logits, candidates, anchor, hidden, predecessors, successors, multiplier, cap):
+def formula(logits, candidates, anchors, hidden, predecessors, successors, multiplier, cap):
     u, cap = exact(logits) * multiplier.item(), cap.item()
     if cap > 0:
         u = cap * np.tanh(u / cap)
     rows, k = candidates.shape
     scores = np.empty((rows, k, k))
     for t, i in np.ndindex(rows, k):
-        a = anchor[0] if t == 0 else candidates[t - 1, i]
+        a = anchors[t] if anchors[t] != NO_ANCHOR else candidates[t - 1, i]
         products = exact(predecessors[a]) * exact(hidden[t]) * exact(successors[candidates[t]])
         scores[t, i] = u[t] + products.sum(axis=-1)
     return scores
@@ -35,11 +36,12 @@ def arguments(rows, k, rank, vocab, dtype=mx.float32, multiplier=1.0, cap=0.0):
     random = np.random.default_rng(0)
     ids = np.stack([random.choice(vocab, k, replace=False) for _ in range(rows)])
     ids[0, 0], ids[-1, -1] = vocab - 1, 0
-    anchor = vocab // 2
+    # Past seven rows, further blocks start.
+    anchors = np.where(np.isin(np.arange(rows), [0, 7, 8]), np.arange(rows) + vocab // 2, NO_ANCHOR)
 
     def codebook():
         # Random numbers for 248,320 rows take seconds, so only the rows in use get them.
-        used = mx.array(np.union1d(ids, anchor))
+        used = mx.array(np.union1d(ids, anchors[anchors >= 0]))
         book = mx.zeros((vocab, rank), dtype)
         book[used] = normal(random, used.size, rank, dtype=dtype)
         return book
@@ -47,7 +49,7 @@ def arguments(rows, k, rank, vocab, dtype=mx.float32, multiplier=1.0, cap=0.0):
     return [
         normal(random, rows, k) * 10,
         mx.array(ids, mx.uint32),
-        mx.array([anchor], mx.uint32),
+        mx.array(anchors, mx.int32),
         normal(random, rows, rank, dtype=dtype),
         codebook(),
         codebook(),

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.examples import DeltaShapes, tree_delta_examples
 from dflash2_mlx.kernels.tree_delta import MAX_ROWS, tree_delta, tree_delta_twin
-from dflash2_mlx.target.parts import find_parts
-from dflash2_mlx.target.probe import probe
+from dflash2_mlx.target.target import Target
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.metal_on_cpu.trace import Launch, primitives
 from tests.support.tiny import tiny_target
@@ -101,8 +100,8 @@ def on_a_gpu(monkeypatch, launched):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_the_probe_checks_the_kernel_and_a_pass_only_launches_it(on_a_gpu, launched):
     model = tiny_target("qwen3_5")
-    assert probe(model, find_parts(model), [0])
-    assert len(launched) == 1 + 2 * 3  # the check, and two trees through three layers
+    assert Target(model, [0]).verdicts.takes_trees
+    assert len(launched) == 1 + 6 * 3  # the check, and six trees through three layers
     launched.clear()
     assert_trees_equal_steps(model, 5, [(BUSHY, 7)])
     assert launched == ["dflash2_tree_delta"] * 3

@@ -20,9 +20,9 @@ TEMPERATURES = {"greedy": None, "cold": 0.25, "hot": 1.7}
 both = pytest.mark.parametrize("function", [walk, walk_twin])
 
 
-def formula(scores, candidates, noise, temperature):
+def formula(scores, candidates, noise, temperatures):
     path, q, previous = [], [], 0
-    for t, offers in enumerate(exact(scores) / temperature.item()):
+    for t, offers in enumerate(exact(scores) / exact(temperatures)[:, None, None]):
         weights = np.exp(offers[previous] - offers[previous].max())
         q.append(weights / weights.sum())
         previous = int(np.argmax(offers[previous] + exact(noise[t])))
@@ -35,7 +35,7 @@ def arguments(rows, k, temperature=None):
     scores = normal(random, rows, k, k) * 2
     candidates = mx.array(random.choice(QWEN.vocab, (rows, k), replace=False), mx.uint32)
     noise = np.zeros((rows, k)) if temperature is None else random.gumbel(size=(rows, k))
-    return [scores, candidates, mx.array(noise, mx.float32), mx.array([temperature or 1.0])]
+    return [scores, candidates, mx.array(noise, mx.float32), mx.full(rows, temperature or 1.0)]
 
 
 def assert_same(got, expected):
@@ -105,6 +105,17 @@ def test_a_sampled_step_is_a_draw_from_q(function):
     path, q = function(scores, candidates, noise, heat)
     shares = np.bincount(path.tolist(), minlength=k) / rows
     np.testing.assert_allclose(shares, exact(q[0]), atol=0.03)  # about 4 standard errors
+
+
+@both
+@pytest.mark.usefixtures("launched")
+def test_blocks_end_to_end_are_each_walked_as_if_alone(function):
+    blocks = [arguments(3, 5), arguments(1, 5, 0.25), arguments(6, 5, 1.7)]
+    for scores, *_ in blocks:
+        scores[0] = scores[0, :1]  # every predecessor of a first row is the anchor
+    together = function(*(mx.concatenate(list(each)) for each in zip(*blocks, strict=True)))
+    alone = zip(*(formula(*block) for block in blocks), strict=True)
+    assert_same(together, list(map(np.concatenate, alone)))
 
 
 def test_more_candidates_than_lanes_are_refused():

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import httpx
 import openai
 
-from dflash2_mlx.engine.job import Block, Emitted, Started
+from dflash2_mlx.engine.job import Decoded, Emitted, Started
 from dflash2_mlx.engine.loop import Status
 from dflash2_mlx.server.running import serve_in_background
 from dflash2_mlx.server.served import Served
@@ -26,9 +26,9 @@ BLOCK = 4
 class ScriptedEngine:
     """Each job gets `reply` and an end token. With None, the test answers by hand."""
 
-    def __init__(self, tokenizer, max_jobs):
+    def __init__(self, tokenizer, max_jobs, has_drafter):
         self.tokenizer, self.vocab_size = tokenizer, len(tokenizer)
-        self.max_jobs = max_jobs
+        self.max_jobs, self.has_drafter = max_jobs, has_drafter
         self.reset()
 
     def reset(self):
@@ -59,7 +59,7 @@ class ScriptedEngine:
             tokens = [_emitted(job, token, row + 1 < len(block)) for row, token in enumerate(block)]
             is_last = ends and start + len(block) == len(ids)
             if not job.cancelled:
-                job.listener(Block(tokens, 2 if start else 0, reason if is_last else None))
+                job.listener(Decoded(tokens, 2 if start else 0, reason if is_last else None))
 
 
 def _emitted(job, token, from_draft):
@@ -70,13 +70,10 @@ def _emitted(job, token, from_draft):
 
 
 @contextmanager
-def scripted_server(family="qwen", access=None, drafter="a drafter", max_jobs=72, **options):
+def scripted_server(family="qwen", access=None, has_drafter=True, max_jobs=72, **options):
     tokenizer = family_tokenizer(family)
-    engine, loaded = (
-        ScriptedEngine(tokenizer, max_jobs),
-        SimpleNamespace(tokenizer=tokenizer, drafter=drafter),
-    )
-    served = Served(engine, loaded, MAX_CONTEXT, "scripted", **options)
+    engine = ScriptedEngine(tokenizer, max_jobs, has_drafter)
+    served = Served(engine, tokenizer, MAX_CONTEXT, "scripted", **options)
     with serve_in_background(served, access=access) as url, plain_client(url) as http:
         yield SimpleNamespace(engine=engine, url=url, http=http, client=strict_client(url))
 

@@ -72,7 +72,7 @@ def test_usage_counts_the_prompt_once_and_every_choice(scripted):
     reply = reply_to(scripted, "abc</think>defg", n=2)  # nine tokens with the end: 1 + 4 + 4
     usage, details = reply.usage, reply.usage.completion_tokens_details
     assert [choice.index for choice in reply.choices] == [0, 1]
-    assert usage.prompt_tokens == len(scripted.engine.jobs[0].prompt)
+    assert usage.prompt_tokens == len(scripted.engine.jobs[0].prompt.tokens)
     assert (usage.completion_tokens, usage.total_tokens) == (18, 18 + usage.prompt_tokens)
     assert usage.prompt_tokens_details.cached_tokens == 1
     assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (12, 8)

@@ -15,7 +15,7 @@ def complete(server, text, **fields):
 def test_a_completion_is_the_bare_text_with_its_leading_space(scripted):
     (choice,) = complete(scripted, " a <think>b</think> \n", prompt="Say").choices
     assert (choice.text, choice.finish_reason) == (" a <think>b</think> \n", "stop")
-    assert scripted.engine.jobs[0].prompt == scripted.engine.tokenizer.encode("Say")
+    assert scripted.engine.jobs[0].prompt.tokens == scripted.engine.tokenizer.encode("Say")
 
 
 @pytest.mark.parametrize("as_ids", [False, True])

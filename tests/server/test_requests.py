@@ -25,7 +25,7 @@ def jobs_for(server, **fields):
 
 
 def prompt_for(server, **fields):
-    return server.engine.tokenizer.decode(jobs_for(server, **fields)[0].prompt)
+    return server.engine.tokenizer.decode(jobs_for(server, **fields)[0].prompt.tokens)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_a_top_p_of_zero_is_greedy(with_defaults):
 @pytest.mark.parametrize("limit", [10**12, -1])
 def test_the_token_limit_is_clamped_to_the_context(scripted, limit):
     (job,) = jobs_for(scripted, max_tokens=limit)
-    assert job.settings.max_tokens == MAX_CONTEXT - len(job.prompt)
+    assert job.settings.max_tokens == MAX_CONTEXT - len(job.prompt.tokens)
 
 
 def test_each_choice_has_its_own_repeatable_seed(scripted):
@@ -78,7 +78,7 @@ def test_each_choice_has_its_own_repeatable_seed(scripted):
 def test_presence_and_frequency_count_only_the_reply(scripted):
     penalties = {"presence_penalty": 1, "frequency_penalty": 0.25, "logit_bias": {"2": 5}}
     (job,) = jobs_for(scripted, **penalties)
-    tokens, logits = [*job.prompt, 1, 1], mx.zeros((1, scripted.engine.vocab_size))
+    tokens, logits = [*job.prompt.tokens, 1, 1], mx.zeros((1, scripted.engine.vocab_size))
     (row,) = process_rows(job.settings.processors, tokens, mx.array([]), [[]], logits).tolist()
     assert {token: value for token, value in enumerate(row) if value} == {1: -1.5, 2: 5}
 
@@ -138,11 +138,11 @@ def test_an_agents_history_reaches_the_template(scripted):
         prompt.index(text) for text in ("RULES", "PART", "THOUGHT", "\nV\n", "RESULT", "LATE")
     ]
     assert places == sorted(places)
-    assert len(scripted.engine.jobs[0].save_points) >= 2
+    assert len(scripted.engine.jobs[0].prompt.save_points) >= 2
 
 
 def test_what_the_loaded_pair_cannot_do_is_refused():
-    with scripted_server("plain", drafter=None) as server:
+    with scripted_server("plain", has_drafter=False) as server:
         assert jobs_for(server, block_size="auto")[0].settings.most_drafts == 0
         for fields in ({"block_size": 4}, {"tools": TOOLS}):
             response = server.http.post(CHAT, json={"messages": HELLO} | fields)
@@ -183,7 +183,7 @@ def test_a_template_that_shows_the_schema_gets_it():
 def test_half_an_emoji_is_replaced(scripted):
     messages = [{"role": "user", "content": "a\ud83d \ude00\ud83d😀 \\ud83d\ude00"}]
     assert scripted.http.post(CHAT, content=json.dumps({"messages": messages})).is_success
-    prompt = scripted.engine.tokenizer.decode(scripted.engine.jobs[0].prompt)
+    prompt = scripted.engine.tokenizer.decode(scripted.engine.jobs[0].prompt.tokens)
     assert "a\ufffd \ufffd\ufffd😀 \\ud83d\ufffd" in prompt
 
 

@@ -1,19 +1,17 @@
 """Drafts that are right for a chosen length, and the comparison with mlx-lm."""
 
-from contextlib import contextmanager
 from itertools import cycle
-from unittest.mock import patch
+from types import SimpleNamespace
 
+import mlx.core as mx
 import mlx_lm
 import numpy as np
 
 from dflash2_mlx import stream_generate
-from dflash2_mlx.decoding import forecasting
-from dflash2_mlx.decoding.drafting import Drafting
-from dflash2_mlx.decoding.forecast import HostLattice
-from dflash2_mlx.decoding.forecasting import Forecasting
-from dflash2_mlx.sampling.proposal import Proposal
-from tests.support.simulation import synthetic_lattices
+from dflash2_mlx.decoding.known_decoders import decoder_for
+from dflash2_mlx.drafter.selector import Lattice
+from dflash2_mlx.planning.planner import Planner
+from dflash2_mlx.proposers.dflash import DFlashProposer, DFlashState
 from tests.support.tiny import tiny_drafter, tiny_tokenizer
 
 # Every way to plan a block on the host.
@@ -26,55 +24,87 @@ PLANNED = [
 ]
 
 
-@contextmanager
-def scripted_drafts(reply, lengths):
-    """Each block follows `reply` for the next of `lengths`, then errs. The drafter still runs.
+class _TextState(DFlashState):
+    tokens = ()
 
-    Yields the list of right drafts in each block so far.
-    """
-    real, lengths, offered = Drafting.walk, cycle(lengths), []
-
-    def walk(self, tokens, drafts):
-        real(self, tokens, drafts)
-        start = 1 + sum(offered) + len(offered)
-        script = (reply[start:] + [0] * drafts)[:drafts]
-        right = min(next(lengths), drafts)
-        offered.append(right)
-        if right < drafts:
-            script[right] ^= 1  # later drafts stay right, and must be refused all the same
-        return Proposal.certain(script)
-
-    with patch.object(Drafting, "walk", walk):
-        yield offered
+    def observe(self, tokens, features):
+        super().observe(tokens, features)
+        self.tokens += tuple(tokens)
 
 
-@contextmanager
-def scripted_lattices(text, skill=0.6):
-    """For trees and `auto`: lattices that hold `text` at any rank, or miss it, and a machine on
-    which rows are nearly free. The drafter still runs. Yields each cycle's (proposal, emitted)."""
-    real_lattice, real_learn, cycles = Drafting.host_lattice, Forecasting.learn, []
-    lattice_at = synthetic_lattices(text, lambda _: skill)
+class Scripted(DFlashProposer):
+    """A proposer that knows the texts to come. The real drafter still runs, and is overruled."""
 
-    def host_lattice(self, tokens, depth):
-        real_lattice(self, tokens, depth)
-        lattice = lattice_at(len(tokens), depth)
-        # Decoys become distinct tokens of the vocabulary.
-        rows = zip(lattice.candidates, text[len(tokens) :] + [0] * depth, strict=False)
+    def __init__(self, model, drafter=None):
+        self.drafter = drafter or tiny_drafter()
+        super().__init__(model, self.drafter)
+        self.decoder = decoder_for(model, self)
+
+    def follow(self, *texts, lengths=None, skill=0.6, **options):
+        """Starts afresh, and gives `options` with this as their drafter. A text has its prompt.
+
+        A fixed walk is right for each of `lengths` in turn, and then errs; `offered` lists them.
+        Other lattices hold the right token at any rank, or miss it. `outcomes` lists the cycles.
+        """
+        is_walk = options.get("block_size", "auto") != "auto" and "proposal" not in options
+        self._texts, self._skill = texts, skill
+        self._lengths = cycle(lengths) if lengths and is_walk else None
+        planner = Planner(self.trained_depth, self.decoder.target.verdicts.takes_trees)
+        self.decoder.planner = timed = _OnCheapRows(planner)
+        self.offered, self.outcomes = [], timed.outcomes
+        return options | {"draft_model": self}
+
+    def new_state(self):
+        return _TextState(self.drafter)
+
+    def draft(self, requests):
+        super().draft(requests)
+        script = self._chain if self._lengths else self._lattice
+        return [script(*self._coming(*request)) for request in requests]
+
+    def _coming(self, state, anchor, depth):
+        known = [*state.tokens, anchor]
+        text = next((text for text in self._texts if text[: len(known)] == known), [])
+        return (text[len(known) :] + [0] * depth)[:depth], len(known)
+
+    def _chain(self, tokens, _):
+        right = min(next(self._lengths), len(tokens))
+        self.offered.append(right)
+        if right < len(tokens):
+            tokens[right] ^= 1  # later drafts stay right, and must be refused all the same
+        return Lattice(mx.array(tokens, mx.uint32)[:, None], mx.zeros((len(tokens), 1, 1)))
+
+    def _lattice(self, tokens, position):
+        random = np.random.default_rng(position)
+        best = np.clip(random.normal(self._skill, 0.15, len(tokens)), 0.02, 0.97)[:, None]
+        chances = np.hstack([best, (1 - best) * [[0.4, 0.2, 0.1, 0.3]]])  # the last: none of them
         candidates = [
-            [t if c == t else t ^ (n + 1) % 256 for n, c in enumerate(row)] for row, t in rows
+            [token if slot == right else (token ^ slot + 1) % 260 for slot in range(4)]
+            for token, right in (
+                (t, random.choice(5, p=p)) for t, p in zip(tokens, chances, strict=True)
+            )
         ]
-        return HostLattice([[c % 260 for c in row] for row in candidates], lattice.probabilities)
+        scores = np.repeat(np.log(chances[:, None, :4]), 4, axis=1)
+        return Lattice(mx.array(candidates, mx.uint32), mx.array(scores, mx.float32))
 
-    def learn(self, tokens, emitted, proposal, seconds):
-        cycles.append((proposal, emitted))
-        real_learn(self, tokens, emitted, proposal, 1 + len(proposal) / 50)
 
-    with (
-        patch.object(Drafting, "host_lattice", host_lattice),
-        patch.object(Forecasting, "learn", learn),
-        patch.object(forecasting, "perf_counter", lambda: 0.0),
-    ):
-        yield cycles
+class _OnCheapRows:
+    """The real planner, told of a machine on which drafts and rows are nearly free."""
+
+    def __init__(self, planner):
+        self.join, self.outcomes, self._planner = planner.join, [], planner
+
+    def plan(self, claims):
+        plan = self._planner.plan(claims)
+
+        def learn(outcomes, draft_seconds, pass_seconds):
+            self.outcomes += outcomes
+            seconds = 1 + (sum(outcome.rows for outcome in outcomes) - 1) / 50
+            plan.learn(outcomes, draft_seconds and 0.01, seconds)
+
+        return SimpleNamespace(
+            depths=plan.depths, rests=plan.rests, choose=plan.choose, learn=learn
+        )
 
 
 def plain_reply(model, prompt, max_tokens, tokenizer=None, **options):
@@ -103,18 +133,20 @@ def assert_equals_mlx_lm(
     Then the same with trees, and on `auto`.
     """
     expected = plain_reply(model, prompt, 70, **options)
-    options |= {"draft_model": tiny_drafter(), "block_size": block_size} | (ours or {})
-    with scripted_drafts(tokens_of(expected), range(block_size)) as offered:
-        got = list(stream_generate(model, tiny_tokenizer(), prompt, 70, **options))
-    assert_same_reply(got, expected, tolerance)
-    assert set(offered) == set(range(block_size))
-    flags = [False] + [flag for right in offered for flag in [True] * right + [False]]
+    scripted, text = Scripted(model), prompt + tokens_of(expected)
+    options |= {"block_size": block_size} | (ours or {})
+
+    def reply(**planned):
+        following = scripted.follow(text, lengths=range(block_size), **options | planned)
+        return list(stream_generate(model, tiny_tokenizer(), prompt, 70, **following))
+
+    assert_same_reply(got := reply(), expected, tolerance)
+    assert set(scripted.offered) == set(range(block_size))
+    flags = [False] + [flag for right in scripted.offered for flag in [True] * right + [False]]
     assert [response.from_draft for response in got] == flags[:70]
-    assert got[-1].cycles == len(offered)
+    assert got[-1].cycles == len(scripted.offered)
 
     for planned in [PLANNED[0 if trees else 1], PLANNED[2]]:
-        with scripted_lattices(prompt + tokens_of(expected)) as cycles:
-            got = list(stream_generate(model, tiny_tokenizer(), prompt, 70, **options | planned))
-        assert_same_reply(got, expected, tolerance)
+        assert_same_reply(got := reply(**planned), expected, tolerance)
         assert got[-1].acceptance_length > 1.5
-        assert any(proposal.parents for proposal, _ in cycles) == trees
+        assert any(outcome.branches for outcome in scripted.outcomes) == trees

@@ -7,17 +7,12 @@ import pytest
 from mlx_lm.models import cache as caches
 
 from dflash2_mlx import DFlashError, generate
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
 from dflash2_mlx.target.caches.recurrent import GatedDelta
-from dflash2_mlx.target.target import Target
 from tests.support.graphs import primitives
 from tests.support.scripted import assert_equals_mlx_lm
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
-
-def new_target(model, layer_ids=()):
-    return Target(model, TargetCache(model, CacheOptions()), layer_ids)
+from .alone import Alone
 
 
 def test_features_are_the_outputs_of_the_named_layers_in_order():
@@ -26,13 +21,13 @@ def test_features_are_the_outputs_of_the_named_layers_in_order():
     for layer in model.layers:
         outputs.append(layer(outputs[-1], "causal"))
     expected = mx.concatenate([outputs[3], outputs[1]], axis=-1)[0]
-    np.testing.assert_allclose(new_target(model, [2, 0]).read(tokens), expected, atol=1e-5)
+    np.testing.assert_allclose(Alone(model, layer_ids=[2, 0]).read(tokens), expected, atol=1e-5)
 
 
 def test_keeping_recurrent_rows_reads_no_weight_matrix():
     model = tiny_target("qwen3_5")
     nn.quantize(model, bits=4)
-    target = new_target(model)
+    target = Alone(model)
     verified = target.verify(mx.array(random_prompt(6)))
     assert primitives(verified.logits)["QuantizedMatmul"] > 0
     mx.eval(verified.logits)
@@ -60,7 +55,7 @@ def test_an_unknown_kind_of_cache_gets_a_second_pass(monkeypatch):
     model = tiny_target("qwen3_5")
     entries = [Unknown(2), Unknown(2), Unknown(2), caches.KVCache()]
     monkeypatch.setattr(type(model), "make_cache", lambda _: copy.deepcopy(entries))
-    assert not new_target(model).cache.drops_rows
+    assert not Alone(model).cache.drops_rows
     assert_equals_mlx_lm(model, random_prompt(9), trees=False)
 
 

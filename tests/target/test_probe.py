@@ -1,31 +1,32 @@
-"""For which models the probe allows trees."""
+"""For which models the probe allows trees and packed passes."""
+
+import logging
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx_lm.models.cache import KVCache
 
-from dflash2_mlx.target.parts import find_parts
-from dflash2_mlx.target.probe import probe
+from dflash2_mlx.target.packing import Layout
 from dflash2_mlx.target.target import Target
 from dflash2_mlx.target.tree import Kept, Tree
 from tests.support.tiny import FAMILIES, tiny_target
 
 
 def takes_trees(model):
-    return probe(model, find_parts(model), [0, 2])
+    return Target(model, [0, 2]).verdicts.takes_trees
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_takes_trees(family):
-    assert takes_trees(tiny_target(family)) is True
+def test_every_family_takes_trees_and_all_but_gemma_pack(family):
+    assert Target(tiny_target(family), [0, 2]).verdicts == (None, True, family != "gemma4")
 
 
 def test_rounding_over_64_layers_is_no_fault():
     model = tiny_target("qwen3_5", num_hidden_layers=64)
     model.set_dtype(mx.bfloat16)
     nn.quantize(model, bits=4)
-    assert takes_trees(model)
+    assert Target(model).verdicts == (None, True, True)
 
 
 @pytest.mark.parametrize(
@@ -52,25 +53,65 @@ def test_an_unknown_kind_of_cache_takes_no_trees(monkeypatch):
     assert takes_trees(model) is False
 
 
+def wrong_positions(tree, start):
+    return start + mx.arange(len(tree.parents))
+
+
+def wrong_taps(tree, count):
+    return mx.arange(len(tree.parents))[:, None] + mx.arange(count)
+
+
+both_precisions = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+
+
+@both_precisions
 @pytest.mark.parametrize(
-    ("owner", "name", "wrong", "dtype"),
+    ("owner", "name", "wrong"),
     [
-        (Tree, "mask", lambda *_: "causal", mx.bfloat16),
-        (Tree, "taps", lambda _, n: mx.arange(5)[:, None] + mx.arange(n), mx.bfloat16),
-        (Tree, "positions", lambda _, start: start + mx.arange(5), mx.float32),
-        (Kept, "moved_of", lambda _, x: x[:, :, 1:2], mx.float32),
+        (Tree, "mask", lambda *_: "causal"),
+        (Tree, "taps", wrong_taps),
+        (Tree, "positions", wrong_positions),
+        (Kept, "moved_of", lambda _, x: x[:, :, 1:2]),
     ],
 )
-def test_a_wrong_tree_is_noticed(monkeypatch, owner, name, wrong, dtype):
+def test_a_wrong_tree_is_noticed(monkeypatch, caplog, owner, name, wrong, dtype):
     model = tiny_target("qwen3_5", full_attention_interval=2)
     model.set_dtype(dtype)
     monkeypatch.setattr(owner, name, wrong)
     assert takes_trees(model) is False
+    assert not caplog.records  # by its logits, and not by a crash
 
 
-@pytest.mark.parametrize("scaling", [None, {"type": "dynamic", "factor": 2.0}])
-def test_the_answer_is_remembered(monkeypatch, scaling):
-    model = tiny_target("llama", rope_scaling=scaling)
-    answer = takes_trees(model)
-    monkeypatch.delattr(Target, "verify")
-    assert takes_trees(model) is answer
+@both_precisions
+@pytest.mark.parametrize("fault", ["kept rows of another sequence", "a leak between sequences"])
+def test_wrong_packing_is_noticed(monkeypatch, caplog, fault, dtype):
+    model, split, kept = tiny_target("qwen3_5"), Layout.split, Kept.__init__
+    model.set_dtype(dtype)
+    if "leak" in fault:
+        leaking = lambda self, x: split(self, x + x[..., :1, :] * (len(self.rows) > 1) / 16)  # noqa: E731
+        monkeypatch.setattr(Layout, "split", leaking)
+    else:
+        monkeypatch.setattr(Kept, "__init__", lambda self, rows, count, _: kept(self, rows, count))
+    with caplog.at_level(logging.INFO):
+        assert Target(model).verdicts == (None, True, False)
+    assert not caplog.records
+
+
+def test_a_crash_in_a_tree_is_logged(monkeypatch, caplog):
+    monkeypatch.setattr(Tree, "mask", lambda *_: 1 / 0)
+    assert Target(tiny_target()).verdicts == (None, False, True)
+    assert "gets chains (ZeroDivisionError" in caplog.text
+
+
+def test_in_16_bits_a_drift_from_plain_steps_is_a_warning(monkeypatch):
+    model = tiny_target()
+    real = type(model).__call__
+
+    def drifting(self, tokens, cache):
+        return real(self, tokens, cache) * min(tokens.shape[1], 2)
+
+    monkeypatch.setattr(type(model), "__call__", drifting)
+    assert "other logits" in Target(model).verdicts.fault
+    model.set_dtype(mx.bfloat16)
+    with pytest.warns(RuntimeWarning, match="Rounding in 16 bits"):
+        assert Target(model).verdicts[:2] == (None, True)

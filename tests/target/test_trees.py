@@ -11,12 +11,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
-from dflash2_mlx.target.target import Target
 from tests.support.graphs import counted_waits, primitives
 from tests.support.tiny import CACHE_KINDS, FAMILIES, random_prompt, tiny_target
 
+from .alone import Alone
 from .shapes import BUSHY, path_to, trees
 
 # Two branches, each deeper than the sliding window of 12, whose rows alternate.
@@ -39,21 +37,13 @@ def model_of(family, bits=None):
     return model
 
 
-def new_target(model, context=0, entries=None):
-    target = Target(model, TargetCache(model, CacheOptions(), entries), [0, 2])
-    if context:
-        target.read(mx.array(random_prompt(context)))
-    mx.eval(target.cache.arrays)
-    return target
-
-
 def step(model, entries, token):
     return model(mx.array([[token]]), cache=entries)[0, 0]
 
 
 def assert_trees_equal_steps(model, context, rounds, entries="plain", atol=2e-4):
     """Each round is a tree and the last row to keep of it."""
-    target = new_target(model, context, ENTRIES[entries](model))
+    target = Alone(model, context, ENTRIES[entries](model))
     plain = copy.deepcopy(target.cache.entries)
     for seed, (parents, last) in enumerate(rounds):
         tokens = random_prompt(len(parents), seed + 1)
@@ -116,20 +106,20 @@ def test_the_largest_tree_across_the_growth_of_the_buffer(family):
 
 def test_features_are_those_of_the_path():
     model, tokens, path = model_of("qwen3_5"), mx.array(random_prompt(8)), path_to(7, BUSHY)
-    features = new_target(model, 3).verify(tokens, BUSHY).features
-    np.testing.assert_allclose(features[path], new_target(model, 3).read(tokens[path]), atol=1e-4)
+    features = Alone(model, 3).verify(tokens, BUSHY).features
+    np.testing.assert_allclose(features[path], Alone(model, 3).read(tokens[path]), atol=1e-4)
 
 
 @pytest.mark.parametrize("family", CACHE_KINDS)
 def test_a_tree_with_one_branch_is_a_chain(family):
     model, tokens = model_of(family), mx.array([1, 2, 3])
-    chain, tree = (new_target(model, 3).verify(tokens, p).logits for p in (None, [-1, 0, 1]))
+    chain, tree = (Alone(model, 3).verify(tokens, p).logits for p in (None, [-1, 0, 1]))
     assert primitives(tree) == primitives(chain)
 
 
 @pytest.mark.parametrize("family", [*CACHE_KINDS, "gemma4"])
 def test_a_tree_never_waits_and_keeping_reads_no_weights(family):
-    target = new_target(model_of(family, 4), 20)
+    target = Alone(model_of(family, 4), 20)
     target.verify(mx.array(random_prompt(8)), BUSHY).keep([0])  # as the probe would have
     with counted_waits() as waits:
         verified = target.verify(mx.array(random_prompt(8)), BUSHY)
@@ -142,13 +132,13 @@ def test_a_tree_never_waits_and_keeping_reads_no_weights(family):
 
 def test_layers_share_one_mask(monkeypatch):
     monkeypatch.setattr(mx, "async_eval", lambda *_: None)  # keeps the whole graph lazy
-    logits = new_target(model_of("qwen3"), 5).verify(mx.array(random_prompt(8)), BUSHY).logits
+    logits = Alone(model_of("qwen3"), 5).verify(mx.array(random_prompt(8)), BUSHY).logits
     assert primitives(logits)["Pad"] == 1
 
 
 @pytest.mark.parametrize(("last", "gathers"), [(2, 0), (7, 2 * 4)])
 def test_only_rows_out_of_place_are_moved(last, gathers):
-    target = new_target(model_of("qwen3"), 5)
+    target = Alone(model_of("qwen3"), 5)
     verified = target.verify(mx.array(random_prompt(8)), BUSHY)
     mx.eval(verified.logits)
     verified.keep(path_to(last, BUSHY))
@@ -162,12 +152,12 @@ def test_only_rows_out_of_place_are_moved(last, gathers):
 )
 def test_what_is_no_tree_is_refused(rows, parents):
     with pytest.raises(ValueError, match=r"parents|at most 64"):
-        new_target(model_of("qwen3")).verify(mx.array([1] * rows), parents)
+        Alone(model_of("qwen3")).verify(mx.array([1] * rows), parents)
 
 
 @pytest.mark.parametrize("parents", [None, [-1, 0, 1, 0]])
 @pytest.mark.parametrize("rows", [[], [1], [0, 2], [0, 1, 3], [0, 1, 2, 3, 4]])
 def test_what_is_no_path_is_refused(parents, rows):
-    verified = new_target(model_of("qwen3")).verify(mx.array([1] * 4), parents)
+    verified = Alone(model_of("qwen3")).verify(mx.array([1] * 4), parents)
     with pytest.raises(ValueError, match="not a path"):
         verified.keep(rows)

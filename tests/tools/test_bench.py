@@ -7,14 +7,14 @@ import pytest
 from dflash2_mlx import DFlashError
 from dflash2_mlx.tools.bench.arms import GREEDY, Arm
 from dflash2_mlx.tools.bench.measure import Run, measure
-from dflash2_mlx.tools.bench.prompts import Prompt, encode_prompts, read_texts
+from dflash2_mlx.tools.bench.prompts import Case, encode_cases, read_texts
 from dflash2_mlx.tools.bench.summary import Row, summarise
 from tests.support.tiny import tiny_tokenizer
 
 
 def test_the_arms_are_interleaved_and_take_turns_going_first():
-    arms = [Arm(name, lambda *_: iter([([1], 0), ([2, 3], 1)])) for name in "ab"]
-    runs = list(measure(arms, [Prompt("code", [1])] * 2, [GREEDY], max_tokens=3, repeats=2))
+    arms = [Arm(name, lambda *_: iter([({0: [1]}, 0), ({0: [2, 3]}, 1)])) for name in "ab"]
+    runs = list(measure(arms, [Case("code", [[1]])] * 2, [GREEDY], max_tokens=3, repeats=2))
     assert "".join(run.arm for run in runs) == "abbabaab"
     assert {(tuple(run.tokens), run.cycles) for run in runs} == {((1, 2, 3), 1)}
 
@@ -28,21 +28,21 @@ def test_short_turns_interleave_replies_and_each_has_its_own_clock(monkeypatch):
             for cycle in range(4):
                 now[0] += seconds
                 order.append(name)
-                yield [1], cycle
+                yield {0: [1]}, cycle
 
         return Arm(name, run)
 
-    runs = list(measure([arm("a", 1), arm("b", 3)], [Prompt("code", [1])], [GREEDY], 4, 1, 1.5))
+    runs = list(measure([arm("a", 1), arm("b", 3)], [Case("code", [[1]])], [GREEDY], 4, 1, 1.5))
     assert "".join(order[8:]) == "aabbaabb"  # after the warm-up
     assert [(run.first_token_seconds, run.decode_seconds) for run in runs] == [(1, 3), (3, 9)]
 
 
 def test_the_summarys_arithmetic():
     runs = [
-        Run("plain", "code", "greedy", 0, [1] * 11, 10, 0.5, 2.0, 7),
-        Run("ours", "code", "greedy", 0, [1] * 11, 2, 0.25, 0.4, 8),
-        Run("plain", "code", "greedy", 1, [1] * 21, 20, 0.5, 4.0, 7),
-        Run("ours", "code", "greedy", 1, [2] * 21, 8, 0.75, 1.6, 9),
+        Run("plain", "code", "greedy", 0, [1] * 11, 10, 10, 0.5, 2.0, 7),
+        Run("ours", "code", "greedy", 0, [1] * 11, 10, 2, 0.25, 0.4, 8),
+        Run("plain", "code", "greedy", 1, [1] * 21, 20, 20, 0.5, 4.0, 7),
+        Run("ours", "code", "greedy", 1, [2] * 21, 20, 8, 0.75, 1.6, 9),
     ]
     assert summarise(runs, ["plain", "ours"]) == [
         Row("code", "greedy", "plain", 5, 1, 1, 1, 1, 0.5, 7, 2, 2),
@@ -81,12 +81,14 @@ def test_a_bad_json_line_is_named_by_its_number(tmp_path):
 
 
 def test_context_pads_before_the_prompt():
-    (bare,), (padded,) = (encode_prompts({"a": ["hi"]}, tiny_tokenizer(), n) for n in (0, 900))
-    assert (len(padded.tokens), padded.tokens[-len(bare.tokens) :]) == (900, bare.tokens)
+    bare, padded = (
+        encode_cases({"a": ["hi"]}, tiny_tokenizer(), n)[0].prompts[0] for n in (0, 900)
+    )
+    assert (len(padded), padded[-len(bare) :]) == (900, bare)
 
 
 def test_the_command(dflash2, pair_flags, tmp_path):
-    flags = ["--loops", "plain", "walk", "tree", "auto", "--json", tmp_path / "out.json"]
+    flags = ["--loops", "plain", "walk", "tree", "auto", "copy", "--json", tmp_path / "out.json"]
     flags += ["--tasks", "code", "--limit", 2, "-m", 6, "--repeats", 1]
     code, out, _ = dflash2("bench", *pair_flags, *flags)
     assert code == 0
@@ -95,10 +97,23 @@ def test_the_command(dflash2, pair_flags, tmp_path):
     assert [(row["sampling"], row["arm"], row["same_text"]) for row in saved["rows"]] == [
         (sampling, arm, same)
         for sampling, same in [("greedy", 2), ("sampled", None)]
-        for arm in ("mlx-lm", "walk 4", "tree 4", "auto")
+        for arm in ("mlx-lm", "walk 4", "tree 4", "auto", "copy")
     ]
     assert saved["draft_seconds_by_context"].keys() == {"400", "4000"}
     assert saved["setting"].keys() >= {"chip", "mlx", "mlx-lm", "dflash2-mlx"}
+
+
+def test_several_clients(dflash2, pair_flags, tmp_path):
+    flags = ["--clients", 2, 3, "--tasks", "chat", "--limit", 2, "-m", 6, "--sampling", "greedy"]
+    code, out, _ = dflash2("bench", *pair_flags, *flags, "--repeats", 1, "--json", tmp_path / "out")
+    assert (code, "over mlx-lm batch" in out) == (0, True)
+    saved = json.loads((tmp_path / "out").read_text())
+    assert [(row["task"], row["arm"], row["same_text"]) for row in saved["rows"]] == [
+        (task, arm, 1)
+        for task in ("2 clients", "3 clients")
+        for arm in ("one at a time", "mlx-lm batch", "batch")
+    ]
+    assert [run["decoded"] for run in saved["runs"]] == [2 * 5] * 3 + [3 * 5] * 3
 
 
 def test_the_servers_comparisons(dflash2, pair_flags, tmp_path):

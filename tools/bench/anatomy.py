@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from statistics import median
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.sequence import Sequence
-from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.loading.load import Loaded
-from dflash2_mlx.sampling.acceptance import choose_rule
-from dflash2_mlx.sampling.proposal import Proposal
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.decoding.decoder import Batch, Decoder
+from dflash2_mlx.decoding.responses import responses
+from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.sampling.acceptance import Picks, Token
+from dflash2_mlx.target.block import Block
 
-from .prompts import Prompt
+from .arms import GREEDY, start
+from .prompts import Case
 
 
 @dataclass(frozen=True)
@@ -45,56 +44,70 @@ class _Draft:
     accepted: int
 
 
-def dissect(loaded: Loaded, prompts: list[Prompt], block_size: int, max_tokens: int) -> Anatomy:
-    assert loaded.drafter is not None
-    phases: dict[str, list[float]] = defaultdict(list)
+class _TimedDecoder(Decoder):
+    """The real cycle, with a wait and a look at the clock after each of its phases."""
+
+    def __init__(self, model: nn.Module, drafter: Drafter) -> None:
+        super().__init__(model, drafter)
+        self.phases: dict[str, list[float]] = defaultdict(list)
+        self.drafts: list[_Draft] = []
+        self._mark = 0.0
+
+    def step(self, batch: Batch, look_ahead: bool = True) -> list[list[Token]]:
+        self._mark = time.perf_counter()
+        return super().step(batch, look_ahead)
+
+    def verify(self, batch: Batch, blocks: list[Block]) -> None:
+        self._lap("draft", blocks[0], blocks[0].drafts)
+        super().verify(batch, blocks)
+        self._lap("verify", blocks[0], blocks[0].logits)
+
+    def commit(
+        self,
+        batch: Batch,
+        blocks: list[Block],
+        picks: list[Picks | None],
+        following: list[Block] | None,
+    ) -> list[list[Token]]:
+        (sequence,), (block,) = batch, blocks
+        self._lap("accept", block)
+        position, emitted = len(sequence.tokens), super().commit(batch, blocks, picks, following)
+        sequence.prefix.close_block()
+        self._lap("commit", block, sequence.prefix.cache.arrays)
+        if block.candidates is not None:
+            candidates = np.array(block.candidates).tolist()
+            self.drafts.append(_Draft(position, candidates, len(block.kept) - 1))
+        return emitted
+
+    def _lap(self, phase: str, block: Block, *arrays: object) -> None:
+        mx.eval(arrays)
+        mx.synchronize()
+        began, self._mark = self._mark, time.perf_counter()
+        if block.rows > 1:
+            self.phases[phase].append(self._mark - began)
+
+
+def dissect(
+    model: nn.Module,
+    drafter: Drafter,
+    tokenizer: TokenizerWrapper,
+    cases: list[Case],
+    block_size: int,
+    max_tokens: int,
+) -> Anatomy:
+    decoder = _TimedDecoder(model, drafter)
     outcomes: dict[int, list[tuple[bool, bool, bool]]] = defaultdict(list)
-    for prompt in prompts:
-        tokens, drafts = _generate(loaded, prompt, block_size, max_tokens, phases)
-        for draft in drafts:
-            for at, (row, token) in enumerate(
-                zip(draft.candidates, tokens[draft.start :], strict=False)
-            ):
+    for case in cases:
+        (sequence,) = start(decoder, tokenizer, case.prompts, max_tokens, GREEDY, block_size)
+        list(responses(decoder, sequence, tokenizer))
+        while decoder.drafts:
+            draft = decoder.drafts.pop(0)
+            rows = zip(draft.candidates, sequence.tokens[draft.start :], strict=False)
+            for at, (row, token) in enumerate(rows):
                 outcomes[at].append((at < draft.accepted, row[0] == token, token in row))
     return Anatomy(
         block_size=block_size,
-        candidates=loaded.drafter.config.selector_top_k,
-        phase_seconds={name: median(seconds) for name, seconds in phases.items()},
+        candidates=drafter.config.selector_top_k,
+        phase_seconds={name: median(seconds) for name, seconds in decoder.phases.items()},
         positions=[Position(*np.mean(rows, axis=0).tolist()) for rows in outcomes.values()],
     )
-
-
-def _generate(
-    loaded: Loaded, prompt: Prompt, block_size: int, max_tokens: int, phases: dict[str, list[float]]
-) -> tuple[list[int], list[_Draft]]:
-    assert loaded.drafter is not None
-    pair, rule = make_pair(loaded.model, loaded.drafter), choose_rule(None, (), fixed_walk=True)
-    prefix = Prefix(loaded.model, TargetCache(loaded.model, CacheOptions()), pair)
-    sequence = Sequence(prefix, prompt.tokens, Settings(max_tokens=1))
-    while not sequence.advance():
-        pass
-    tokens, drafts, ends = sequence.tokens, [], loaded.tokenizer.eos_token_ids
-    marks: list[float] = []
-
-    def lap(phase: str, *arrays: object) -> None:
-        mx.eval(arrays)
-        mx.synchronize()
-        marks.append(time.perf_counter())
-        phases[phase].append(marks[-1] - marks[-2])
-
-    while len(tokens) < len(prompt.tokens) + max_tokens and tokens[-1] not in ends:
-        marks.append(time.perf_counter())
-        lattice = prefix.lattice(tokens[-1], block_size - 1)
-        no_noise = mx.zeros(lattice.candidates.shape)
-        path, _ = pair.kernels.walk(lattice.scores, lattice.candidates, no_noise, mx.array([1.0]))
-        lap("draft", path)
-        logits = prefix.verify(tokens[-1], Proposal(path))
-        lap("verify", logits)
-        new = [token.id for token in rule.accept(tokens, Proposal(path), logits)]
-        lap("accept")
-        prefix.keep(new[:-1], list(range(1, len(new))))
-        prefix.close_block()
-        lap("commit", *prefix.target_arrays)
-        drafts.append(_Draft(len(tokens), np.array(lattice.candidates).tolist(), len(new) - 1))
-        tokens += new[: next((n + 1 for n, token in enumerate(new) if token in ends), None)]
-    return tokens, drafts

@@ -1,18 +1,31 @@
 """The loops under comparison, behind one interface."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import mlx.nn as nn
 import mlx_lm
 from mlx_lm import sample_utils
+from mlx_lm.generate import BatchGenerator
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.sequence import Sequence
 from dflash2_mlx.decoding.settings import BlockSize, ProposalKind
-from dflash2_mlx.generation import stream_generate
-from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.generation import settings_for, start_alone, stream_reply
 from dflash2_mlx.sampling.sampler import make_sampler
+from dflash2_mlx.target.caches.options import CacheOptions
 
-# The tokens of one response, and how many cycles have run so far.
-Step = tuple[list[int], int]
+Prompts = list[list[int]]
+
+
+class Step(NamedTuple):
+    """What a loop gives at once. Its first step has each prompt's first token, and is not timed."""
+
+    tokens: dict[int, list[int]]  # by the prompt's index
+    cycles: int  # so far, summed over the prompts
 
 
 @dataclass(frozen=True)
@@ -30,26 +43,86 @@ SAMPLED = Sampling("sampled", 1.0, 20)
 @dataclass(frozen=True)
 class Arm:
     name: str
-    run: Callable[[list[int], int, Sampling], Iterator[Step]]  # (prompt, max_tokens, sampling)
+    run: Callable[[Prompts, int, Sampling], Iterator[Step]]  # the number is max_tokens
 
 
-def plain_arm(loaded: Loaded) -> Arm:
-    def run(prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[Step]:
-        sampler = sample_utils.make_sampler(sampling.temp, top_k=sampling.top_k)
-        arguments = (loaded.model, loaded.tokenizer, prompt, max_tokens)
-        for response in mlx_lm.stream_generate(*arguments, sampler=sampler):
-            yield [response.token], response.generation_tokens - 1
+def plain_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+        (prompt,), sampler = prompts, sample_utils.make_sampler(sampling.temp, top_k=sampling.top_k)
+        for response in mlx_lm.stream_generate(
+            model, tokenizer, prompt, max_tokens, sampler=sampler
+        ):
+            yield Step({0: [response.token]}, response.generation_tokens - 1)
 
     return Arm("mlx-lm", run)
 
 
-def our_arm(loaded: Loaded, block_size: BlockSize, proposal: ProposalKind | None = None) -> Arm:
-    def run(prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[Step]:
-        sampler = make_sampler(sampling.temp, top_k=sampling.top_k)
-        arguments = (loaded.model, loaded.tokenizer, prompt, max_tokens, loaded.drafter)
-        for response in stream_generate(
-            *arguments, block_size=block_size, proposal=proposal, sampler=sampler
-        ):
-            yield [response.token], response.cycles
+def our_arm(
+    decoder: Decoder,
+    tokenizer: TokenizerWrapper,
+    block_size: BlockSize,
+    proposal: ProposalKind | None = None,
+) -> Arm:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+        (sequence,) = start(decoder, tokenizer, prompts, max_tokens, sampling, block_size, proposal)
+        for response in stream_reply(decoder, sequence, tokenizer):
+            yield Step({0: [response.token]}, response.cycles)
 
-    return Arm("auto" if block_size == "auto" else f"{proposal or 'walk'} {block_size}", run)
+    if block_size == "auto":
+        return Arm(proposal or "auto", run)
+    return Arm(f"{proposal or 'walk'} {block_size}", run)
+
+
+def plain_batch_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
+    """The generator that `mlx_lm.batch_generate` drives, with all prompts read at once."""
+
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+        generator = BatchGenerator(
+            model,
+            stop_tokens=[[token] for token in tokenizer.eos_token_ids],
+            sampler=sample_utils.make_sampler(sampling.temp, top_k=sampling.top_k),
+            prefill_batch_size=len(prompts),
+        )
+        with closing(generator):
+            generator.insert(prompts, [max_tokens] * len(prompts))
+            cycles = -len(prompts)
+            while responses := generator.next_generated():
+                cycles += len(responses)
+                yield Step({each.uid: [each.token] for each in responses}, cycles)
+
+    return Arm("mlx-lm batch", run)
+
+
+def our_batch_arm(decoder: Decoder, tokenizer: TokenizerWrapper, together: bool) -> Arm:
+    """On `auto`, with all replies in each cycle, or else with one after another."""
+
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+        sequences = start(decoder, tokenizer, prompts, max_tokens, sampling)
+        for sequence in sequences:
+            while sequence.is_reading:
+                decoder.read(sequence)
+        batch = sequences
+        while batch:
+            tokens = [[token.id for token in each] for each in decoder.step(batch)]
+            by_index = dict(zip(map(sequences.index, batch), tokens, strict=True))
+            yield Step(by_index, sum(sequence.cycles for sequence in sequences))
+            batch = [sequence for sequence in sequences if not sequence.finish_reason]
+            batch = batch if together else batch[:1]
+
+    return Arm("batch" if together else "one at a time", run)
+
+
+def start(
+    decoder: Decoder,
+    tokenizer: TokenizerWrapper,
+    prompts: Prompts,
+    max_tokens: int,
+    sampling: Sampling,
+    block_size: BlockSize = "auto",
+    proposal: ProposalKind | None = None,
+) -> list[Sequence]:
+    sampler = make_sampler(sampling.temp, top_k=sampling.top_k)
+    settings = settings_for(
+        decoder, tokenizer, block_size, proposal, None, max_tokens=max_tokens, sampler=sampler
+    )
+    return [start_alone(decoder, prompt, settings, CacheOptions()) for prompt in prompts]

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import mlx.core as mx
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.errors import DFlashError
-from dflash2_mlx.loading.load import Loaded
 from dflash2_mlx.server.running import serve_in_background
 from dflash2_mlx.server.served import Served
 from dflash2_mlx.target.caches.options import CacheOptions
@@ -28,10 +29,12 @@ class Timed(NamedTuple):
 
 
 @contextmanager
-def local_server(loaded: Loaded, clients: int) -> Iterator[str]:
-    """Loaded weights are evaluated, so the engine's thread and this one can both run them."""
-    capacity = Capacity.of(loaded, CacheOptions())
-    engine = Engine(loaded, CacheOptions(), capacity, clients, clients)
+def local_server(
+    decoder: Decoder, tokenizer: TokenizerWrapper, context_limit: int | None, clients: int
+) -> Iterator[str]:
+    """Serves on a free port, and gives the URL. This thread may run the model between requests."""
+    capacity = Capacity.of(decoder.model, decoder.drafter, context_limit, CacheOptions())
+    engine = Engine(decoder, CacheOptions(), capacity, clients, clients)
 
     def run() -> None:
         engine.run()
@@ -40,7 +43,7 @@ def local_server(loaded: Loaded, clients: int) -> Iterator[str]:
     thread = threading.Thread(target=run)
     thread.start()
     try:
-        with serve_in_background(Served(engine, loaded, capacity.max_context)) as url:
+        with serve_in_background(Served(engine, tokenizer, capacity.max_context)) as url:
             yield url
     finally:
         engine.stop()

@@ -5,29 +5,30 @@ from statistics import median
 
 import mlx.core as mx
 
-from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.proposer import Proposer
-from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.proposers.protocol import DraftRequest, ProposerState
 
 _CONTEXTS = (400, 4000)
 _ROUNDS, _KEPT_ROWS = 15, 3
 
 
-def draft_seconds(loaded: Loaded, block_size: int) -> dict[int, float]:
+def draft_seconds(decoder: Decoder, block_size: int) -> dict[int, float]:
     """By context: the median of drafts that are made in turn."""
-    assert loaded.drafter is not None
-    pair = make_pair(loaded.model, loaded.drafter)
-    width = len(pair.drafter.config.target_layer_ids) * pair.target.hidden_size
-    proposers = {context: Proposer(pair) for context in _CONTEXTS}
-    for context, proposer in proposers.items():
-        proposer.extend(mx.ones((context, width), pair.target.dtype))
-        mx.eval(proposer.catch_up())
+    proposer, parts = decoder.lattices, decoder.target.parts
+    assert proposer is not None
+    width = len(proposer.layer_ids) * parts.hidden_size
+    states = [proposer.new_state() for _ in _CONTEXTS]
+    for context, state in zip(_CONTEXTS, states, strict=True):
+        state.observe([0] * context, mx.ones((context, width), parts.dtype))
+        state.catch_up()
+        mx.eval(state.arrays)
 
-    def one_draft(proposer: Proposer) -> float:
+    def one_draft(state: ProposerState) -> float:
         started = time.perf_counter()
-        proposer.extend(mx.ones((_KEPT_ROWS, width), pair.target.dtype))
-        mx.eval(proposer.lattice(0, block_size - 1).scores)
+        state.observe([0] * _KEPT_ROWS, mx.ones((_KEPT_ROWS, width), parts.dtype))
+        (lattice,) = proposer.draft([DraftRequest(state, 0, block_size - 1)])
+        mx.eval(lattice.scores)
         return time.perf_counter() - started
 
-    rounds = [[*map(one_draft, proposers.values())] for _ in range(_ROUNDS)]
+    rounds = [[*map(one_draft, states)] for _ in range(_ROUNDS)]
     return dict(zip(_CONTEXTS, map(median, zip(*rounds, strict=True)), strict=True))

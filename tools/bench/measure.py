@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -10,7 +11,7 @@ import mlx.core as mx
 from mlx_lm.generate import generation_stream
 
 from .arms import Arm, Sampling, Step
-from .prompts import Prompt
+from .prompts import Case
 
 _WARM_UP_TOKENS = 16
 _WARM_UP_PROMPT = 64
@@ -21,8 +22,9 @@ class Run:
     arm: str
     task: str
     sampling: str
-    prompt: int  # its index
-    tokens: list[int]
+    prompt: int  # the index of its case
+    tokens: list[int]  # of each prompt's reply in turn
+    decoded: int  # how many of them came after the first step
     cycles: int
     first_token_seconds: float
     decode_seconds: float  # from the first token to the last
@@ -31,47 +33,55 @@ class Run:
 
 def measure(
     arms: list[Arm],
-    prompts: list[Prompt],
+    cases: list[Case],
     samplings: list[Sampling],
     max_tokens: int,
     repeats: int,
     turn_seconds: float = math.inf,
 ) -> Iterator[Run]:
-    """After `turn_seconds` an arm gives way to the one with the fewest tokens, even in a reply."""
+    """Runs every arm on every case.
+
+    After `turn_seconds` an arm gives way to the one with the fewest tokens, even in a reply.
+    """
     for arm, sampling in product(arms, samplings):
-        list(arm.run(prompts[0].tokens[-_WARM_UP_PROMPT:], _WARM_UP_TOKENS, sampling))
-    rounds = product(range(repeats), samplings, enumerate(prompts))
-    for seed, (repeat, sampling, (index, prompt)) in enumerate(rounds):
+        ends = [prompt[-_WARM_UP_PROMPT:] for prompt in cases[0].prompts]
+        list(arm.run(ends, _WARM_UP_TOKENS, sampling))
+    rounds = product(range(repeats), samplings, enumerate(cases))
+    for seed, (repeat, sampling, (index, case)) in enumerate(rounds):
         first = (repeat + index) % len(arms)  # no arm always goes first
         replies = [
-            _Reply(arm.name, arm.run(prompt.tokens, max_tokens, sampling), seed)
+            _Reply(arm.name, arm.run(case.prompts, max_tokens, sampling), seed)
             for arm in arms[first:] + arms[:first]
         ]
         while replies:
-            reply = min(replies, key=lambda reply: len(reply.tokens))
+            reply = min(replies, key=lambda reply: reply.count)
             if reply.ends_within(turn_seconds):
                 replies.remove(reply)
-                yield reply.as_run(prompt.task, sampling.name, index)
+                yield reply.as_run(case.task, sampling.name, index)
 
 
 class _Reply:
-    """Its clock runs only in its own turns."""
+    """One arm's run on one case, with a clock that runs only in its own turns."""
 
     def __init__(self, arm: str, steps: Iterator[Step], seed: int) -> None:
-        self.tokens: list[int] = []
+        self.count = self._first_count = 0  # of tokens
+        self._tokens: dict[int, list[int]] = defaultdict(list)
         self._arm, self._steps, self._seed = arm, steps, seed
         self._times: list[float] = []
         self._seconds, self._cycles, self._peak = 0.0, 0, 0
 
     def ends_within(self, seconds: float) -> bool:
-        if not self.tokens:
+        if not self.count:
             mx.random.seed(self._seed)
         mx.reset_peak_memory()
         started, ended = time.perf_counter(), True
         for new, cycles in self._steps:
             elapsed = time.perf_counter() - started
             self._times.append(self._seconds + elapsed)
-            self.tokens += new
+            for index, tokens in new.items():
+                self._tokens[index] += tokens
+                self.count += len(tokens)
+            self._first_count = self._first_count or self.count
             self._cycles = cycles
             if elapsed > seconds:
                 ended = False
@@ -87,7 +97,8 @@ class _Reply:
             task=task,
             sampling=sampling,
             prompt=prompt,
-            tokens=self.tokens,
+            tokens=[token for index in sorted(self._tokens) for token in self._tokens[index]],
+            decoded=self.count - self._first_count,
             cycles=self._cycles,
             first_token_seconds=self._times[0],
             decode_seconds=self._times[-1] - self._times[0],

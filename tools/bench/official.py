@@ -8,32 +8,33 @@ from typing import Any
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.drafter.model import Drafter
-from dflash2_mlx.loading.load import Loaded
 
-from .arms import Arm, Sampling, Step
+from .arms import Arm, Prompts, Sampling, Step
 
 
-def official_arm(loaded: Loaded, block_size: int) -> Arm | None:
-    if find_spec("dflash") is None or loaded.drafter is None or block_size < 2:
+def official_arm(decoder: Decoder, tokenizer: TokenizerWrapper, block_size: int) -> Arm | None:
+    if find_spec("dflash") is None or decoder.drafter is None or block_size < 2:
         return None
-    config = loaded.drafter.config
+    config = decoder.drafter.config
     if config.attention_bias or config.draft_vocab_size or config.sample_from_anchor:
         return None  # their MLX port has none of these
     if config.rope.kind != "default":
         return None
     from dflash import model_mlx
 
-    drafter = with_our_weights(model_mlx, loaded.drafter)
-    model = copy.deepcopy(loaded.model)  # shares the arrays; their loop swaps layers for good
+    drafter = with_our_weights(model_mlx, decoder.drafter)
+    model = copy.deepcopy(decoder.model)  # shares the arrays; their loop swaps layers for good
 
-    def run(prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
         options = {"temperature": sampling.temp, "top_k": sampling.top_k}
         stream = model_mlx.stream_generate(
-            model, drafter, loaded.tokenizer, prompt, block_size, max_tokens, **options
+            model, drafter, tokenizer, prompts[0], block_size, max_tokens, **options
         )
-        return ((step.tokens, cycles) for cycles, step in enumerate(stream) if step.tokens)
+        return (Step({0: step.tokens}, cycles) for cycles, step in enumerate(stream) if step.tokens)
 
     return Arm(f"official {block_size}", run)
 

@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,11 @@ _MAX_FILE_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Case:
+    """What each loop is timed on: one prompt, or those of several clients."""
+
     task: str
-    tokens: list[int]
+    prompts: list[list[int]]
 
 
 def bundled_texts() -> Texts:
@@ -65,11 +67,18 @@ def _json_line(line: str, index: int) -> Any:
         raise ValueError(f"{error.msg}: line {index + 1} column {error.colno}") from None
 
 
-def encode_prompts(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Prompt]:
-    """Each is padded to `context` tokens, with text before the conversation."""
+def encode_cases(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Case]:
+    """One for each text, padded to `context` tokens, with text before the conversation."""
     padding = filler(tokenizer, context)
     encoded = [(task, _encode(tokenizer, text)) for task in texts for text in texts[task]]
-    return [Prompt(task, padding[len(tokens) :] + tokens) for task, tokens in encoded]
+    return [Case(task, [padding[len(tokens) :] + tokens]) for task, tokens in encoded]
+
+
+def in_crowds(cases: list[Case], clients: int) -> list[Case]:
+    """The prompts in groups of that size. The last group is filled up from the start."""
+    prompts = [prompt for case in cases for prompt in case.prompts]
+    endless, task = cycle(prompts), f"{clients} clients"
+    return [Case(task, list(islice(endless, clients))) for _ in range(0, len(prompts), clients)]
 
 
 def filler(tokenizer: TokenizerWrapper, length: int) -> list[int]:
@@ -88,5 +97,4 @@ def filler(tokenizer: TokenizerWrapper, length: int) -> list[int]:
 def _encode(tokenizer: TokenizerWrapper, text: str) -> list[int]:
     if not tokenizer.has_chat_template:
         return tokenizer.encode(text)
-    template = ChatTemplate(tokenizer)
-    return template.encode(template.render([{"role": "user", "content": text}]))
+    return ChatTemplate(tokenizer).prompt([{"role": "user", "content": text}]).tokens

@@ -27,6 +27,25 @@ def speed_table(rows: list[Row]) -> Table:
     return table
 
 
+def crowd_table(rows: list[Row]) -> Table:
+    """From rows in threes: one client at a time, mlx-lm's batch, and ours."""
+    names = [row.arm for row in rows[:3]]
+    ratios = [f"over {name}" for name in names[:2]]
+    table = _table(["load", "sampling"], [*names, *ratios, "acceptance", "same text"])
+    for start in range(0, len(rows), 3):
+        *baselines, ours = group = rows[start : start + 3]
+        rates = [row.tokens_per_second for row in baselines]
+        table.add_row(
+            ours.task,
+            ours.sampling,
+            *(f"{row.tokens_per_second:.1f} tokens/s" for row in group),
+            *(f"{ours.tokens_per_second / rate:.2f}" if rate else "-" for rate in rates),
+            f"{ours.acceptance_length:.2f}",
+            "-" if ours.same_text is None else f"{ours.same_text}/{ours.runs}",
+        )
+    return table
+
+
 def phase_table(anatomy: Anatomy) -> Table:
     table = _table(["cycle"], list(anatomy.phase_seconds))
     times = (f"{seconds * 1e3:.1f} ms" for seconds in anatomy.phase_seconds.values())

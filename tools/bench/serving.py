@@ -8,8 +8,10 @@ from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
 from dflash2_mlx.chat.template import ChatTemplate
-from dflash2_mlx.loading.load import Loaded
+from dflash2_mlx.decoding.decoder import Decoder
 
 from .arms import GREEDY, our_arm
 from .client import Client, Timed
@@ -47,8 +49,16 @@ class Comparison:
 
 
 class ServerBench:
-    def __init__(self, loaded: Loaded, url: str, texts: list[str], max_tokens: int) -> None:
-        self._loaded, self._client, self._max_tokens = loaded, Client(url, max_tokens), max_tokens
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: TokenizerWrapper,
+        url: str,
+        texts: list[str],
+        max_tokens: int,
+    ) -> None:
+        self._decoder, self._tokenizer = decoder, tokenizer
+        self._client, self._max_tokens = Client(url, max_tokens), max_tokens
         self._chats = [[{"role": "user", "content": text}] for text in texts]
 
     def comparisons(self, context: int, repeats: int) -> Iterator[Comparison]:
@@ -65,14 +75,16 @@ class ServerBench:
         yield self._second_turn(context)
 
     def _library(self, messages: list[dict[str, Any]]) -> Timed:
-        prompt = ChatTemplate(self._loaded.tokenizer).prompt(messages).tokens
-        steps = our_arm(self._loaded, "auto").run(prompt, self._max_tokens, GREEDY)
+        prompt = ChatTemplate(self._tokenizer).prompt(messages).tokens
+        steps = our_arm(self._decoder, self._tokenizer, "auto").run(
+            [prompt], self._max_tokens, GREEDY
+        )
         times = [time.perf_counter() for _ in steps]
         return Timed(None, len(times) - 1, times[-1] - times[0], 0.0)
 
     def _json_pair(self, task: str) -> tuple[Side, Side]:
         """After a code fence the model writes JSON unasked. Both stop where the schema's does."""
-        template = ChatTemplate(self._loaded.tokenizer)
+        template = ChatTemplate(self._tokenizer)
         opened = template.prompt([{"role": "user", "content": task}], reasoning_effort="none").text
         complete = partial(self._client.complete, template.encode(opened + "```json\n"))
         tokens = max(complete(response_format=_ANY_OBJECT).tokens, 2)
@@ -94,7 +106,7 @@ class ServerBench:
         return partial(all_replies, CLIENTS), partial(all_replies, 1)
 
     def _second_turn(self, context: int) -> Comparison:
-        tokenizer = self._loaded.tokenizer
+        tokenizer = self._tokenizer
         ledger = tokenizer.decode(filler(tokenizer, context))
         messages = [{"role": "user", "content": f"{ledger}\nWhat is this list about?"}]
         first = self._client.chat(messages, max_tokens=16)

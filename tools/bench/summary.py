@@ -55,7 +55,7 @@ def _row(runs: list[Run], baseline: list[Run]) -> Row:
 
 
 def _decoded(runs: list[Run]) -> int:
-    return sum(len(run.tokens) - 1 for run in runs)
+    return sum(run.decoded for run in runs)
 
 
 def _rate(runs: list[Run]) -> float:

@@ -33,16 +33,14 @@ class TargetCache:
         self.is_callers = entries is not None
         self.start = max((int(getattr(entry, "offset", 0)) for entry in self.entries), default=0)
         # Layers that share another's keys have no entry, and come last.
-        self._kinds = [_kind_of(*pair) for pair in zip(self.entries, model.layers, strict=False)]
+        layers = zip(self.entries, model.layers, strict=False)
+        self._kinds = [_kind_of(entry, layer, index) for index, (entry, layer) in enumerate(layers)]
         self._kinds += [CacheKind()] * (len(self.entries) - len(self._kinds))
         self.drops_rows = all(kind.drops_rows for kind in self._kinds)
 
         pending = options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries)
         # How many rows from here on are read before the cache is quantized.
         self.unquantized_rows = options.quantized_kv_start - self.start if pending else 0
-
-    def recorded_modules(self) -> list[nn.Module]:
-        return [module for kind in self._kinds for module in kind.recorded_modules()]
 
     def for_block(self) -> list[Any]:
         return [kind.for_block(entry) for kind, entry in self._each()]
@@ -81,12 +79,12 @@ class TargetCache:
         return list(zip(self._kinds, self.entries, strict=True))
 
 
-def _kind_of(entry: Any, layer: nn.Module) -> CacheKind:
+def _kind_of(entry: Any, layer: nn.Module, index: int) -> CacheKind:
     # Exact types: a subclass may hold state that we do not know of.
     if type(entry) in (KVCache, QuantizedKVCache):
         return Attention()
     if type(entry) is RotatingKVCache:
         return Rotating()
     if type(entry) is ArraysCache and (mixer := gated_delta_of(layer)):
-        return GatedDelta(mixer)
+        return GatedDelta(mixer, index)
     return CacheKind()

@@ -3,8 +3,6 @@
 import copy
 from typing import Any
 
-import mlx.nn as nn
-
 from ..tree import Kept, Tree
 from ..view import Tape
 
@@ -26,10 +24,6 @@ class CacheKind:
         other = copy.copy(cache)
         self.restore(other, saved)
         return other
-
-    def recorded_modules(self) -> list[nn.Module]:
-        """Whose calls `keep` needs on the tape."""
-        return []
 
     def for_block(self, cache: Any) -> Any:
         """What the model gets as its cache in a pass that must equal single steps."""

@@ -22,21 +22,31 @@ def gated_delta_of(layer: nn.Module) -> nn.Module | None:
     return mixer if is_gated_delta(mixer) else None
 
 
+def replayed_projections(model: nn.Module) -> dict[tuple[int, str], nn.Module]:
+    """The modules whose calls `GatedDelta.keep` needs on the tape, by layer and name."""
+    return {
+        (index, name): mixer[name]
+        for index, mixer in enumerate(map(gated_delta_of, model.layers))
+        if mixer is not None
+        for name in _input_projections(mixer)
+    }
+
+
+def _input_projections(mixer: nn.Module) -> list[str]:
+    return [name for name in mixer if name.startswith("in_proj")]
+
+
 class GatedDelta(CacheKind):
     drops_rows = True
 
-    def __init__(self, mixer: nn.Module) -> None:
-        self._mixer = mixer
-        self._projections = {name: m for name, m in mixer.items() if name.startswith("in_proj")}
+    def __init__(self, mixer: nn.Module, layer: int) -> None:
+        self._mixer, self._layer = mixer, layer
 
     def save(self, cache: Any) -> list[Any]:
         return list(cache.cache)  # [conv, state]; the layer replaces them, never writes to them
 
     def restore(self, cache: Any, saved: list[Any]) -> None:
         cache.cache = list(saved)
-
-    def recorded_modules(self) -> list[nn.Module]:
-        return list(self._projections.values())
 
     def for_tree(self, cache: Any, tree: Tree) -> TreeState:
         return TreeState(tree, *cache.cache)
@@ -45,8 +55,8 @@ class GatedDelta(CacheKind):
         """Reads no weight matrix: the projections come from the tape, and nothing evaluates the
         replica's output, so `out_proj` never runs."""
         replica: Any = copy.copy(self._mixer)
-        for name, projection in self._projections.items():
-            call = tape[id(projection)]
+        for name in _input_projections(self._mixer):
+            call = tape[self._layer, name]
             rows = kept.of(call.output)
             replica[name] = lambda _, rows=rows: rows
         self.restore(cache, saved)

@@ -10,15 +10,27 @@ from ...system.memory import array_bytes
 from .options import CacheOptions
 
 
+class Window(NamedTuple):
+    """Layers that keep only their latest rows."""
+
+    row_bytes: int
+    rows: int
+
+
 class CacheSize(NamedTuple):
     per_token: int  # of layers that keep every row
-    fixed: int  # of recurrent layers, and of sliding ones at their window
+    fixed: int  # of recurrent layers
+    windows: tuple[Window, ...] = ()
+
+    def state_bytes(self, tokens: int) -> int:
+        """Of the part that a saved point copies, after that many tokens."""
+        return self.fixed + sum(each.row_bytes * min(tokens, each.rows) for each in self.windows)
 
 
 def cache_size(model: nn.Module, options: CacheOptions) -> CacheSize:
     entries = make_prompt_cache(model, options.max_kv_size)
     model(mx.array([[0]]), cache=entries)
-    per_token = fixed = 0
+    per_token, fixed, windows = 0, 0, []
     for entry in entries:
         if isinstance(entry, KVCache) and entry.keys is not None:
             rows = entry.keys.shape[2]
@@ -26,7 +38,7 @@ def cache_size(model: nn.Module, options: CacheOptions) -> CacheSize:
                 entry = entry.to_quantized(options.kv_group_size, options.kv_bits)
             per_token += entry.nbytes // rows
         elif isinstance(entry, RotatingKVCache) and entry.keys is not None:
-            fixed += entry.nbytes // entry.keys.shape[2] * entry.max_size
+            windows.append(Window(entry.nbytes // entry.keys.shape[2], entry.max_size))
         else:
             fixed += array_bytes(entry.state)
-    return CacheSize(per_token, fixed)
+    return CacheSize(per_token, fixed, tuple(windows))

@@ -5,8 +5,9 @@ import pytest
 from dflash2_mlx import make_sampler
 from dflash2_mlx.sampling.acceptance import Match, Rejection, choose_rule
 from dflash2_mlx.sampling.noise import Noise
-from dflash2_mlx.sampling.proposal import Proposal
-from tests.decoding.test_distribution import chi_square_z
+from dflash2_mlx.target.block import Block
+from dflash2_mlx.target.target import Verified
+from tests.sampling.test_distribution import chi_square_z
 
 P = np.array([0.1, 0.2, 0.3, 0.15, 0.25])
 CANDIDATES = mx.array([[2, 0, 1]], mx.uint32)
@@ -14,11 +15,12 @@ CANDIDATES = mx.array([[2, 0, 1]], mx.uint32)
 
 def first_tokens(q, drafts):
     rule = Rejection(make_sampler(1.0), (), Noise(0))
-    logits = mx.log(mx.array([P.tolist()] * 2))
-    proposals = (
-        Proposal(mx.array([x], mx.uint32), None, CANDIDATES, mx.array([q])) for x in drafts
+    verified = Verified(mx.log(mx.array([P.tolist()] * 2)), None, None)
+    blocks = (
+        Block(0, mx.array([x], mx.uint32), None, CANDIDATES, mx.array([q]), verified=verified)
+        for x in drafts
     )
-    return [next(rule.accept([0], proposal, logits)) for proposal in proposals]
+    return [next(rule.accept([0], block, rule.pick([0], block))) for block in blocks]
 
 
 def test_rejection_keeps_p_and_accepts_all_that_p_and_q_share():

@@ -3,26 +3,21 @@ from itertools import islice
 import pytest
 
 from dflash2_mlx import load_drafter, stream_generate
-from dflash2_mlx.chat.conversation import Conversation
 from dflash2_mlx.chat.template import ChatTemplate
-from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.engine.conversation import Conversation
 from dflash2_mlx.loading import pairing
-from dflash2_mlx.target.caches.cache import TargetCache
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.tiny import CACHE_KINDS, tiny_drafter, tiny_target, tiny_tokenizer
 
 
 def converse(model, template, drafter, block_size=8):
-    pair = make_pair(model, drafter)
     settings = Settings(
         block_size, max_tokens=20, end_tokens=frozenset(template.tokenizer.eos_token_ids)
     )
-    return Conversation(
-        template, lambda: Prefix(model, TargetCache(model, CacheOptions()), pair), settings
-    )
+    return Conversation(Decoder(model, drafter), template, settings, CacheOptions())
 
 
 def last_prompt(conversation, template):
@@ -44,7 +39,7 @@ def test_each_turn_equals_a_cold_one_and_reads_only_its_end(family, variables, b
         prompt = last_prompt(conversation, template)
         assert_same_reply(got, plain_reply(model, prompt, taken))
         assert got[0].prompt_tokens <= len(prompt) - earlier
-        earlier = len(template.encode(template.render(conversation.messages[:-1], False)))
+        earlier = template.prompt(conversation.messages[:-1]).save_points[-1]
 
 
 def test_the_drafter_remembers_earlier_turns(small_target):

@@ -10,7 +10,7 @@ from mlx_lm import sample_utils
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.sampling.noise import Noise, hashed_gumbel
 from tests.support.graphs import operations
-from tests.support.scripted import PLANNED, scripted_drafts, scripted_lattices, tokens_of
+from tests.support.scripted import PLANNED, Scripted, tokens_of
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
 VOCAB, LENGTH, PROMPT = 4, 4, [1, 2]
@@ -142,21 +142,16 @@ def test_shared_noise_is_gumbel_and_independent_everywhere():
     "filters", [{}, {"top_k": 9, "top_p": 0.9}, {"xtc_probability": 0.5}], ids=str
 )
 def test_with_a_seed_the_text_is_the_same_however_it_is_drafted(family, filters):
-    model, drafter, sampler = (
-        tiny_target(family),
-        tiny_drafter(),
-        make_sampler(0.9, **filters, seed=3),
-    )
+    model, sampler = tiny_target(family), make_sampler(0.9, **filters, seed=3)
 
     def reply(**options):
-        options |= {"sampler": sampler, "draft_model": drafter}
+        options |= {"sampler": sampler}
         return tokens_of(stream_generate(model, tiny_tokenizer(), PROMPT, 30, **options))
 
-    plain = reply(block_size=1)
+    plain, scripted = reply(block_size=1), Scripted(model)
     own_processor = {"block_size": 5, "logits_processors": [lambda _, logits: logits]}
     for planned in [{"block_size": 2}, {"block_size": 7}, own_processor, *PLANNED]:
-        with scripted_drafts(plain, [0, 6, 2]), scripted_lattices(PROMPT + plain):
-            assert reply(**planned) == plain
+        assert reply(**scripted.follow(PROMPT + plain, lengths=[0, 6, 2], **planned)) == plain
 
 
 def test_seeds():

@@ -6,17 +6,14 @@ import numpy as np
 import pytest
 
 from dflash2_mlx import DFlashError, make_logits_processors, make_sampler, stream_generate
-from dflash2_mlx.decoding.pair import make_pair
-from dflash2_mlx.decoding.prefix import Prefix
-from dflash2_mlx.decoding.sequence import Sequence
 from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.generation import start_alone
 from dflash2_mlx.sampling.grammar import Constraint, GrammarCompiler
 from dflash2_mlx.sampling.guide import Guide
-from dflash2_mlx.sampling.proposal import Proposal
-from dflash2_mlx.target.caches.cache import TargetCache
+from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.caches.options import CacheOptions
-from tests.support.scripted import PLANNED, scripted_lattices, tokens_of
-from tests.support.tiny import VOCAB, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+from tests.support.scripted import PLANNED, Scripted, tokens_of
+from tests.support.tiny import VOCAB, random_prompt, tiny_target, tiny_tokenizer
 
 END, THINK_END = 257, 259
 TOKENIZER, PROMPT = tiny_tokenizer([END]), random_prompt(12)
@@ -29,18 +26,25 @@ def encode(text):
 
 
 @cache
-def pair():
-    model = tiny_target("qwen3_5")
-    return model, make_pair(model, tiny_drafter())
+def model():
+    return tiny_target("qwen3_5")
 
 
-def generate(constraint, **options):
-    model, joined = pair()
-    grammar = COMPILER.compile(constraint)
+@cache
+def scripted():
+    return Scripted(model())
+
+
+def generate(constraint, reply=(), **options):
+    """The drafts follow `reply`, and are useless without one."""
+    scripted().follow([*PROMPT, *reply], skill=0.8)
+    decoder, grammar = scripted().decoder, COMPILER.compile(constraint)
     settings = Settings(max_tokens=90, end_tokens=frozenset([END]), grammar=grammar, **options)
-    sequence = Sequence(Prefix(model, TargetCache(model, CacheOptions()), joined), PROMPT, settings)
+    sequence = start_alone(decoder, PROMPT, settings, CacheOptions())
+    decoder.read(sequence)
     while not sequence.finish_reason:
-        sequence.advance()
+        decoder.step([sequence])
+        assert sequence.error is None
     return sequence
 
 
@@ -61,18 +65,17 @@ def token_by_token(constraint, sampler):
         return mx.where(mx.array(allowed), logits, -mx.inf)
 
     options = {"sampler": sampler, "logits_processors": [mask]}
-    return tokens_of(stream_generate(pair()[0], TOKENIZER, PROMPT, 90, **options))
+    return tokens_of(stream_generate(model(), TOKENIZER, PROMPT, 90, **options))
 
 
 @pytest.mark.parametrize("sampler", [None, make_sampler(1.0, top_k=20, seed=3)])
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("planned", [{"block_size": 1}, {"block_size": 5}, *PLANNED[::2]])
 def test_speculating_equals_masking_token_by_token(sampler, gated, planned):
-    free = tokens_of(stream_generate(pair()[0], TOKENIZER, PROMPT, 14, sampler=sampler))
+    free = tokens_of(stream_generate(model(), TOKENIZER, PROMPT, 14, sampler=sampler))
     constraint = Constraint(RECORD, free[-1] if gated else None)
     expected = token_by_token(constraint, sampler)
-    with scripted_lattices(PROMPT + expected, skill=0.8):
-        sequence = generate(constraint, sampler=sampler, **planned)
+    sequence = generate(constraint, expected, sampler=sampler, **planned)
     assert sequence.tokens[len(PROMPT) :] == expected
     answer = expected[free.index(free[-1]) + 1 if gated else 0 : -1]
     assert json.loads(TOKENIZER.decode(answer)).keys() == {"name", "sizes"}
@@ -92,10 +95,10 @@ def test_a_reply_cannot_end_before_its_grammar_starts():
 
 def revised(lark, paths, most=8, deepest=8, starts_after=None):
     guide = Guide(COMPILER.compile(Constraint(lark, starts_after)), frozenset([END]))
-    proposal = Proposal.of_paths([tuple(encode(path)) for path in ["", *paths]])
-    proposal = guide.revise(proposal, most, deepest)
-    tokens = proposal.tokens.tolist()
-    return [TOKENIZER.decode([tokens[index] for index in path]) for path in proposal.paths[1:]]
+    block = Block.of_paths(0, [tuple(encode(path)) for path in ["", *paths]])
+    block = guide.revise(block, most, deepest)
+    tokens = block.drafts.tolist()
+    return [TOKENIZER.decode([tokens[index] for index in path]) for path in block.paths[1:]]
 
 
 def test_forbidden_drafts_go_and_forced_ones_take_their_rows():
@@ -121,9 +124,9 @@ def test_refused_drafts_leave_no_trace_in_later_masks(small_target):
     any_object = Constraint('start: %json {"type": "object"}')
     guide = Guide(GrammarCompiler(tokenizer, len(tokenizer)).compile(any_object), frozenset())
     guide.commit([opening, key])
-    guide.revise(Proposal.certain([colon, opening]), 8, 8)  # inside a nested key
+    guide.revise(Block.of(key, [colon, opening]), 8, 8)  # inside a nested key
     guide.commit([colon, quote])  # inside a value
-    allowed = guide.revise(Proposal.certain([]), 8, 8).allowed[0]
+    allowed = guide.revise(Block.of(quote), 8, 8).allowed[0]
     assert (allowed[comma], allowed[colon]) == (True, False)
 
 

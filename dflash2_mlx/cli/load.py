@@ -1,0 +1,84 @@
+"""Loading the models that the flags name, and saying what was chosen."""
+
+from argparse import Namespace
+from typing import Any
+
+import mlx.nn as nn
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..decoding.decoder import Decoder
+from ..decoding.settings import requested_block_size
+from ..drafter.checkpoint import Bits
+from ..errors import DFlashError
+from ..loading.load import load_models
+from ..loading.pairing import SMALL_MODEL
+from ..loading.target_files import TargetFiles
+from ..target.caches.options import CacheOptions, check_cache
+from .options import refuse_typed, spelled_as_flags
+from .output import note
+
+_BITS: dict[str | None, Bits] = {None: "auto", "4": 4, "8": 8, "none": None}
+_REAL_PAIR = "--model mlx-community/Qwen3.8-27B-4bit --draft-model incoai/Qwen3.8-27B-DFlash2"
+
+
+def load_from_flags(
+    args: Namespace,
+    cache_options: CacheOptions | None = None,
+    tokenizer_config: dict[str, Any] | None = None,
+) -> tuple[Decoder, TokenizerWrapper, TargetFiles]:
+    """Where no drafter is known, this also settles `--proposal`."""
+    if args.model is None:
+        command = f"dflash2 {args.command} {_REAL_PAIR}"
+        command += " --prompt Hello" if args.command == "generate" else ""
+        note(args, f"Using the small pair, {SMALL_MODEL}. For the real one: {command}")
+    wants_drafter = not vars(args).get("no_draft") and vars(args).get("proposal") != "copy"
+
+    def check_choice(empty: nn.Module | None, has_drafter: bool) -> None:
+        if empty is not None:
+            with spelled_as_flags(args):
+                check_cache(empty, cache_options or CacheOptions())
+        if wants_drafter and not has_drafter:
+            _refuse_what_needs_a_drafter(args)
+
+    files = TargetFiles(SMALL_MODEL if args.model is None else args.model)
+    model, tokenizer, drafter = load_models(
+        files,
+        args.draft_model if wants_drafter else False,
+        draft_bits=_BITS[args.draft_bits],
+        dtype=args.dtype,
+        announce=lambda choice: note(args, choice) if args.model else None,
+        check_choice=check_choice,
+        adapter_path=args.adapter_path,
+        tokenizer_config=tokenizer_config,
+        model_config={"quantize_activations": True} if args.quantize_activations else None,
+        trust_remote_code=args.trust_remote_code,
+    )
+    if not any(isinstance(module, nn.QQLinear) for module in model.modules()):
+        refuse_typed(args, ["quantize_activations"], "needs a model in nvfp4 or mxfp8")
+    decoder = Decoder(model, drafter)
+    if wants_drafter and drafter is None and args.command != "bench":
+        _draft_from_the_context(args, decoder)
+    return decoder, tokenizer, files
+
+
+def _refuse_what_needs_a_drafter(args: Namespace) -> None:
+    refuse_typed(args, ["draft_bits", "proposal"], "needs a drafter, named with --draft-model")
+    if args.command == "bench" and not set(args.loops or ["auto"]) <= {"plain", "copy"}:
+        raise DFlashError(
+            "The benchmark needs a drafter. Name one with --draft-model, or use --loops plain copy."
+        )
+
+
+def _draft_from_the_context(args: Namespace, decoder: Decoder) -> None:
+    block_size = requested_block_size(args.block_size, args.num_draft_tokens)
+    if block_size == 1:
+        return
+    if block_size == "auto" and (fault := decoder.target.verdicts.fault):
+        note(args, f"Decoding plainly, as this model cannot verify drafts: {fault}.")
+        return
+    args.proposal = "copy"
+    note(
+        args,
+        "No drafter is known for this model, so drafts are copied from the context. "
+        "Name one with --draft-model; `dflash2 models` lists some.",
+    )

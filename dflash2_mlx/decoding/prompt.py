@@ -1,0 +1,9 @@
+"""What a sequence starts from."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    save_points: tuple[int, ...] = ()  # lengths at which later prompts may part from it, rising

@@ -1,0 +1,65 @@
+"""A chat in the terminal, whose turns reuse the caches as the server's requests do."""
+
+import sys
+from collections.abc import Generator
+from contextlib import closing
+
+from ..chat.reading.format import reply_format
+from ..chat.template import ChatTemplate, opening_messages
+from ..chat.transcript import Transcript
+from ..decoding.decoder import Decoder
+from ..decoding.responses import GenerationResponse, Progress, responses
+from ..decoding.settings import Settings
+from ..target.caches.options import CacheOptions
+from .prefix_cache import PrefixCache
+
+
+class Conversation:
+    def __init__(
+        self,
+        decoder: Decoder,
+        template: ChatTemplate,
+        settings: Settings,
+        cache_options: CacheOptions,
+        context_limit: int | None = None,
+        system_prompt: str | None = None,
+    ) -> None:
+        self.messages = opening_messages(system_prompt)
+        self._decoder, self._template = decoder, template
+        self._format = reply_format(template.tokenizer)
+        self._settings, self._context_limit = settings, context_limit
+        self._cache = PrefixCache(
+            lambda: decoder.new_prefix(cache_options, only_for=settings), most_entries=1
+        )
+
+    def reply(
+        self, text: str, progress: Progress | None = None
+    ) -> Generator[GenerationResponse, None, None]:
+        """Answers `text`. What it yields is for a person to read, with any model's reasoning
+        between think tags.
+
+        A reply that is stopped early stays in the history, as far as it got. If it had not begun,
+        `text` is forgotten too.
+        """
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt, tokenizer = self._template.prompt(messages), self._template.tokenizer
+        settings = self._settings.within(self._context_limit, len(prompt.tokens))
+        entry = self._cache.take(self._cache.find(prompt.tokens, in_use=[]))
+        sequence = entry.start(self._decoder, prompt, settings, fork=None)
+        transcript = Transcript(self._format.reader(prompt.text))
+
+        has_begun = False
+        try:
+            with closing(responses(self._decoder, sequence, tokenizer, progress)) as each:
+                for response in each:
+                    has_begun = True
+                    response.text = transcript.add(response.token, response.finish_reason)
+                    yield response
+        finally:
+            if has_begun:
+                self.messages = [*messages, transcript.message()]
+            entry.add(sequence.saved)
+            self._cache.give_back(entry)
+            while entry.has_spare_point:  # a chat never goes back to an earlier turn
+                entry.drop_point()
+            self._cache.shrink(sys.maxsize)

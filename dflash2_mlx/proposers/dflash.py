@@ -1,0 +1,104 @@
+"""The DFlash drafter as a proposer, with the parts that it borrows from its target."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self, cast
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..drafter.context import ContextCache
+from ..drafter.fit import TargetShape, check_fit
+from ..drafter.model import Drafter, drafter_dtype
+from ..drafter.packing import split_rows
+from ..drafter.selector import Lattice
+from ..kernels.choice import choose_kernels
+from ..kernels.examples import Shapes
+from ..target.parts import TargetParts, find_parts, model_name
+from .protocol import DraftRequest
+
+# Plain steps leave features unread. They are read together, in one pass over the weights.
+_MOST_UNREAD = 64
+
+
+class DFlashState:
+    """One sequence's context. Kept rows are as a rule read along with the next block."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.context = ContextCache(drafter.config.windows)
+        self._drafter = drafter
+        self._unread: list[mx.array] = []
+
+    def observe(self, tokens: list[int], features: mx.array) -> None:
+        if sum(map(len, self._unread)) >= _MOST_UNREAD:
+            self.catch_up()
+            mx.async_eval(self.arrays)
+        self._unread.append(features)
+
+    def catch_up(self, upcoming: int = 0) -> None:
+        if self._unread:
+            self._drafter.read(self.take_unread(), self.context, upcoming)
+
+    def take_unread(self) -> mx.array:
+        unread, self._unread = self._unread, []
+        return mx.concatenate(unread)
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other.context, other._unread = copy.deepcopy(self.context), list(self._unread)
+        return other
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return self.context.arrays
+
+
+class DFlashProposer:
+    def __init__(self, model: nn.Module, drafter: Drafter) -> None:
+        """Refuses a drafter of another shape, and checks the kernels on this device."""
+        parts, config = find_parts(model), drafter.config
+        shape = TargetShape(parts.hidden_size, parts.vocab_size, parts.layers)
+        check_fit(config, shape, "The drafter", model_name(model))
+        self.layer_ids = config.target_layer_ids
+        self.trained_depth = max(config.block_size - 1, 1)
+        self.can_sample = config.selector_rank > 0
+        self._target, self._drafter = parts, drafter.computing_in(drafter_dtype(parts.dtype))
+        self.kernels = choose_kernels(_kernel_shapes(self._drafter, parts))
+
+    def new_state(self) -> DFlashState:
+        return DFlashState(self._drafter)
+
+    def draft(self, requests: Sequence[DraftRequest]) -> list[Lattice]:
+        """Each state must have a row that it has not read yet, as it has after any cycle."""
+        drafter, target = self._drafter, self._target
+        states = [cast(DFlashState, request.state) for request in requests]
+        anchors, depths = [each.anchor for each in requests], [each.depth for each in requests]
+        ids = list(map(drafter.block_ids, anchors, depths))
+        blocks = target.embed(mx.array([token for block in ids for token in block]))
+        if (scale := target.embedding_scale * drafter.config.input_embedding_scale) != 1:
+            blocks = blocks.astype(drafter.dtype) * scale
+
+        features = [state.take_unread() for state in states]
+        contexts = [state.context for state in states]
+        hidden = drafter(blocks, list(map(len, ids)), features, contexts, self.kernels)
+        packed = drafter.lattice(hidden, target.logits, anchors, depths, self.kernels)
+        candidates, scores = (
+            split_rows(packed.candidates, depths),
+            split_rows(packed.scores, depths),
+        )
+        return list(map(Lattice, candidates, scores))
+
+
+def _kernel_shapes(drafter: Drafter, target: TargetParts) -> Shapes:
+    config = drafter.config
+    return Shapes(
+        rows=config.block_size,
+        width=config.hidden_size,
+        taps=config.conv_kernel_size,
+        group=config.conv_group_size,
+        vocab=config.draft_vocab_size or target.vocab_size,
+        top_k=config.selector_top_k,
+        rank=config.selector_rank,
+        dtype=drafter.dtype,
+        logits_dtype=drafter.dtype if config.draft_vocab_size else target.logits_dtype,
+    )

@@ -1,0 +1,85 @@
+"""One sequence's rows in one cycle, from their proposal to those that are kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import mlx.core as mx
+import numpy as np
+
+from .target import Verified
+
+
+@dataclass(eq=False)
+class Block:
+    """Row 0 is the anchor, and draft i is row i + 1. A block without drafts is a plain step."""
+
+    anchor: int | mx.array  # an array if the block is started before the host has read its anchor
+    drafts: mx.array  # [drafts] uint32
+    parents: tuple[int, ...] | None = None  # for each row, its parent's row; None for a chain
+    candidates: mx.array | None = None  # [drafts, k]: what a walk chose among
+    q: mx.array | None = None  # their probabilities, if it sampled; any other token's is zero
+    allowed: np.ndarray | None = None  # [rows, vocab] bool: what a grammar lets each row pick
+    verified: Verified | None = None  # once the target has passed over it
+    kept: list[int] = field(default_factory=list)  # rows: one path from the anchor
+
+    @classmethod
+    def of(
+        cls,
+        anchor: int | mx.array,
+        drafts: Sequence[int] = (),
+        parents: tuple[int, ...] | None = None,
+    ) -> "Block":
+        return cls(anchor, mx.array(list(drafts), mx.uint32), parents)
+
+    @classmethod
+    def of_paths(cls, anchor: int | mx.array, paths: list[tuple[int, ...]]) -> "Block":
+        """From each row's drafts, counted from the anchor down to it. Parents come first."""
+        rows = {path: row for row, path in enumerate(paths)}
+        parents = [rows[path[:-1]] for path in paths[1:]]
+        is_chain = parents == list(range(len(parents)))
+        drafts = [path[-1] for path in paths[1:]]
+        return cls.of(anchor, drafts, None if is_chain else (-1, *parents))
+
+    @property
+    def rows(self) -> int:
+        return 1 + len(self.drafts)
+
+    @property
+    def tokens(self) -> mx.array:
+        """`[rows]` uint32."""
+        if isinstance(self.anchor, mx.array):
+            return self.anchor.astype(mx.uint32).reshape(1)  # such a block has no drafts
+        return mx.concatenate([mx.array([self.anchor], mx.uint32), self.drafts])
+
+    @property
+    def logits(self) -> mx.array:
+        """`[rows, vocab]`; each row is for the token after its own."""
+        assert self.verified is not None
+        return self.verified.logits
+
+    @cached_property
+    def paths(self) -> list[list[int]]:
+        """For each row, the drafts from the anchor down to it, by their index in `drafts`."""
+        paths: list[list[int]] = [[]]
+        for row in range(1, self.rows):
+            paths.append([*paths[self._parent(row)], row - 1])
+        return paths
+
+    def child(self, row: int, token: int) -> int | None:
+        """The row that holds `token` below `row`. The drafts must have been evaluated."""
+        return self._children.get((row, token))
+
+    def distribution(self) -> tuple[mx.array, mx.array]:
+        """Candidates and q; a draft that was not sampled is its own only candidate."""
+        if self.candidates is None or self.q is None:
+            return self.drafts[:, None], mx.array(np.ones((len(self.drafts), 1), np.float32))
+        return self.candidates, self.q
+
+    @cached_property
+    def _children(self) -> dict[tuple[int, int], int]:
+        rows = enumerate(np.array(self.drafts).tolist(), start=1)
+        return {(self._parent(row), token): row for row, token in rows}
+
+    def _parent(self, row: int) -> int:
+        return row - 1 if self.parents is None else self.parents[row]
