@@ -74,7 +74,7 @@ def batch_generate(
     """
     use_openblas()
     tokenizer, decoder = wrapped(tokenizer), decoder_for(model, draft_model)
-    if isinstance(prompts, str):
+    if isinstance(prompts, str) or any(isinstance(prompt, Integral) for prompt in prompts):
         raise DFlashError("prompts must be a list of prompts. For one, use `generate`.")
     tokens = [prompt_tokens(prompt, tokenizer) for prompt in prompts]
     if isinstance(max_tokens, Integral):

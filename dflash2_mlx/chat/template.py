@@ -1,6 +1,7 @@
 """Messages to a prompt, through the model's chat template."""
 
 import inspect
+from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,8 @@ _NOT_VARIABLES = {
     "conversations",
     "messages",
 }
+# Whoever starts the command may give the others, such as `tools`, as mlx-lm allows.
+_SET_BY_US = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +90,7 @@ class ChatTemplate:
         return Traits.of(self._probe)
 
     def _options(self, tools: list[dict] | None, effort: str | None, variables: dict) -> dict:
-        check_variables(self.variables | variables)
+        check_variables(variables, _NOT_VARIABLES)
         options = self.effort.variables(self.variables, {"reasoning_effort": effort}, variables)
         if tools and not self._traits.tools:
             raise DFlashError(
@@ -131,9 +134,9 @@ class ChatTemplate:
             ) from error
 
 
-def check_variables(variables: dict[str, Any]) -> None:
-    if reserved := sorted(_NOT_VARIABLES.intersection(variables)):
-        raise DFlashError(f"{reserved[0]} is not a variable of the chat template. Remove it.")
+def check_variables(variables: dict[str, Any], reserved: Set[str] = _SET_BY_US) -> None:
+    if refused := sorted(reserved & variables.keys()):
+        raise DFlashError(f"{refused[0]} is not a variable of the chat template. Remove it.")
 
 
 def opening_messages(system_prompt: str | None) -> list[Message]:

@@ -60,9 +60,7 @@ class Member:
         self.undrafted += len(emitted)
         for outlook in self.outlooks.values():
             outlook.weight *= (1 - 1 / OWN_MEMORY) ** len(emitted)
-        if drafted:
-            self.watched = (forecast, Node())
-        elif self.watched is None or len(self.watched[1].path) > 7:
+        if drafted or self.watched is None or len(self.watched[1].path) > 7:
             self.watched = (forecast, Node())
         for token in emitted:
             if self.watched:

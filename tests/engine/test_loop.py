@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.engine import loop
 from dflash2_mlx.engine.job import Busy, Failed, Stopping
 from dflash2_mlx.sampling.processors import reply_penalties
 from dflash2_mlx.target.caches.size import CacheSize
@@ -33,6 +35,49 @@ def test_each_of_several_gives_the_text_it_gives_alone(family):
             same = {"sampler": settings.sampler, "logits_processors": settings.processors}
             alone = stream_generate(tiny_target(family), tiny_tokenizer(), prompt, 12, **same)
             assert each.wait().tokens == tokens_of(alone)
+
+
+def test_choices_share_each_cycle_and_a_failure_ends_one_request_alone():
+    def broken(tokens, logits):
+        return logits if len(tokens) < len(PROMPT) + 3 else 1 / 0
+
+    jobs = [Recorded(PROMPT, sampler=make_sampler(1.0, seed=seed)) for seed in range(3)]
+    bad_processor = Recorded(PROMPT, processors=[broken])
+    bad_listener = Recorded(PROMPT, on_update=lambda me: len(me.updates) == 3 and 1 / 0)
+    everyone = [bad_processor, *jobs, bad_listener]
+    step = patch.object(Decoder, "step", autospec=True, side_effect=Decoder.step)
+    with running() as engine, step as steps:
+        engine.submit([each.job for each in everyone])
+        for each in everyone:
+            each.wait()
+        sizes = [len(call.args[1]) for call in steps.call_args_list]
+        for each in jobs:
+            assert (
+                each.tokens == Recorded(PROMPT, sampler=each.job.settings.sampler).on(engine).tokens
+            )
+    assert max(sizes) == 5
+    assert len(sizes) < 20
+    assert [type(each.updates[-1]) for each in (bad_processor, bad_listener)] == [Failed] * 2
+
+
+def test_a_long_prompt_and_the_running_replies_get_equal_time():
+    """By a clock on which a chunk takes four cycles."""
+    turns, real = [], {name: getattr(Decoder, name) for name in ("read", "step")}
+
+    def logged(name):
+        return lambda *arguments: turns.append(name) or real[name](*arguments)
+
+    replies = [Recorded([n], max_tokens=5000) for n in range(3)]
+    prompt = Recorded(random_prompt(81), prefill_step_size=8, max_tokens=1)
+    with (
+        patch.multiple(Decoder, read=logged("read"), step=logged("step")),
+        patch.object(loop, "perf_counter", lambda: len(turns) + 3 * turns.count("read")),
+        running() as engine,
+    ):
+        engine.submit([each.job for each in (*replies, prompt)])
+        prompt.wait()
+    between_chunks = "".join(turn[0] for turn in turns).split("r")[-9:-1]
+    assert between_chunks == ["ssss"] * 8
 
 
 def test_a_short_request_overtakes_a_long_prefill_and_a_long_reply():

@@ -10,12 +10,10 @@ from argparse import Namespace
 
 import pytest
 
-from dflash2_mlx.cli.options import cache_options
-from dflash2_mlx.cli.pair import load_from_flags
 from dflash2_mlx.cli.parser import build_parser
 from dflash2_mlx.cli.serving import _access, _served
 from dflash2_mlx.server.listening import listen
-from tests.support.tiny import tiny_tokenizer
+from tests.support.tiny import save_target, tiny_tokenizer
 
 from .process import server_process
 from .scripted import COMPLETIONS, HELLO, plain_client, raw_post, refusal_of, strict_client
@@ -59,6 +57,20 @@ def test_a_bad_flag(dflash2, pair_flags, flags, code, message):
     result, _, errors = dflash2("serve", "--port", 0, *pair_flags, *flags)
     assert result == code
     assert message in errors
+
+
+def test_a_tree_is_refused_at_the_start_for_a_model_without_trees(
+    dflash2, drafter_folder, tmp_path
+):
+    dynamic = {"rope_scaling": {"type": "dynamic", "factor": 2.0}}
+    flags = ["--model", save_target(tmp_path / "t", "llama", **dynamic), "--proposal", "tree"]
+    code, _, errors = dflash2("serve", "--port", 0, "--draft-model", drafter_folder, *flags)
+    assert (code, "cannot verify a tree" in errors, "Serving" in errors) == (1, True, False)
+
+
+def test_with_no_drafter_requests_are_drafted_for_from_their_context(target_folder):
+    served = _served(build_parser().parse_args(["serve", "--model", str(target_folder)]))
+    assert (served.may_draft, served.defaults.settings.proposal) == (True, "copy")
 
 
 def test_listening_beyond_loopback_without_a_key_draws_a_warning(monkeypatch):
@@ -126,5 +138,5 @@ def test_start_up_converts_the_tokenizer_and_warns_of_an_idle_flag(pair_flags):
     flags = ["serve", *map(str, pair_flags), "--xtc-threshold", "0.2"]
     args = build_parser().parse_args(flags)
     with pytest.warns(RuntimeWarning, match="--xtc-probability"):
-        served = _served(args, load_from_flags(args, cache_options(args)))
+        served = _served(args)
     assert served.grammars._converted is not None
