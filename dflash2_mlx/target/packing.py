@@ -6,13 +6,15 @@ treats each row alone, so it runs once, unchanged. No cache is padded, copied or
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from .tree_attention import TreeRope, rotates_by_position
 from .view import view_of
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj")
@@ -24,6 +26,7 @@ class Layout(NamedTuple):
     rows: list[int]
     bounds: list[int]  # the first row of each sequence but the first
     branches: list[bool]
+    positions: mx.array  # [all rows]: where each stands in its own sequence
 
     def split(self, x: mx.array) -> list[mx.array]:
         """Each sequence's share of `[..., rows, width]`."""
@@ -48,55 +51,101 @@ class PackedCache:
 
 
 class PackedMixer:
-    """Runs a mixer's projections once on all rows, and the rest of it for each sequence."""
+    """Runs a mixer's projections and RoPE once on all rows, and the rest for each sequence.
+
+    That rest is mlx-lm's own code, run on a replica whose projections and RoPE only hand out the
+    sequence's share. What a replica builds on the way to them is never evaluated.
+    """
 
     def __init__(self, mixer: Any, output_name: str, for_trees: Callable[[Any], Any]) -> None:
         self._mixer, self._output_name, self._for_trees = mixer, output_name, for_trees
-        self._replica = copy.copy(mixer)
-        for name, child in mixer.items():
-            if _is_linear(child):
-                self._replica[name] = partial(self._project, name)
-        self._replica[output_name] = lambda mixed: mixed
-        self._call: _MixerCall | None = None
+        self._shares_rope = rotates_by_position(mixer.get("rope"))
+        self._for_all = self._replica(self._project_all, self._rotate_all)
+        self._for_one = self._replica(self._share_of_projection, self._share_of_rotation)
+        self._call: _MixerCall
 
     def __call__(self, x: mx.array, mask: _Masks, cache: PackedCache) -> mx.array:
-        layout = cache.layout
-        call = self._call = _MixerCall(x, layout, layout.split(x), {})
-        each = zip(call.inputs, mask.of_each, cache.entries, layout.branches, strict=True)
-        mixed = []
+        layout, mixed = cache.layout, []
+        call = self._call = _MixerCall(layout, x)
         try:
-            for call.sequence, (rows, own_mask, entry, branches) in enumerate(each):
-                replica = self._tree_replica if branches else self._replica
+            if self._shares_rope:
+                with suppress(_ReachedTheCache):
+                    self._for_all(x, None, _Positions(layout.positions))
+            each = zip(layout.split(x), mask.of_each, cache.entries, layout.branches, strict=True)
+            for sequence, (rows, own_mask, entry, branches) in enumerate(each):
+                call.sequence, call.own_input, call.rotations = sequence, rows, 0
+                replica = self._for_one_tree if branches else self._for_one
                 mixed.append(replica(rows, own_mask, entry))
         finally:
-            self._call = None
+            del self._call
         return self._mixer[self._output_name](mx.concatenate(mixed, axis=1))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._mixer, name)
 
-    @cached_property
-    def _tree_replica(self) -> Any:
-        return view_of(self._replica, lambda _, module: self._for_trees(module))
+    def _replica(self, project: Callable[..., mx.array], rotate: Callable[..., mx.array]) -> Any:
+        replica = copy.copy(self._mixer)
+        for name, child in self._mixer.items():
+            if _is_linear(child):
+                replica[name] = partial(project, name)
+        replica[self._output_name] = lambda mixed: mixed
+        if self._shares_rope:
+            replica["rope"] = rotate
+        return replica
 
-    def _project(self, name: str, rows: mx.array) -> mx.array:
-        """One sequence's share of a projection that runs when the first sequence asks for it."""
+    @cached_property
+    def _for_one_tree(self) -> Any:
+        return view_of(self._for_one, lambda _, module: self._for_trees(module))
+
+    def _project_all(self, name: str, rows: mx.array) -> mx.array:
+        projected, call = self._mixer[name](rows), self._call
+        if rows is call.input:
+            call.projected[name] = call.layout.split(projected)
+        return projected
+
+    def _rotate_all(self, x: mx.array, offset: mx.array) -> mx.array:
+        rotated = TreeRope(self._mixer.rope)(x, offset)
+        self._call.rotated.append(self._call.layout.split(rotated))
+        return rotated
+
+    def _share_of_projection(self, name: str, rows: mx.array) -> mx.array:
         call = self._call
-        assert call is not None
-        if rows is not call.inputs[call.sequence]:  # an inner projection, as in latent attention
+        if rows is not call.own_input:  # an inner projection, as in latent attention
             return self._mixer[name](rows)
         if name not in call.projected:
-            call.projected[name] = call.layout.split(self._mixer[name](call.packed))
+            self._project_all(name, call.input)
         return call.projected[name][call.sequence]
+
+    def _share_of_rotation(self, _: mx.array, offset: Any) -> mx.array:
+        call = self._call
+        call.rotations += 1
+        return call.rotated[call.rotations - 1][call.sequence]
 
 
 @dataclass
 class _MixerCall:
-    packed: mx.array  # [1, all rows, hidden]
+    """What one call has computed for all rows, each split by sequence, and whose turn it is."""
+
     layout: Layout
-    inputs: list[mx.array]  # `packed`, by sequence
-    projected: dict[str, list[mx.array]]
-    sequence: int = 0  # whose turn it is
+    input: mx.array  # [1, all rows, hidden]
+    projected: dict[str, list[mx.array]] = field(default_factory=dict)
+    rotated: list[list[mx.array]] = field(default_factory=list)  # queries and keys, as called for
+    sequence: int = 0
+    own_input: mx.array | None = None
+    rotations: int = 0  # how many of `rotated` this sequence has taken
+
+
+class _ReachedTheCache(Exception):
+    """From here on, rows meet."""
+
+
+class _Positions(NamedTuple):
+    """A cache for all rows at once, which takes a mixer as far as its rotated keys."""
+
+    offset: mx.array
+
+    def update_and_fetch(self, *_: mx.array) -> None:
+        raise _ReachedTheCache
 
 
 def packed(module: Any, for_trees: Callable[[Any], Any]) -> Any:

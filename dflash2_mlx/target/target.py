@@ -1,6 +1,7 @@
 """The two passes over the target: reading a prompt's chunk, and verifying blocks."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -55,8 +56,8 @@ class Target:
 
     def read(self, cache: TargetCache, tokens: mx.array) -> mx.array:
         """Keeps every row and returns its features. The head never runs."""
-        rows = _Rows(cache, tokens, None, cache.entries, cache.save())
-        _, tape = self._run(self._reading, [rows])
+        with _restored_on_failure([_Rows(cache, tokens, None, cache.entries, cache.save())]):
+            _, tape = self._reading(tokens, cache.entries)
         cache.quantize_when_due()
         return self._features(tape, len(tokens))
 
@@ -69,32 +70,25 @@ class Target:
         A tree has at most 64 rows. Trees, and more than one block, need the probe's verdict.
         """
         batch = [_rows_of(*block) for block in blocks]
-        if len(batch) > 1:
-            view, start_at = self._packing, self._packed_starts
-        else:
-            view, start_at = self._branching if batch[0].tree else self._chaining, self._layer_ids
         # After a wait the device is idle while the graph is built. Plain steps are pipelined.
-        is_plain = all(len(rows.tokens) == 1 for rows in batch)
-        logits, tape = self._run(view, batch, () if is_plain else start_at)
-
-        layout, features = _layout_of(batch), self._features(tape, len(logits))
-        keeps = map(partial(self._keeper, tape), batch, [0, *layout.bounds])
-        return list(map(Verified, layout.split(logits), layout.split(features), keeps))
-
-    def _run(
-        self, view: RecordingView, batch: list[_Rows], start_at: Collection[int] = ()
-    ) -> tuple[mx.array, Tape]:
-        tokens, given = batch[0].tokens, batch[0].given
+        starts_early = any(len(rows.tokens) > 1 for rows in batch)
         if len(batch) > 1:
-            tokens, layout = mx.concatenate([rows.tokens for rows in batch]), _layout_of(batch)
-            by_layer = zip(*(rows.given for rows in batch), strict=True)
-            given = [PackedCache(layout, list(entries)) for entries in by_layer]
-        try:
-            return view(tokens, given, start_at)
-        except BaseException:  # Ctrl-C must not leave some layers ahead of the others
-            for rows in batch:
-                rows.cache.restore(rows.saved)
-            raise
+            return self._verify_packed(batch, self._packed_starts if starts_early else ())
+        (rows,) = batch
+        with _restored_on_failure(batch):
+            view = self._branching if rows.tree else self._chaining
+            logits, tape = view(rows.tokens, rows.given, self._layer_ids if starts_early else ())
+        return [Verified(logits, self._features(tape, len(logits)), self._keeper(tape, rows, 0))]
+
+    def _verify_packed(self, batch: list[_Rows], start_at: Collection[int]) -> list[Verified]:
+        layout, tokens = _layout_of(batch), mx.concatenate([rows.tokens for rows in batch])
+        by_layer = zip(*(rows.given for rows in batch), strict=True)
+        given = [PackedCache(layout, list(entries)) for entries in by_layer]
+        with _restored_on_failure(batch):
+            logits, tape = self._packing(tokens, given, start_at)
+        features = layout.split(self._features(tape, len(tokens)))
+        keeps = map(partial(self._keeper, tape), batch, [0, *layout.bounds])
+        return list(map(Verified, layout.split(logits), features, keeps))
 
     def _keeper(self, tape: Tape, rows: _Rows, start: int) -> Callable[[Sequence[int]], None]:
         cache, tokens, tree, given, saved = rows
@@ -158,8 +152,22 @@ def _rows_of(cache: TargetCache, tokens: mx.array, parents: Sequence[int] | None
 
 
 def _layout_of(batch: list[_Rows]) -> Layout:
-    counts = [len(rows.tokens) for rows in batch]
-    return Layout(counts, list(accumulate(counts[:-1])), [rows.tree is not None for rows in batch])
+    counts, positions = [len(rows.tokens) for rows in batch], []
+    for rows, count in zip(batch, counts, strict=True):
+        start = rows.cache.length
+        positions += [start + depth for depth in (rows.tree.depths if rows.tree else range(count))]
+    branches = [rows.tree is not None for rows in batch]
+    return Layout(counts, list(accumulate(counts[:-1])), branches, mx.array(positions))
+
+
+@contextmanager
+def _restored_on_failure(batch: list[_Rows]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:  # Ctrl-C must not leave some layers ahead of the others
+        for rows in batch:
+            rows.cache.restore(rows.saved)
+        raise
 
 
 def _for_trees(module: Any) -> Any:

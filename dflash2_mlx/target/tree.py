@@ -20,6 +20,7 @@ class Tree:
         self._paths = [[0]]
         for row, parent in enumerate(parents[1:], 1):
             self._paths.append([*self._paths[parent], row])
+        self.depths = [len(path) - 1 for path in self._paths]
         self.parents = mx.array(list(parents), mx.int32)
         self._built: dict[tuple, mx.array] = {}
 
@@ -29,7 +30,7 @@ class Tree:
     def positions(self, start: int) -> mx.array:
         """`[rows]`, when the root is at `start`."""
         if (key := ("positions", start)) not in self._built:
-            self._built[key] = mx.array([start + len(path) - 1 for path in self._paths])
+            self._built[key] = mx.array([start + depth for depth in self.depths])
         return self._built[key]
 
     def mask(self, context: int, window: int | None, pinned: int) -> mx.array:

@@ -31,7 +31,7 @@ class TargetCache:
         self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
         self._options = options
         self.is_callers = entries is not None
-        self.start = max((int(getattr(entry, "offset", 0)) for entry in self.entries), default=0)
+        self.start = self.length  # the position of the first row that we read
         # Layers that share another's keys have no entry, and come last.
         layers = zip(self.entries, model.layers, strict=False)
         self._kinds = [_kind_of(entry, layer, index) for index, (entry, layer) in enumerate(layers)]
@@ -41,6 +41,11 @@ class TargetCache:
         pending = options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries)
         # How many rows from here on are read before the cache is quantized.
         self.unquantized_rows = options.quantized_kv_start - self.start if pending else 0
+
+    @property
+    def length(self) -> int:
+        """The position of the next row; 0 if no layer counts positions."""
+        return max((int(getattr(entry, "offset", 0)) for entry in self.entries), default=0)
 
     def for_block(self) -> list[Any]:
         return [kind.for_block(entry) for kind, entry in self._each()]
