@@ -29,7 +29,7 @@ from .target.caches.options import CacheOptions, check_cache
 
 @dataclass
 class _Reply:
-    """Without its end token."""
+    """What one prompt has been answered so far, without the end token."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[mx.array] = field(default_factory=list)  # those of each cycle's tokens
@@ -125,7 +125,8 @@ def batch_generate(
 def _decode(
     decoder: Decoder, sequences: Iterable[Sequence], width: int, stats: BatchStats
 ) -> Iterator[tuple[int, Sequence, list[Token]]]:
-    """Each cycle's tokens, by the sequence's index. When one finishes, the next takes its place."""
+    """Runs the batch, and yields each cycle's tokens with their sequence and its index. When one
+    sequence finishes, the next takes its place."""
     started, waiting = perf_counter(), enumerate(sequences)
     live: dict[Sequence, int] = {}
     while True:

@@ -32,7 +32,10 @@ def flag(name: str, value: Any) -> bool:
 
 
 def check_utf8(name: str, text: str) -> None:
-    """Python hands on undecodable bytes as lone surrogates, which tokenizers crash on."""
+    """Refuses text that came from bytes that are not UTF-8.
+
+    Python hands on undecodable bytes as lone surrogates, which tokenizers crash on.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:

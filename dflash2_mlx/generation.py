@@ -148,7 +148,8 @@ def settings_for(
     logits_processors: Iterable[Processor] | None,
     **others: Any,
 ) -> Settings:
-    """From a public function's arguments. With nothing to draft from, "auto" is plain."""
+    """The settings for a public function's arguments. With nothing to draft from, "auto" means
+    plain steps."""
     if callable(logits_processors):
         raise DFlashError("logits_processors must be a list. Put the function in one.")
     if decoder.lattices is None and proposal != "copy":

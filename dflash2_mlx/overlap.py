@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def common_length(a: Sequence, b: Sequence) -> int:
-    """By halving, as slices compare at C's speed."""
+    """The length of their common beginning, found by halving, as slices compare at C's speed."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2

@@ -24,7 +24,10 @@ _PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'"}
 
 
 class App:
-    """Answers 503 until it is given a model, and whenever that model's engine is not running."""
+    """The HTTP application.
+
+    Answers 503 until it is given a model, and whenever that model's engine is not running.
+    """
 
     def __init__(self, access: Access) -> None:
         self._loaded: tuple[Served, FastAPI] | None = None
@@ -72,7 +75,7 @@ def _routes(served: Served) -> FastAPI:
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> ModelCard:
-        """Any name is served by the loaded model."""
+        """Describes the loaded model, whatever name is asked for."""
         return served.card
 
     @api.get("/health")
@@ -88,7 +91,7 @@ def _routes(served: Served) -> FastAPI:
 
 
 async def _pass_on(http: Request, error: Exception) -> Response:
-    """To `Logged`, in place of the framework's own error pages."""
+    """Passes an error on to `Logged`, in place of the framework's own error pages."""
     if not isinstance(error, HTTPException):
         raise error
     code = "method_not_allowed" if error.status_code == 405 else "not_found"

@@ -31,7 +31,10 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """The parser itself refuses NaN, and whatever is not UTF-8."""
+    """The JSON object in a request's body.
+
+    The parser itself refuses NaN, and whatever is not UTF-8.
+    """
     if sum(map(body.count, (b",", b"[", b"{"))) > limits.JSON_VALUES:
         message = f"The body has over {limits.JSON_VALUES:,} commas and brackets. Shorten it."
         raise ApiError(413, "body_too_large", message)
@@ -48,7 +51,10 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 
 def _surrogates_replaced(body: bytes) -> bytes:
-    """JavaScript clients cut an emoji in half, and then send it again with every turn."""
+    """Replaces lone surrogates, which no tokenizer takes.
+
+    JavaScript clients cut an emoji in half, and then send it again with every turn.
+    """
     if b"\\ud" not in body and b"\\uD" not in body:
         return body
     # With escaped backslashes respelled, each one that is left starts an escape.

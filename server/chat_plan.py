@@ -57,7 +57,7 @@ def plan_chat(served: Served, request: ChatRequest) -> tuple[list[Choice], ChatR
 
 
 def _check_continuation(request: ChatRequest) -> None:
-    """vLLM's switches are accepted where they say what the last message implies."""
+    """Refuses vLLM's switches, unless they say what the last message implies."""
     continues = request.messages[-1].role == "assistant"
     implied = {"continue_final_message": continues, "add_generation_prompt": not continues}
     for name, value in implied.items():

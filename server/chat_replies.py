@@ -54,7 +54,10 @@ class ChatReplies:
         yield self.chunk(DeltaChoice(index=choice, delta=delta, logprobs=None, finish_reason=None))
 
     def chunks(self, piece: Piece) -> Iterator[ChatChunk]:
-        """One kind of delta to a chunk, and the finish in its own: clients read only one."""
+        """A piece of a reply as streamed chunks.
+
+        One kind of delta to a chunk, and the finish in its own: clients read only one.
+        """
         steps = [(delta, None) for delta in _deltas(piece.events)]
         finish = [(Delta(), piece.finish_reason)] if piece.finish_reason else []
         logprobs = self._logprobs(piece.scored) if piece.scored else None

@@ -16,7 +16,10 @@ from .wire import Timings, Usage
 
 
 class Exchange:
-    """The engine never waits for a client: pieces pile up here, at most a reply's worth."""
+    """One request's traffic with the engine.
+
+    The engine never waits for a client: pieces pile up here, at most a reply's worth.
+    """
 
     def __init__(self, engine: Engine, request: GenerationRequest, choices: list[Choice]) -> None:
         self.choices = choices
@@ -34,7 +37,8 @@ class Exchange:
         return not self._unfinished
 
     async def next_pieces(self) -> list[Piece]:
-        """All that have arrived, or none after a silence. A failure follows what came before it."""
+        """Waits for pieces, and gives all that have arrived, or none after a silence. A failure is
+        raised once the pieces before it have been taken."""
         if not self._pieces and not self._failure:
             self._arrived.clear()
             with suppress(TimeoutError):
@@ -58,7 +62,7 @@ class Exchange:
         return timings([choice.tally for choice in self.choices], self._submitted_at)
 
     def _listen(self, choice: Choice, update: Update) -> None:
-        """On the engine's thread, which turns an exception from here into `Failed`."""
+        """Takes an update, on the engine's thread, which turns an exception here into `Failed`."""
         match update:
             case Started():
                 choice.tally.cached, choice.tally.started_at = update.cached_tokens, perf_counter()

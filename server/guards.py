@@ -22,13 +22,19 @@ class Access:
     on_loopback: bool = True
 
     def check_host(self, host: str) -> None:
-        """A page can point its own name at this machine, but its requests still carry that name."""
+        """Refuses a request for a host name that is not ours.
+
+        A page can point its own name at this machine, but its requests still carry that name.
+        """
         if self.on_loopback and not self._is_ours(host):
             message = f"The host {host!r:.100} is not allowed. Name it with --allowed-hosts."
             raise ApiError(403, "host_not_allowed", message)
 
     def check_origin(self, origin: str, host: str) -> None:
-        """Withholding CORS is not enough: a browser sends a simple POST without asking."""
+        """Refuses a request from a web page that is not allowed.
+
+        Withholding CORS is not enough: a browser sends a simple POST without asking.
+        """
         if self.grants(origin):
             return
         if origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}"):

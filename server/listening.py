@@ -39,7 +39,7 @@ def base_url(listener: socket.socket) -> str:
 
 
 def host_name(host: str) -> str:
-    """Without the port. Empty if it is no host."""
+    """The host in `text` without its port, or "" if it is no host."""
     match = _HOST.fullmatch(host.lower())
     return match[1] or match[2] if match else ""
 

@@ -63,7 +63,7 @@ def note_reply(scope: Scope, exchange: Exchange) -> None:
 
 
 def printable(text: str) -> str:
-    """Without line breaks or a terminal's control codes, whoever wrote it."""
+    """The text without line breaks or a terminal's control codes, whoever wrote it."""
     return text[:300].encode("unicode_escape").decode()
 
 

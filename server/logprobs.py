@@ -29,7 +29,8 @@ def chat_logprobs(tokenizer: LLTokenizer, tokens: list[Emitted]) -> ChatLogprobs
 
 
 class LegacyLogprobs:
-    """For one choice of a completion. It counts characters, so give it tokens in order."""
+    """Log-probabilities for one choice of a completion. It counts characters, so give it tokens in
+    order."""
 
     def __init__(self, tokenizer: LLTokenizer, prompt_characters: int) -> None:
         self._tokenizer, self._offset = tokenizer, prompt_characters
@@ -44,7 +45,7 @@ class LegacyLogprobs:
         )
 
     def _alternatives(self, token: Emitted) -> dict[str, float]:
-        """In this shape the chosen token is always among them."""
+        """A token's alternatives, among which this older shape always has the chosen one."""
         pairs = [*token.top_logprobs, (token.id, token.logprob)]
         return {self._name(other): _finite(logprob) for other, logprob in pairs}
 

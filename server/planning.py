@@ -15,7 +15,7 @@ from .served import Served
 def choice_settings(
     served: Served, request: GenerationRequest, prompt: list[int]
 ) -> list[Settings]:
-    """One for each of the prompt's `n` choices, still without a grammar."""
+    """The settings for each of the prompt's `n` choices, still without a grammar."""
     check_tokens(prompt, served.max_context)
     if not served.may_draft:
         if request.block_size not in (None, "auto", 1):
@@ -30,7 +30,7 @@ def choice_settings(
 
 
 def check_room(served: Served, choices: int) -> None:
-    """A 429 would be retried for ever."""
+    """Refuses more choices than the server ever holds, as a 429 would be retried for ever."""
     if choices > served.max_jobs:
         raise invalid(
             "n",

@@ -32,7 +32,10 @@ class JsonSchema(BaseModel):
 
 
 class ResponseFormat(JsonSchema):
-    """llama.cpp's clients put a `schema` here, beside the type `json_object`."""
+    """The form that the answer must take.
+
+    llama.cpp's clients put a `schema` here, beside the type `json_object`.
+    """
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
@@ -103,7 +106,7 @@ class GenerationRequest(BaseModel):
 
     @property
     def sent(self) -> Object:
-        """Untouched. Templates print tools whole, so their keys and the order matter."""
+        """The body as it was sent. Templates print tools whole, so their keys and order matter."""
         return self._sent
 
     @property
@@ -142,7 +145,7 @@ class CompletionRequest(GenerationRequest):
 
 
 def _explain(error: ValidationError, sent: Object) -> tuple[str, str]:
-    """The first bad field, and its faults: a union gives one for each of its members."""
+    """Describes the first bad field and its faults; a union gives one for each of its members."""
     faults = error.errors(include_url=False, include_input=False)
     field = faults[0]["loc"][0]
     found = [(_path(fault, sent), _reason(fault)) for fault in faults if fault["loc"][0] == field]
@@ -152,12 +155,12 @@ def _explain(error: ValidationError, sent: Object) -> tuple[str, str]:
 
 
 def _reason(fault: Any) -> str:
-    """In JSON's terms, and without the names of our classes."""
+    """Why a value was refused, in JSON's terms and without the names of our classes."""
     return re.sub(r"a valid dictionary( or instance of \w+)?", "an object", fault["msg"])
 
 
 def _path(fault: Any, value: Any) -> str:
-    """Such as `messages[2].content`, without the names of union members that pydantic adds."""
+    """A field's place, such as `messages[2].content`, without pydantic's names of union members."""
     path = ""
     for step in fault["loc"]:
         if isinstance(value, list) and isinstance(step, int):

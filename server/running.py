@@ -45,7 +45,10 @@ def answering(app: App, listener: socket.socket) -> Iterator[None]:
 def serve_in_background(
     served: Served, listener: socket.socket | None = None, access: Access | None = None
 ) -> Iterator[str]:
-    """Gives the base URL, by default on a free port. The caller runs and stops the engine."""
+    """Answers requests on another thread.
+
+    Gives the base URL, by default on a free port. The caller runs and stops the engine.
+    """
     app = App(access or Access())
     app.serve(served)
     with listener or listen("127.0.0.1", 0) as bound, answering(app, bound):

@@ -20,11 +20,17 @@ class ToolUse:
 
     @property
     def enforced(self) -> list[Object]:
-        """Where the model may answer instead, only strict tools are held to their schemas."""
+        """The tools as the grammar gets them.
+
+        Where the model may answer instead, only strict tools are held to their schemas.
+        """
         return self.enforced_where(lambda tool: self.required)
 
     def enforced_where(self, is_held: Callable[[Object], bool]) -> list[Object]:
-        """The tools that are neither strict nor held take any arguments."""
+        """The same, holding only the strict tools and those that pass a test to their schemas.
+
+        The tools that are neither strict nor held take any arguments.
+        """
         return [
             tool if _is_strict(tool) or is_held(tool) else {"function": _any_arguments(tool)}
             for tool in self.callable

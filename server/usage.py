@@ -35,7 +35,7 @@ class Tally:
 
 
 def usage(tallies: list[Tally], n: int) -> Usage:
-    """Each prompt has `n` tallies in a row, and counts once."""
+    """A request's token counts. Each prompt has `n` tallies in a row, and counts once."""
     prompts = [tallies[start : start + n] for start in range(0, len(tallies), n)]
     read = sum(choices[0].prompt for choices in prompts)
     cached = sum(min(tally.cached for tally in choices) for choices in prompts)
@@ -54,7 +54,7 @@ def usage(tallies: list[Tally], n: int) -> Usage:
 
 
 def timings(tallies: list[Tally], submitted_at: float) -> Timings | None:
-    """None before the first token."""
+    """A request's rates and times, or None before its first token."""
     if not (begun := [tally for tally in tallies if tally.blocks]):
         return None
     started_at = min(tally.started_at for tally in begun)

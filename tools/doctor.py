@@ -105,7 +105,7 @@ def machine() -> dict[str, str]:
 
 
 def kernel_checks() -> Iterator[Check]:
-    """Without Metal the twins are timed, and there is nothing to compare."""
+    """Compares and times each kernel and its twin. Without Metal only the twins are timed."""
     prepared: Callable[[Callable], Callable] = mx.compile if on_metal() else lambda twin: twin
     cases = {
         name: (vars(METAL)[name], prepared(vars(TWINS)[name]), calls)
@@ -150,7 +150,7 @@ def _check_kernel(kernel: Callable, twin: Callable, calls: list[tuple]) -> tuple
 
 
 def _milliseconds(function: Callable, calls: list[tuple]) -> float:
-    """Of one call. The first round also builds the kernel, and so is never the best."""
+    """The best time of one call. The first round also builds the kernel, so it is never that."""
     calls = calls * (16 if on_metal() else 1)  # a GPU's round trip takes longer than a kernel
     rounds = []
     for _ in range(3):
@@ -194,7 +194,7 @@ def _difference(
 
 
 def _randomized(module: Any, seed: int) -> Any:
-    """The same weights on every machine, with activations near 1."""
+    """Fills in random weights that are the same on every machine, with activations near 1."""
     random = np.random.default_rng(seed)
 
     def drawn(array: mx.array) -> mx.array:

@@ -69,7 +69,10 @@ def quantize_drafter(
     force: bool = False,
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> Report:
-    """`progress` gets the weights converted and their total."""
+    """Writes a quantized copy of a drafter.
+
+    `progress` gets the weights converted and their total.
+    """
     try:
         destination = destination.expanduser().resolve()
         check_destination(source, destination, force)

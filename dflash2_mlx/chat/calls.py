@@ -21,7 +21,8 @@ def plain_tools(tools: list[dict]) -> list[dict]:
 
 
 def plain_call(where: str, call: Any) -> dict:
-    """Its arguments are a whole JSON object, in the client's own spelling if they were one."""
+    """A tool call in the form that templates take. Its arguments become a whole JSON object, in the
+    client's own spelling if they were one."""
     function = _function(where, call)
     arguments = function.get("arguments", "")
     text = arguments if isinstance(arguments, str) else _json(arguments)

@@ -61,7 +61,7 @@ class EffortControls:
         return merged
 
     def _nearest(self, effort: str) -> str:
-        """Of two levels equally near, the higher."""
+        """The template's level that is nearest to `effort`; of two equally near, the higher."""
         rank = EFFORTS.index
         return min(reversed(self.levels), key=lambda level: abs(rank(level) - rank(effort)))
 

@@ -15,7 +15,7 @@ class Text:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """Its name is complete. The arguments follow."""
+    """The start of a call, once its name is complete. The arguments follow."""
 
     index: int
     name: str

@@ -24,7 +24,10 @@ def fitted(messages: list[Message], traits: Traits) -> list[Message]:
 
 
 def fitted_tools(tools: list[dict], traits: Traits) -> list[dict]:
-    """gpt-oss's template joins the default of a choice to a string, without converting it."""
+    """The tools, changed where this template could not write them.
+
+    gpt-oss's template joins the default of a choice to a string, without converting it.
+    """
     if traits.any_default:
         return tools
     tools = deepcopy(tools)
@@ -74,14 +77,20 @@ def _call(call: dict, traits: Traits) -> dict:
 
 
 def _call_id(sent: str, traits: Traits) -> str:
-    """Mistral's templates insist on nine letters or digits."""
+    """A call's id in the form that this template accepts.
+
+    Mistral's templates insist on nine letters or digits.
+    """
     if traits.long_call_ids or (len(sent) == 9 and sent.isalnum()):
         return sent
     return sha256(sent.encode(errors="replace")).hexdigest()[:9]
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each call goes just before its result, which such a template names after the last call."""
+    """Splits parallel calls into turns, for a template that writes only one.
+
+    Each call goes just before its result, which such a template names after the last call.
+    """
     starts = [n for n, message in enumerate(messages) if n == 0 or message["role"] != "tool"]
     for start, end in pairwise([*starts, len(messages)]):
         turn, *results = messages[start:end]

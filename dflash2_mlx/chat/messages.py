@@ -57,7 +57,7 @@ def _role(where: str, sent: dict) -> str:
 
 
 def _reasoning_parts_moved(where: str, sent: dict) -> dict:
-    """To their own field, unless the client has filled one too."""
+    """Moves the content's reasoning parts to their own field, unless the client has filled one."""
     if not isinstance(sent.get("content"), list):
         return sent
     thoughts: list[Any] = []
@@ -111,7 +111,10 @@ def _reasoning(where: str, sent: dict) -> str:
 
 
 def _split(content: str, start: str, end: str, may_be_open: bool) -> Message:
-    """Templates want reasoning in a field of its own, and write its markers themselves."""
+    """Parts an assistant's text into reasoning and answer.
+
+    Templates want reasoning in a field of its own, and write its markers themselves.
+    """
     reasoning, closed, answer = content.removeprefix(start).partition(end)
     if not content.startswith(start) or not (closed or may_be_open):
         return {}

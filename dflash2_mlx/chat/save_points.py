@@ -16,7 +16,10 @@ Encode = Callable[[str], list[int]]
 def save_points(
     earlier: list[Message], text: str, tokens: list[int], render: Render, encode: Encode
 ) -> tuple[int, ...]:
-    """`earlier` is the messages before the reply. Only the prompt's two ends are encoded again."""
+    """The lengths at which to save this prompt.
+
+    `earlier` is the messages before the reply. Only the prompt's two ends are encoded again.
+    """
     if not earlier:
         return ()
     points = {_before_reply(render(earlier), text, tokens, encode)}

@@ -31,7 +31,10 @@ _SET_BY_US = frozenset({"add_generation_prompt", "continue_final_message", "toke
 
 @dataclass(frozen=True, kw_only=True)
 class ChatPrompt(Prompt):
-    """Its save points lie after the system turn, and before the reply's opening."""
+    """A conversation as the model reads it.
+
+    Its save points lie after the system turn, and before the reply's opening.
+    """
 
     text: str
     continues_answer: bool = False  # it ends inside an answer that the client began
@@ -39,7 +42,10 @@ class ChatPrompt(Prompt):
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """mlx-lm adds `enable_thinking` where it is not given: true if the model has think tokens."""
+    """A model's chat template, with our own variables for it.
+
+    mlx-lm adds `enable_thinking` where it is not given: true if the model has think tokens.
+    """
 
     tokenizer: TokenizerWrapper
     variables: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
@@ -52,7 +58,8 @@ class ChatTemplate:
         reasoning_effort: str | None = None,
         variables: dict[str, Any] | None = None,
     ) -> ChatPrompt:
-        """From a request in OpenAI's shape. `variables` beat the effort, which beats our own."""
+        """The prompt for messages in OpenAI's shape. `variables` beat the effort, which beats our
+        own."""
         options = self._options(tools, reasoning_effort, variables or {})
         start, end = self.tokenizer.think_start, self.tokenizer.think_end
         history = plain_messages(messages, (start, end) if start else None)
@@ -102,7 +109,8 @@ class ChatTemplate:
         return options
 
     def _field_to_continue(self, last: Message) -> bool | str:
-        """As `continue_final_message` takes it: True for the content, False for a new reply."""
+        """Which field of the last message the model goes on with, as `continue_final_message` takes
+        it: True for the content, False for a new reply."""
         if "tool_calls" in last:
             raise DFlashError("The last message has tool calls. Send their results after it.")
         if last["role"] != "assistant":

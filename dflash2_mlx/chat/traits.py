@@ -11,7 +11,7 @@ MARK = "zq7mark"  # in no template's own text
 
 
 class Probe(Protocol):
-    """The template's text, or "" where it raises."""
+    """Renders messages, and gives "" where the template raises."""
 
     def __call__(self, messages: list[Message], **variables: Any) -> str: ...
 
@@ -79,7 +79,10 @@ def _writes_late_system(probe: Probe, offered: dict[str, Any]) -> bool:
 
 
 def _takes_arguments_as_text(probe: Probe, offered: dict[str, Any]) -> bool:
-    """Gemma's template takes a string too, but then writes a call in another form."""
+    """Whether a call's arguments may be given as a JSON string.
+
+    Gemma's template takes a string too, but then writes a call in another form.
+    """
     from_text = probe(_round_of_calls([MARK], json.dumps(_ARGUMENTS)), **offered)
     from_mapping = probe(_round_of_calls([MARK], _ARGUMENTS), **offered)
     return MARK in from_text and from_mapping in (from_text, "")

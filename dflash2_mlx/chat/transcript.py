@@ -13,7 +13,7 @@ class Transcript:
         self._is_reasoning = self._has_ended = False
 
     def add(self, token: int, finish_reason: str | None) -> str:
-        """The text to show for it."""
+        """Takes the next token, and gives the text to show for it."""
         events = [] if finish_reason == "stop" else self._reader.feed(token)
         if finish_reason:
             self._has_ended = True
@@ -27,7 +27,7 @@ class Transcript:
         return shown + self._tag(False) if finish_reason else shown
 
     def message(self) -> Message:
-        """Ends the reply, if it was stopped early."""
+        """The reply as a message. One that was stopped early is ended first."""
         held = [] if self._has_ended else self._reader.finish(cut_off=True)
         return assistant_message([*self._events, *held])
 

@@ -26,7 +26,10 @@ def load_from_flags(
     cache_options: CacheOptions | None = None,
     tokenizer_config: dict[str, Any] | None = None,
 ) -> tuple[Decoder, TokenizerWrapper, TargetFiles]:
-    """Where no drafter is known, this also settles `--proposal`."""
+    """Loads the models that the flags name.
+
+    Where no drafter is known, this also settles `--proposal`.
+    """
     if args.model is None:
         command = f"dflash2 {args.command} {_REAL_PAIR}"
         command += " --prompt Hello" if args.command == "generate" else ""

@@ -94,7 +94,7 @@ def generation_values(
 
 
 def _warn_of_idle_flags(args: Namespace, values: dict[str, Any]) -> None:
-    """Whether one has an effect depends on the model's defaults too."""
+    """Warns of flags that have no effect, given the model's defaults too."""
     for needed, names in _NEEDED_BY.items():
         for name in names:
             if vars(args)[name] and not values.get(needed):

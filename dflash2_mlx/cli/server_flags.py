@@ -74,7 +74,7 @@ def _between(kind: Callable[[str], float], low: int, high: int) -> Callable[[str
 
 
 def _origin(text: str) -> str:
-    """As a browser writes it."""
+    """An origin, spelled as a browser writes it."""
     origin = text.lower().removesuffix("/")
     if origin not in ("*", "null") and not _ORIGIN.fullmatch(origin):
         raise ArgumentTypeError(f"{text!r} is no origin: give one like http://localhost:3000")

@@ -9,7 +9,10 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Interrupt(KeyboardInterrupt):
-    """After a plain one inside `exec`, even if caught, Python would end itself with SIGINT."""
+    """Stops the loading.
+
+    After a plain one inside `exec`, even if caught, Python would end itself with SIGINT.
+    """
 
 
 class Shutdown:

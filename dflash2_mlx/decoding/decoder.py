@@ -34,7 +34,8 @@ Batch = list[Sequence]
 
 
 class Decoder:
-    """Owns the target, the proposers and the planner. Threads that share one take turns."""
+    """Advances sequences on one model. It owns the target, the proposers and the planner, and
+    threads that share it take turns."""
 
     def __init__(self, model: nn.Module, drafter: Drafter | LatticeProposer | None = None) -> None:
         self.model = model

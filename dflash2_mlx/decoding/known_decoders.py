@@ -77,5 +77,5 @@ def _contents(node: Any) -> Iterator[Any]:
 
 
 def _reference(value: Any) -> Callable[[], Any]:
-    """Weak for whatever holds weights."""
+    """A function that gives `value` back, without keeping any weights alive."""
     return weakref.ref(value) if isinstance(value, nn.Module | mx.array) else lambda: value

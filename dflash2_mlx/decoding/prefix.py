@@ -30,7 +30,9 @@ class SavedPoint:
 
 
 class Prefix:
-    """`tokens` says which rows count. The last block stays open, with its refused rows still in the
+    """What has been read of one sequence, ready to go on from.
+
+    `tokens` says which rows count. The last block stays open, with its refused rows still in the
     caches, until the next pass.
 
     That delay lets the device start on the next draft while the host drops those rows, and lets

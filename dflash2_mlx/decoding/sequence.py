@@ -17,7 +17,7 @@ class Sequence:
     def __init__(
         self, prefix: Prefix, prompt: Prompt, settings: Settings, planner: Planner
     ) -> None:
-        """`prompt` extends `prefix.tokens`."""
+        """Starts at `prefix`, whose tokens `prompt` must extend."""
         self.prefix, self.settings = prefix, settings
         self.tokens = list(prompt.tokens)  # then the reply; between cycles the last is the anchor
         self.prompt_length = len(prompt.tokens)
@@ -71,7 +71,7 @@ class Sequence:
         return not self.error and self.generated > 0 and self._tokens_left > 1
 
     def revise(self, block: Block) -> Block:
-        """The block as its grammar, if it has one, wants it."""
+        """The block after its grammar, if it has one, has dropped and added drafts."""
         with self._failing_alone():
             if self._guide:
                 return self._guide.revise(block, self.settings.most_drafts, self.deepest)
@@ -131,7 +131,7 @@ class Sequence:
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
-        """Its own fault must not stop the cycle that it shares with others."""
+        """Keeps an exception as this sequence's `error`, so that others in the cycle go on."""
         try:
             yield
         except Exception as error:

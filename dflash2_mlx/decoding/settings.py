@@ -59,7 +59,8 @@ class Settings:
         return (MAX_TREE_ROWS if self.block_size == "auto" else self.block_size) - 1
 
     def within(self, context_limit: int | None, used: int) -> "Settings":
-        """With `max_tokens` cut to what the context has left after `used` tokens."""
+        """These settings, with `max_tokens` cut to what the context has left after `used`
+        tokens."""
         if context_limit is None:
             return self
         left = context_limit - used
@@ -71,7 +72,7 @@ class Settings:
         return replace(self, max_tokens=left if self.max_tokens < 0 else min(self.max_tokens, left))
 
     def check_vocabulary(self, prompt: list[int], vocab_size: int) -> None:
-        """MLX does not check indices: an id past the vocabulary would read stray memory."""
+        """Refuses token ids past the vocabulary, for which MLX would read stray memory."""
         _check_ids("The prompt", prompt, vocab_size)
         if isinstance(self.sampler, Sampler):
             _check_ids("xtc_special_tokens", self.sampler.xtc_special_tokens, vocab_size)

@@ -6,7 +6,7 @@ from time import perf_counter
 
 
 class Stopwatch:
-    """Plain steps are pipelined wherever they last, so each is timed as a pipelined one."""
+    """Times cycles. A run of plain steps is pipelined, so a lone one is timed as if it were."""
 
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
         self.draft_seconds: float | None = None

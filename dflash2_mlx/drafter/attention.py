@@ -74,7 +74,8 @@ class Attention(nn.Module):
 
 @lru_cache(maxsize=64)
 def _mask(context: int, rows: int, window: int | None, causal: bool) -> mx.array | str | None:
-    """`[rows, context + rows]`. Past the window it is the same each cycle: no work for the GPU."""
+    """Which keys each row of a block sees, `[rows, context + rows]`. Past the window it is the same
+    in each cycle, so it is cached."""
     if window is None or context + rows <= window:
         return "causal" if causal else None
     key = np.arange(-context, rows)

@@ -42,7 +42,7 @@ class Checkpoint:
         self.dtype = drafter_dtype(self._files.outlines[self.stored["norm.weight"].names[0]].dtype)
 
     def matrices(self) -> Iterator[tuple[str, Matrix]]:
-        """One at a time, so that the unquantized drafter is never in memory whole."""
+        """Yields the weights one at a time, so that the unquantized drafter is never whole."""
         for name, stored in self.stored.items():
             matrix = Matrix(tuple(map(self._files.read, stored.names)), stored.packing)
             self._check_values(name, matrix)

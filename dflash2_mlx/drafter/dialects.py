@@ -38,7 +38,10 @@ _META_DEFAULTS = {
 
 
 def flatten(raw: Keys) -> Keys:
-    """Adds `dflash2`, and `copies_target` if the file may repeat the target's own tensors."""
+    """A config of any dialect as one flat set of keys.
+
+    Adds `dflash2`, and `copies_target` if the file may repeat the target's own tensors.
+    """
     if (version := raw.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         raise DFlashError(f"{FORMAT_KEY} is {version!r:.20}, from a later release. Upgrade.")
     architectures = str(raw.get("architectures"))

@@ -9,7 +9,7 @@ from .config import DrafterConfig
 
 @dataclass(frozen=True)
 class TargetShape:
-    """None stands for a size that the target's config does not state."""
+    """A target's sizes. None stands for one that its config does not state."""
 
     hidden_size: int | None
     vocab_size: int | None

@@ -141,8 +141,11 @@ class GgufFile:
 
 
 class _Reader(gguf.GGUFReader):
-    """Skips the tokenizer's long arrays: parsing them takes many seconds, and with a damaged
-    length it never ends."""
+    """Reads a GGUF file's header.
+
+    Skips the tokenizer's long arrays: parsing them takes many seconds, and with a damaged length it
+    never ends.
+    """
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type == gguf.GGUFValueType.ARRAY:

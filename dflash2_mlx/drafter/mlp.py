@@ -10,7 +10,8 @@ from mlx_lm.models.activations import swiglu
 
 class MLP(qwen3.MLP):
     def fuse(self) -> None:
-        """After the weights change. The two parameters become views of the joined one."""
+        """Joins the gate and up projections, whose parameters become views of the joined one. Call
+        it again after the weights change."""
         gate, up = self.gate_proj, self.up_proj
         joined = None
         if _layout(gate) == _layout(up):
@@ -28,5 +29,5 @@ class MLP(qwen3.MLP):
 
 
 def _layout(linear: nn.Module) -> dict[str, tuple]:
-    """Equal for two layers of one size exactly if they are packed alike."""
+    """A layer's shapes and types, which are equal for two of one size if they pack alike."""
     return {name: (array.shape, array.dtype) for name, array in linear.items()}

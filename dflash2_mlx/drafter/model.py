@@ -16,7 +16,10 @@ from .selector import Lattice, Selector, independent_scores
 
 
 class Drafter(nn.Module):
-    """Holds no sequence's state. The embedding, and as a rule the head, are the target's."""
+    """The drafter's network.
+
+    Holds no sequence's state. The embedding, and as a rule the head, are the target's.
+    """
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -118,5 +121,6 @@ class Drafter(nn.Module):
 
 
 def drafter_dtype(dtype: mx.Dtype) -> mx.Dtype:
-    """Float32 stays. Never float16: it overflows, and then nothing is accepted."""
+    """The drafter's precision beside a target of `dtype`: float32, or else bfloat16. In float16 it
+    overflows, and then nothing is accepted."""
     return mx.float32 if dtype == mx.float32 else mx.bfloat16

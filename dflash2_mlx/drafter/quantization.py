@@ -50,7 +50,8 @@ class Matrix:
         return mx.dequantize(weight, scales, biases, **asdict(self.packing))
 
     def repacked(self, packing: Packing | None, dtype: mx.Dtype) -> "Matrix":
-        """With floats in `dtype`. Rounding is at the stored precision, whatever `dtype` is."""
+        """This matrix in another packing, with its floats in `dtype`. Rounding is at the stored
+        precision, whatever `dtype` is."""
         if packing == self.packing:
             return self.cast(dtype)
         if packing is None:
@@ -69,7 +70,7 @@ class Matrix:
         return Matrix(tuple(array[start:end] for array in self.arrays), self.packing)
 
     def named(self, name: str) -> dict[str, mx.array]:
-        """By MLX's convention, for the parameter `name`."""
+        """Its arrays under the names that MLX gives those of the parameter `name`."""
         if self.packing is None:
             return {name: self.arrays[0]}
         module = name.removesuffix(".weight")

@@ -48,7 +48,8 @@ class Rope:
         return mx.array((periods / (kept + (1 - kept) / self.factor)).astype(np.float32))
 
     def _yarn_ramp(self) -> np.ndarray:
-        """YaRN's ramp is linear in the pair's index, between the pairs with those turns."""
+        """How far YaRN stretches each pair of channels, from 0 to 1. It is linear in the pair's
+        index, between the pairs with `fast` and `slow` turns."""
         first, last = (
             self.dims / 2 * math.log(self.original_length / (2 * math.pi * turns), self.theta)
             for turns in (self.fast, self.slow)
@@ -60,7 +61,7 @@ class Rope:
 
 
 def parse_rope(keys: dict[str, Any], dims: int) -> Rope:
-    """From `rope_parameters`, or from `rope_theta` with `rope_scaling`."""
+    """Reads `rope_parameters`, or `rope_theta` with `rope_scaling`."""
     block: dict[str, Any] = {}
     for name in ("rope_scaling", "rope_parameters"):
         if not isinstance(keys.get(name, {}), dict):

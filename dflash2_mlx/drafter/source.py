@@ -20,7 +20,10 @@ _GGUF_PREFERENCE = ("Q8_0", "BF16", "F16", "F32", "Q6", "Q5", "Q4")
 
 
 class DrafterSource:
-    """Opening one reads its config: a few kilobytes, or the whole file if it is a GGUF."""
+    """A drafter in a folder, in a file or on the hub.
+
+    Opening one reads its config: a few kilobytes, or the whole file if it is a GGUF.
+    """
 
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
         self.repository = repository = Repository(name, revision)

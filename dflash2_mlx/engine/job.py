@@ -47,8 +47,11 @@ class Stopping(Exception):
 
 @dataclass(eq=False)
 class Job:
-    """`listener` is called on the engine's thread, so it must not block. Its last update is
-    `Failed`, or `Decoded` with a finish reason, unless the job is cancelled."""
+    """One reply that the engine is asked for.
+
+    `listener` is called on the engine's thread, so it must not block. Its last update is `Failed`,
+    or `Decoded` with a finish reason, unless the job is cancelled.
+    """
 
     prompt: Prompt
     settings: Settings
@@ -57,5 +60,5 @@ class Job:
     cancelled: bool = False
 
     def cancel(self) -> None:
-        """From any thread, or the listener. Work stops after the running cycle or chunk."""
+        """Stops the job after the running cycle or chunk. Any thread may call it."""
         self.cancelled = True

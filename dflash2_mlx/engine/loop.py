@@ -53,7 +53,7 @@ class Engine:
         self._stopping = False
 
     def submit(self, jobs: list[Job]) -> None:
-        """From any thread. All are queued, or none."""
+        """Queues all of the jobs, or none. Any thread may call it."""
         with self._arrival:
             if self._stopping:
                 raise Stopping
@@ -71,7 +71,7 @@ class Engine:
         self._stopping = True
 
     def run(self) -> None:
-        """Until `stop`. No other thread may run the model meanwhile."""
+        """Serves jobs until `stop`. No other thread may run the model meanwhile."""
         self.is_running = True
         try:
             with (
@@ -160,7 +160,7 @@ class Engine:
 
     @contextmanager
     def _failure_reported(self, jobs: list[Job]) -> Iterator[None]:
-        """After a failure the jobs' caches may be halfway, so they are dropped."""
+        """Fails these jobs on an exception, and drops their caches, which may be halfway."""
         try:
             yield
         except Exception as error:
@@ -175,7 +175,7 @@ class Engine:
         return self._capacity.room - sum(self._capacity.bytes_for(*size) for size in sizes)
 
     def _fits(self, needed: int) -> bool:
-        """Beside the live jobs, which give up their spare points for it."""
+        """Whether that many bytes fit beside the live jobs, which give up spare points for it."""
         for live in self._live:
             while live.entry.has_spare_point and needed > self._room():
                 live.entry.drop_point()

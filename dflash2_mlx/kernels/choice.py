@@ -44,7 +44,7 @@ def choose_kernels(shapes: Shapes) -> Kernels:
 
 @cache
 def choose_top_k(vocab: int, k: int) -> Callable[..., tuple[mx.array, mx.array]]:
-    """For the sampler: a function of float32 `[rows, vocab]` and `k`, like `Kernels.top_k`."""
+    """The sampler's top-k: a function of float32 `[rows, vocab]` and `k`, like `Kernels.top_k`."""
     if not on_metal() or k > min(vocab, _MAX_TOP_K):
         return top_k_twin
     return _better("top_k", top_k, mx.compile(top_k_twin), top_k_examples(vocab, k))

@@ -29,7 +29,7 @@ class Shapes:
 
 
 class DeltaShapes(NamedTuple):
-    """Of a target's gated-delta layer."""
+    """The sizes of a target's gated-delta layer."""
 
     key_heads: int
     key_width: int

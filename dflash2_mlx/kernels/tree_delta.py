@@ -55,7 +55,7 @@ def tree_delta_twin(
     state: mx.array,
     parents: mx.array,
 ) -> mx.array:
-    """Its graph has the tree's shape, so it is never compiled."""
+    """The same in plain ops. Its graph has the tree's shape, so it is never compiled."""
     rows, key_heads, key_width = k.shape
     # Everything becomes [key heads, heads of each, width, key width], or broadcasts to it.
     queries, keys = (x.astype(mx.float32)[:, :, None, None] for x in (q, k))

@@ -23,7 +23,7 @@ _OWN_SETTINGS = ("block_size", "proposal", "max_tokens", "end_tokens", "prefill_
 
 
 def settings_from(values: dict[str, Any]) -> Settings:
-    """Values are named as the library's arguments. Others are passed over."""
+    """Settings from values that are named as the library's arguments. Others are passed over."""
 
     def among(names: Any) -> dict[str, Any]:
         return {name: values[name] for name in names if name in values}

@@ -101,7 +101,7 @@ def open_target(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> tuple[nn.Module, TokenizerWrapper]:
-    """Lazy: the weights are read when they are evaluated. The options are `mlx_lm.load`'s."""
+    """Opens a model with `mlx_lm.load` and its options. Weights are read when evaluated."""
     # Left unsaid, transformers would ask on the terminal whether to run the checkpoint's code.
     tokenizer_config = {"trust_remote_code": trust_remote_code} | (tokenizer_config or {})
     with _explained(folder):

@@ -79,7 +79,8 @@ class Copies:
         return Copy(self._token_at(copy.source + 1, path), copy.source + 1, copy.matched + 1)
 
     def _token_at(self, position: int, path: Path) -> int:
-        """A copy that runs past the context is a loop, and goes on through its own drafts."""
+        """The token at a position of the context, or of the anchor and `path` after it. So a copy
+        that runs past the context loops through its own drafts."""
         if position < self._length:
             return self._runs.tokens[position]
         return (self._anchor, *path)[position - self._length]
@@ -87,7 +88,7 @@ class Copies:
 
 @dataclass
 class CopyIndex:
-    """One sequence's context. Copies share their runs until one has to write over another's."""
+    """The index of one sequence's context. Saved points share it until their texts part."""
 
     _runs: _Runs
     _length: int = 0
@@ -122,7 +123,10 @@ class CopyProposer:
         return CopyIndex(_Runs())
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[Copies]:
-        """Copies are looked up as a tree grows, so the depth is left to the planner."""
+        """What each context suggests.
+
+        Copies are looked up as a tree grows, so the depth is left to the planner.
+        """
         return [cast(CopyIndex, state).copies(anchor) for state, anchor, _ in requests]
 
 

@@ -55,7 +55,10 @@ class DFlashState:
 
 class DFlashProposer:
     def __init__(self, model: nn.Module, drafter: Drafter) -> None:
-        """Refuses a drafter of another shape, and checks the kernels on this device."""
+        """Joins a drafter to a model.
+
+        Refuses a drafter of another shape, and checks the kernels on this device.
+        """
         parts, config = find_parts(model), drafter.config
         shape = TargetShape(parts.hidden_size, parts.vocab_size, parts.layers)
         check_fit(config, shape, "The drafter", model_name(model))
@@ -69,7 +72,10 @@ class DFlashProposer:
         return DFlashState(self._drafter)
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[Lattice]:
-        """Each state must have a row that it has not read yet, as it has after any cycle."""
+        """A lattice for each request, from one pass.
+
+        Each state must have a row that it has not read yet, as it has after any cycle.
+        """
         drafter, target = self._drafter, self._target
         states = [cast(DFlashState, request.state) for request in requests]
         anchors, depths = [each.anchor for each in requests], [each.depth for each in requests]

@@ -34,14 +34,17 @@ class NoisyLattice(NamedTuple):
 
     @classmethod
     def of(cls, lattice: Lattice, rule: Match | None, position: int) -> "NoisyLattice":
-        """Without a rule the drafts are greedy. The first row stands at `position`."""
+        """Adds the rule's temperature and noise to a lattice.
+
+        Without a rule the drafts are greedy. The first row stands at `position`.
+        """
         candidates, scores = lattice.candidates, lattice.scores
         if rule and rule.temperature:
             return cls(candidates, scores, rule.draft_noise(candidates, position), rule.temperature)
         return cls(candidates, scores, mx.array(np.zeros(candidates.shape, np.float32)), 0.0)
 
     def on_host(self) -> HostLattice:
-        """Its arrays must have been evaluated."""
+        """The lattice as probabilities. Its arrays must have been evaluated."""
         candidates, scores, noise = map(np.array, (self.candidates, self.scores, self.noise))
         # A drafter that overflows must cost speed alone.
         scores = np.clip(np.nan_to_num(scores.astype(np.float64)), -1e9, 1e9)

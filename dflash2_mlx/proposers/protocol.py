@@ -35,7 +35,7 @@ class DraftRequest(NamedTuple):
 
 
 class Proposer(Protocol[Suggestion]):
-    """Belongs to a model, and holds nothing of any sequence."""
+    """A source of drafts. It belongs to a model, and holds nothing of any sequence."""
 
     layer_ids: tuple[int, ...]  # the target's layers whose outputs are its features
 

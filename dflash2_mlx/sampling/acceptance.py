@@ -69,7 +69,7 @@ class Match:
     def _pick_after(
         self, rows: Sequence[int], tokens: list[int], block: Block, logits: mx.array
     ) -> Picks:
-        """`logits` are those of `rows` alone."""
+        """The target's token after each of `rows`, whose logits are `logits`."""
         paths = [block.paths[row] for row in rows]
         if block.allowed is not None:
             logits = mx.where(mx.array(block.allowed[list(rows)]), logits, -mx.inf)

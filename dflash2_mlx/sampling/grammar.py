@@ -34,13 +34,14 @@ class GrammarCompiler:
 
     @property
     def llg_tokenizer(self) -> LLTokenizer:
-        """Takes seconds the first time."""
+        """The tokenizer in llguidance's form. Making it takes seconds, once."""
         with self._lock:
             self._converted = self._converted or self._convert()
             return self._converted
 
     def prepare(self) -> None:
-        """Converts now, as that holds the GIL. A fault is left for whoever needs a grammar."""
+        """Converts the tokenizer before any request, as that holds the GIL. A fault is left for
+        whoever needs a grammar."""
         with suppress(DFlashError):
             _ = self.llg_tokenizer
 
@@ -64,7 +65,7 @@ class GrammarCompiler:
 
 
 def brief(error: str) -> str:
-    """The cause alone: llguidance adds our Lark source, a position in it, and its own options."""
+    """The cause in one of llguidance's errors, without our Lark source or its own options."""
     cause = error.strip().partition("\n")[0]
     if found := re.search(r"regex parse error:\n *(.*)\n(?s:.*?)\nerror: (.*)", error):
         cause = f"in the pattern {found[1]:.100}, {found[2]}"

@@ -36,7 +36,8 @@ class Guide:
         rows: dict[tuple[int, ...], _Row] = {(): self._row(())}
 
         def add(path: tuple[int, ...] | None) -> None:
-            """A row, and then what is forced after it: that is just as likely to be reached."""
+            """Adds a row, and then the tokens forced after it, which are as likely to be
+            reached."""
             while path and path not in rows and len(rows) <= most and len(path) <= deepest:
                 parent, token = rows.get(path[:-1]), path[-1]
                 if parent is None or not parent.allowed[token] or token in self._end_tokens:
@@ -71,7 +72,7 @@ class Guide:
         return _Row(path, np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool))
 
     def _constrained(self, path: tuple[int, ...]) -> tuple[int, ...] | None:
-        """The part that the grammar covers; None if it has not started by the end."""
+        """The part of `path` that the grammar covers; None if it has not started by the end."""
         if self._awaited is None:
             return path
         return path[path.index(self._awaited) + 1 :] if self._awaited in path else None

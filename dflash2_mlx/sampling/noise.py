@@ -22,10 +22,8 @@ class Noise:
         self._generator = np.random.default_rng(self._seed)
 
     def shared_gumbel(self, tokens: mx.array, positions: Sequence[int]) -> mx.array:
-        """A pure function of seed, position and token id, so drafter and target get the same.
-
-        `tokens` is uint32 `[rows or 1, count]`, with one of `positions` for each row.
-        """
+        """Gumbel noise that depends only on seed, position and token id, so drafter and target get
+        the same. `tokens` is uint32 `[rows or 1, count]`, with one of `positions` for each row."""
         digests = (
             blake2b(f"{self._seed} {self._start + p}".encode(), digest_size=8).digest()
             for p in positions
@@ -37,7 +35,7 @@ class Noise:
     # The rest is drawn on the host, which costs the GPU no dispatch. Every number is used once.
 
     def uniform(self, count: int) -> mx.array:
-        """In [0, 1)."""
+        """That many numbers in [0, 1)."""
         return mx.array(self._generator.random(count, np.float32))
 
     def gumbel(self, shape: tuple[int, ...]) -> mx.array:

@@ -15,7 +15,7 @@ Processor = Callable[[mx.array, mx.array], mx.array]
 
 @dataclass(frozen=True)
 class StatelessProcessor:
-    """Remembers nothing between calls, so it may see rows that are then refused."""
+    """A processor that remembers nothing between calls, so it may see rows that are refused."""
 
     function: Processor
     named_tokens: tuple[int, ...]

@@ -29,7 +29,7 @@ class Sampler:
     seed: int | None
 
     def __call__(self, logprobs: mx.array) -> mx.array:
-        """For callers such as mlx-lm. Our loop brings its own noise to the methods below."""
+        """Draws a token, for callers such as mlx-lm. Our own cycle uses the methods below."""
         if self.temp == 0:
             return mx.argmax(logprobs, axis=-1)
         if self.seed is None:
@@ -63,7 +63,10 @@ class Sampler:
         return mx.arange(vocab, dtype=mx.uint32)[None], self._over_vocabulary(logprobs)
 
     def _among_top_k(self, logits: mx.array) -> tuple[mx.array, mx.array]:
-        """Top-p and min-p keep the best few too, so they need only the top k, and no full sort."""
+        """The filtered distribution, from the best k tokens alone.
+
+        Top-p and min-p keep the best few too, so they need only the top k, and no full sort.
+        """
         best, ids = choose_top_k(logits.shape[-1], self.top_k)(logits, self.top_k)
         if 0 < self.top_p < 1:
             mass = mx.exp(best - mx.logsumexp(logits, axis=-1, keepdims=True))
@@ -77,7 +80,7 @@ class Sampler:
         return ids, mx.softmax((best - best[:, :1]) / self.temp, axis=-1)
 
     def _over_vocabulary(self, logprobs: mx.array) -> mx.array:
-        """mlx-lm's order: top-p, min-p, XTC, top-k, temperature."""
+        """The filtered distribution, in mlx-lm's order: top-p, min-p, XTC, top-k, temperature."""
         if 0 < self.top_p < 1:
             logprobs = apply_top_p(logprobs, self.top_p)
         if self.min_p > 0:

@@ -17,7 +17,7 @@ class StayAwake:
         self._renewed = 0.0
 
     def renew(self) -> None:
-        """Cheap, so call it at every step."""
+        """Keeps the machine awake a while longer. It is cheap enough to call at every step."""
         if not self._program or time.monotonic() - self._renewed < _RENEWED_AFTER:
             return
         self._renewed = time.monotonic()

@@ -19,7 +19,10 @@ import numpy as np
 
 @cache
 def use_openblas() -> None:
-    """Does nothing on a Mac, or wherever the libraries are not laid out as expected."""
+    """Makes MLX's matrix products on Linux use OpenBLAS.
+
+    Does nothing on a Mac, or wherever the libraries are not laid out as expected.
+    """
     if sys.platform != "linux":
         return
     try:

@@ -56,7 +56,10 @@ def check_present(path: Path) -> None:
 
 
 def check_safetensors(path: Path) -> None:
-    """Reads the header alone. MLX would fail later and less clearly on a cut-off file."""
+    """Refuses a missing or damaged file.
+
+    Reads the header alone. MLX would fail later and less clearly on a cut-off file.
+    """
     check_present(path)
     try:
         with safe_open(path, framework="numpy"):

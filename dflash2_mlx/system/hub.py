@@ -12,7 +12,10 @@ from ..errors import DFlashError
 
 
 class Repository:
-    """`folder` is set for a local one. `gguf` is set if the name ends in such a file."""
+    """A checkpoint's files, in a folder or on the hub.
+
+    `folder` is set for a local one. `gguf` is set if the name ends in such a file.
+    """
 
     def __init__(self, name: str | Path, revision: str | None = None, updates: bool = True) -> None:
         """Without `updates`, the hub is not asked about a file that its cache already has."""
@@ -68,7 +71,8 @@ class Repository:
         return path if os.path.lexists(path) else None
 
     def names(self, suffix: str) -> list[str]:
-        """Of the files with this suffix, subfolders aside; offline, of those in the cache."""
+        """The names of its files with this suffix, subfolders aside; offline, those in the
+        cache."""
         if self.folder:
             names = [path.name for path in self.folder.glob("*")]
         else:

@@ -22,7 +22,7 @@ def on_interrupt(action: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C takes effect at the end."""
+    """Holds Ctrl-C back until the block ends."""
     pending: list[bool] = []
     with on_interrupt(lambda: pending.append(True)):
         yield

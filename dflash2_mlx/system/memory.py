@@ -16,7 +16,7 @@ _SHARE_FOR_WEIGHTS = 0.9
 
 
 def recommended_bytes() -> int | None:
-    """None where the device has no such limit."""
+    """The device's recommended working set, or None if it has no such limit."""
     size = mx.device_info().get("max_recommended_working_set_size")
     return None if size is None else int(size)
 
@@ -40,7 +40,10 @@ def warn_if_too_large(size: int) -> None:
 
 
 class _WiredLimit:
-    """The limit is the process's, and generations overlap: the last one out restores it."""
+    """Sets the limit on wired memory while anything generates.
+
+    The limit is the process's, and generations overlap: the last one out restores it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

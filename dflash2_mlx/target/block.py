@@ -34,7 +34,7 @@ class Block:
 
     @classmethod
     def of_paths(cls, anchor: int | mx.array, paths: list[tuple[int, ...]]) -> "Block":
-        """From each row's drafts, counted from the anchor down to it. Parents come first."""
+        """A block from each row's drafts, counted from the anchor down. Parents come first."""
         rows = {path: row for row, path in enumerate(paths)}
         parents = [rows[path[:-1]] for path in paths[1:]]
         is_chain = parents == list(range(len(parents)))

@@ -136,7 +136,7 @@ class _MixerCall:
 
 
 class _ReachedTheCache(Exception):
-    """From here on, rows meet."""
+    """Stops a mixer at its cache, where rows begin to meet."""
 
 
 class _Positions(NamedTuple):
@@ -158,6 +158,6 @@ def packed(module: Any, for_trees: Callable[[Any], Any]) -> Any:
 
 
 def _is_linear(child: Any) -> bool:
-    """An adapter, or a recorder, counts as the layer that it wraps."""
+    """Whether it is a linear layer, or an adapter or a recorder around one."""
     parts = child.modules() if hasattr(child, "modules") else ()
     return any(isinstance(part, nn.Linear | nn.QuantizedLinear | nn.QQLinear) for part in parts)

@@ -29,7 +29,7 @@ class TargetParts:
     layers: int
 
     def logits(self, hidden: mx.array) -> mx.array:
-        """`[rows, hidden]` to `[rows, vocab]`."""
+        """The head's output: `[rows, hidden]` to `[rows, vocab]`."""
         # In the head's own type, or MLX would promote all its weights on every call.
         hidden = hidden.astype(self.dtype)
         if spare := -len(hidden) % self.head_tile:

@@ -81,7 +81,7 @@ class _Trial:
         self._bound = _FROM_PLAIN_IN_FLOAT32 if self._is_float32 else _FROM_PLAIN_IN_16_BITS
 
     def fault_in_chains(self) -> str | None:
-        """Two chains that differ only in the rows that are dropped."""
+        """What is wrong, if anything, with two chains that differ only in their dropped rows."""
         ours, other = (
             self._kept_then_stepped(self._after_prompt(), self._path[:2] + decoys, None, [0, 1])
             for decoys in self._decoys
@@ -105,7 +105,7 @@ class _Trial:
         return self._paths_ignore_other_branches() and self._row_order_is_of_no_account()
 
     def packing_is_right(self, with_tree: bool) -> bool:
-        """Two sequences of unequal length, packed in either order, and a packed step after."""
+        """Checks two sequences of unequal length, packed in either order, and a step after."""
         first, second, third = self._path
         decoy = self._decoys[0][0]
         tokens = [first, decoy, second] if with_tree else [first, second, decoy]
@@ -137,8 +137,11 @@ class _Trial:
         return _alike(*on_path) and _error(on_path[0], plain) <= self._bound
 
     def _row_order_is_of_no_account(self) -> bool:
-        """Finds wrong positions and wrong kept rows, which 16-bit rounding hides from the loose
-        bound. With no prompt a child attends to two rows, whose sum rounds alike in any order."""
+        """Checks that one tree gives the same logits in two orders of its rows.
+
+        Finds wrong positions and wrong kept rows, which 16-bit rounding hides from the loose bound.
+        With no prompt a child attends to two rows, whose sum rounds alike in any order.
+        """
         (root, child), decoys, star = self._path[:2], self._decoys[0], [-1, 0, 0, 0]
         orders = [([root, child, *decoys], [0, 1]), ([root, *decoys, child], [0, 3])]
         empty = (TargetCache(self._target.model, CacheOptions()) for _ in orders)

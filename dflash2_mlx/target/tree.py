@@ -10,7 +10,10 @@ from ..kernels.tree_delta import MAX_ROWS
 
 
 class Tree:
-    """Lives for one pass. Each array is built when a layer first asks, and never again."""
+    """The rows of a branching block.
+
+    Lives for one pass. Each array is built when a layer first asks, and never again.
+    """
 
     def __init__(self, parents: Sequence[int]) -> None:
         if len(parents) > MAX_ROWS:
@@ -28,14 +31,17 @@ class Tree:
         return 0 <= rows[-1] < len(self._paths) and list(rows) == self._paths[rows[-1]]
 
     def positions(self, start: int) -> mx.array:
-        """`[rows]`, when the root is at `start`."""
+        """Each row's position, when the root is at `start`."""
         if (key := ("positions", start)) not in self._built:
             self._built[key] = mx.array([start + depth for depth in self.depths])
         return self._built[key]
 
     def mask(self, context: int, window: int | None, pinned: int) -> mx.array:
-        """`[rows, context + rows]`. A row sees the context and its own path: of those, the last
-        `window` positions and the first `pinned`."""
+        """Which keys each row sees.
+
+        `[rows, context + rows]`. A row sees the context and its own path: of those, the last
+        `window` positions and the first `pinned`.
+        """
         if (key := ("mask", context, window, pinned)) not in self._built:
             mask = mx.pad(self._on_path, [(0, 0), (context, 0)], constant_values=True)
             if window is not None and context + len(self._paths) > window + pinned:
@@ -66,7 +72,7 @@ class Kept:
     """The rows that stay after a pass: one path from the root."""
 
     def __init__(self, rows: Sequence[int], verified: int, start: int = 0) -> None:
-        """Of `verified` rows, which begin at `start` among those of a packed pass."""
+        """`rows` are among `verified` rows, which begin at `start` in a packed pass."""
         self.count, self._start = len(rows), start
         self.dropped = verified - len(rows)
         # Rows only increase, so those that are where they belong come first.

@@ -39,7 +39,10 @@ class TreeKV:
 
 
 class TreeRope:
-    """MLX takes an offset for each sequence of a batch, so each row becomes a sequence."""
+    """RoPE with a position for each row.
+
+    MLX takes an offset for each sequence of a batch, so each row becomes a sequence.
+    """
 
     def __init__(self, rope: Any) -> None:
         self._rope = rope

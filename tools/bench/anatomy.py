@@ -22,7 +22,7 @@ from .prompts import Case
 
 @dataclass(frozen=True)
 class Position:
-    """Shares of the cycles whose reply reaches this far."""
+    """How the draft at one depth fared, as shares of the cycles whose reply reaches that far."""
 
     accepted: float  # the walk was right up to here
     recall_at_1: float  # the reply's token was the row's best candidate

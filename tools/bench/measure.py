@@ -107,6 +107,6 @@ class _Reply:
 
 
 def _finish_pipelined_work() -> None:
-    """A step that was started ahead must not run into the next arm's time."""
+    """Waits for any step that was started ahead, so that it does not run in the next arm's time."""
     mx.synchronize()
     mx.synchronize(generation_stream)

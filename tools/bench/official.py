@@ -40,7 +40,10 @@ def official_arm(decoder: Decoder, tokenizer: TokenizerWrapper, block_size: int)
 
 
 def with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
-    """Their loader takes no folder and no quantized file, and both arms must draft alike."""
+    """Their drafter class, filled with our drafter's weights.
+
+    Their loader takes no folder and no quantized file, and both arms must draft alike.
+    """
     config = ours.config
     values = asdict(config) | {
         "num_hidden_layers": len(config.windows),

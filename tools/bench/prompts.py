@@ -31,8 +31,11 @@ def bundled_texts() -> Texts:
 
 
 def read_texts(path: Path) -> Texts:
-    """A JSON list or JSON lines, of strings or of objects with `prompt` and perhaps `task`;
-    or text with one prompt on each line."""
+    """Reads a user's prompts.
+
+    A JSON list or JSON lines, of strings or of objects with `prompt` and perhaps `task`; or text
+    with one prompt on each line.
+    """
     check_present(path)
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise DFlashError(f"{path} is over 32 MiB. A benchmark needs only a few prompts.")
@@ -68,7 +71,7 @@ def _json_line(line: str, index: int) -> Any:
 
 
 def encode_cases(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Case]:
-    """One for each text, padded to `context` tokens, with text before the conversation."""
+    """A case for each text, padded to `context` tokens with text before the conversation."""
     padding = filler(tokenizer, context)
     encoded = [(task, _encode(tokenizer, text)) for task in texts for text in texts[task]]
     return [Case(task, [padding[len(tokens) :] + tokens]) for task, tokens in encoded]

@@ -28,7 +28,7 @@ def speed_table(rows: list[Row]) -> Table:
 
 
 def crowd_table(rows: list[Row]) -> Table:
-    """From rows in threes: one client at a time, mlx-lm's batch, and ours."""
+    """The table for `--clients`, from rows in threes: one at a time, mlx-lm's batch, and ours."""
     names = [row.arm for row in rows[:3]]
     ratios = [f"over {name}" for name in names[:2]]
     table = _table(["load", "sampling"], [*names, *ratios, "acceptance", "same text"])

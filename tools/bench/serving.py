@@ -83,7 +83,10 @@ class ServerBench:
         return Timed(None, len(times) - 1, times[-1] - times[0], 0.0)
 
     def _json_pair(self, task: str) -> tuple[Side, Side]:
-        """After a code fence the model writes JSON unasked. Both stop where the schema's does."""
+        """One JSON request with a schema, and the same without.
+
+        After a code fence the model writes JSON unasked. Both stop where the schema's does.
+        """
         template = ChatTemplate(self._tokenizer)
         opened = template.prompt([{"role": "user", "content": task}], reasoning_effort="none").text
         complete = partial(self._client.complete, template.encode(opened + "```json\n"))

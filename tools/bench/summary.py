@@ -23,7 +23,7 @@ class Row:
 
 
 def summarise(runs: list[Run], arms: list[str]) -> list[Row]:
-    """The first of `arms` is the baseline."""
+    """The table's rows. The first of `arms` is the baseline."""
     rows = []
     for group in dict.fromkeys((run.sampling, run.task) for run in runs):
         by_arm = [[r for r in runs if (r.sampling, r.task, r.arm) == (*group, arm)] for arm in arms]

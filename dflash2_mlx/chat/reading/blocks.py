@@ -61,7 +61,10 @@ def _call(parsed: dict[str, Any]) -> Call:
 
 
 def _salvaged(body: str, out: Output) -> list[Call]:
-    """A broken block stays a call if it names a tool. What follows the name goes on as it is."""
+    """Makes the best of a call block that breaks its format.
+
+    A broken block stays a call if it names a tool. What follows the name goes on as it is.
+    """
     names = "|".join(map(re.escape, out.tools))
     found = re.search(rf'(?<![\w-])({names})(?=[^\w.-])(",\s*"arguments":\s*)?', body[:NAME_WITHIN])
     if not found:

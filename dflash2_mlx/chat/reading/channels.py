@@ -39,7 +39,7 @@ class Channels(ABC):
 
     @abstractmethod
     def calls_rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
-        """From the first header on."""
+        """The grammar's rule for calls, from the first header on."""
 
     def read_call(self, scan: Scanner, out: Output, name: str) -> Reading[None]:
         out.start_call(name)
@@ -96,7 +96,7 @@ class Channels(ABC):
         return lark.marker(f"{self.end}{START}assistant")
 
     def _read_header(self, scan: Scanner) -> Reading[str]:
-        """Text without one is the answer."""
+        """Reads a message's header. Text without one is the answer."""
         if header := (yield from scan.take(self._header)):
             return header[1].replace(FLAG, "")
         if scan.has_ended:  # inside a header, which is a call if its recipient is complete
@@ -118,6 +118,6 @@ def recipient(header: str) -> str:
 
 
 def _open_header(prompt: str) -> str | None:
-    """Of the message that the prompt ends inside, if it does."""
+    """The header of the message that the prompt ends inside, if it does."""
     header, found, _ = prompt.rpartition(START)[2].partition(MESSAGE)
     return header if found else None

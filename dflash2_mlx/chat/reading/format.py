@@ -38,13 +38,16 @@ class ReplyFormat:
         max_calls: int | None = None,
         answer_is_json: bool = False,
     ) -> ReplyReader:
-        """Without tools nothing is taken for a call. Only the answer is searched for `stop`."""
+        """A reader for the reply to this prompt.
+
+        Without tools nothing is taken for a call. Only the answer is searched for `stop`.
+        """
         out = Output(tool_schemas(tools), stop, max_calls)
         scanner = Scanner(lambda scan: self.layout.read(scan, out, prompt_text, answer_is_json))
         return ReplyReader(self.spelling.stream(), scanner, out)
 
     def plain_reader(self, stop: Sequence[str] = ()) -> ReplyReader:
-        """For a raw completion: all of it is text."""
+        """A reader for a raw completion, all of which is text."""
         out = Output({}, stop)
         return ReplyReader(self.spelling.stream(), Scanner(lambda scan: scan.rest(out.text)), out)
 
@@ -57,8 +60,10 @@ class ReplyFormat:
         call_required: bool = False,
         parallel: bool = True,
     ) -> Constraint:
-        """After any reasoning: calls of `tools` or, unless `call_required`, an answer. That is
-        JSON under `schema`, or else any text.
+        """The grammar that a reply must follow.
+
+        After any reasoning: calls of `tools` or, unless `call_required`, an answer. That is JSON
+        under `schema`, or else any text.
 
         `prompt_text` is None for a raw completion, which has neither reasoning nor calls.
         """

@@ -23,14 +23,14 @@ class Harmony(Channels):
         return re.search(rf"{re.escape(CHANNEL)}\s*analysis", header) is not None
 
     def called(self, header: str, tools: dict[str, Schema]) -> str | None:
-        """On any channel: the model does not keep to `commentary`."""
+        """The function that a message calls, on any channel: the model strays from `commentary`."""
         name = recipient(header)
         if name.startswith("functions."):
             return name.removeprefix("functions.")
         return name if name in tools else None
 
     def calls_rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
-        """One call, since the model ends its turn with each."""
+        """The grammar's rule for one call, since the model ends its turn with each."""
         channel = lark.marker(f"{CHANNEL}commentary")
         content_type = f'(" "? {lark.marker(_CONSTRAIN)} "json" | " json")? {lark.marker(MESSAGE)}'
         options = []

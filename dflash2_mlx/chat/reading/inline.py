@@ -85,7 +85,7 @@ class Inline:
         )
 
     def _is_reasoning(self, prompt: str) -> bool:
-        """The template has opened the reasoning, or the client has begun it."""
+        """Whether the prompt ends inside reasoning that the template or the client has opened."""
         if not self._start or self._start not in prompt:
             return False
         since = prompt.rpartition(self._start)[2]

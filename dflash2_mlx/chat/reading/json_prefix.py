@@ -28,11 +28,12 @@ class JsonPrefix:
 
     @property
     def closing(self) -> str:
-        """Makes valid JSON of what has been passed on."""
+        """The text that would make valid JSON of what has been passed on."""
         return '"' * self._is_in_string + _FILLERS.get(self._expected, "") + self._closers
 
     def feed(self, text: str) -> str:
-        """What is now known to be good, with the control characters in its strings escaped."""
+        """Takes more text, and gives what is now known to be good, with the control characters in
+        its strings escaped."""
         text, at, good = self._held + text, 0, []
         while token := (_IN_STRING if self._is_in_string else _TOKEN).match(text, at):
             if self._is_in_string:

@@ -24,7 +24,7 @@ class Lark:
         self._size = 0
 
     def rule(self, definition: str) -> str:
-        """Its name."""
+        """Adds a rule, and gives its name."""
         return self._define("rule", definition)
 
     def terminal(self, definition: str) -> str:
@@ -38,7 +38,10 @@ class Lark:
         return self.rule(json_rule(schema))
 
     def marker(self, text: str) -> str:
-        """To llguidance an added token <…> is not text, whether it is marked special or not."""
+        """A marker as the grammar must spell it.
+
+        To llguidance an added token <…> is not text, whether it is marked special or not.
+        """
         added = self._spelling.added
         parts = self._spelling.split(text)
         return " ".join(f"<[{added[part]}]>" if part in added else literal(part) for part in parts)

@@ -7,7 +7,10 @@ from ..events import Event, Reasoning, Text, ToolArguments, ToolCall
 
 
 def assistant_message(events: Iterable[Event]) -> dict[str, Any]:
-    """`reasoning_content` and `tool_calls` only if there are any; beside calls, no text is None."""
+    """A reply's events as one message for the history.
+
+    `reasoning_content` and `tool_calls` only if there are any; beside calls, no text is None.
+    """
     reasoning, content = [], []
     calls: dict[int, tuple[str, list[str]]] = {}
     for event in events:

@@ -22,7 +22,10 @@ class Muse(Channels):
         return None if name in ("", "self", "user", "commentary") else name
 
     def read_call(self, scan: Scanner, out: Output, name: str) -> Reading[None]:
-        """The header has named the function, so it is a call even without its block."""
+        """Reads one call.
+
+        The header has named the function, so it is a call even without its block.
+        """
         if not (yield from scan.peek(ATEM.opening, whole=False)):
             yield from super().read_call(scan, out, name)
         while opening := (yield from scan.until(ATEM.opening, discard)):

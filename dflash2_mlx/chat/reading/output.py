@@ -27,7 +27,7 @@ class Output:
             self.stopped = self._stops.has_matched
 
     def end_passage(self) -> None:
-        """More reasoning or text, should any come, starts a paragraph."""
+        """Ends a passage, so that any further reasoning or text starts a paragraph."""
         self._gaps = dict.fromkeys(self._gaps, "\n\n")
 
     def start_call(self, name: str) -> None:

@@ -14,7 +14,7 @@ class ReplyReader:
 
     @property
     def stopped(self) -> bool:
-        """A stop string or the last allowed call has ended the reply."""
+        """Whether a stop string or the last allowed call has ended the reply."""
         return self._output.stopped
 
     @property
@@ -23,18 +23,19 @@ class ReplyReader:
 
     @property
     def has_open_call(self) -> bool:
-        """The last call's arguments are unfinished."""
+        """Whether the last call's arguments are unfinished."""
         return self._output.has_open_call
 
     def feed(self, token: int) -> list[Event]:
-        """Any token but the end token."""
+        """Takes any token but the end token, and gives the events that it completes."""
         was_reasoning = self._output.is_reasoning
         self._scanner.feed(self._spell(token))
         self.reasoning_tokens += was_reasoning or self._output.is_reasoning
         return self._output.drain()
 
     def finish(self, cut_off: bool) -> list[Event]:
-        """What was held back. The arguments of a call that is cut off stay unfinished."""
+        """Ends the reply, and gives what was held back. The arguments of a call that is cut off
+        stay unfinished."""
         self._scanner.finish(cut_off)
         self._output.flush()
         return self._output.drain()

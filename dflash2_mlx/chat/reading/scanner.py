@@ -59,7 +59,7 @@ class Scanner:
             yield
 
     def until(self, pattern: str, sink: Sink) -> Reading[Match[str] | None]:
-        """The same, and reads the match."""
+        """Like `before`, but also reads the match."""
         if match := (yield from self.before(pattern, sink)):
             self._text = self._text[len(match[0]) :]
         return match
@@ -78,7 +78,7 @@ class Scanner:
         return match
 
     def take(self, pattern: str, whole: bool = True) -> Reading[Match[str] | None]:
-        """The same, and reads the match."""
+        """Like `peek`, but also reads the match."""
         if match := (yield from self.peek(pattern, whole)):
             self._text = self._text[len(match[0]) :]
         return match

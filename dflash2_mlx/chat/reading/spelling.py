@@ -31,13 +31,16 @@ class Spelling:
         return [part for part in re.findall(r"<[^<>]+>|\[/?\w+\]", text) if part in self.added]
 
     def split(self, marker: str) -> list[str]:
-        """Into such tokens and the text between them."""
+        """Splits a marker into added tokens and the text between them."""
         found = self.tokens_in(marker)
         parts = re.split(f"({'|'.join(map(re.escape, found))})", marker) if found else [marker]
         return [part for part in parts if part]
 
     def pattern(self, marker: str) -> str:
-        """Matches the marker in its own tokens only, which are flagged from here on."""
+        """A regular expression for a marker.
+
+        Matches the marker in its own tokens only, which are flagged from here on.
+        """
         parts = self.split(marker)
         self._flagged.update(self.added[part] for part in parts if part in self.added)
         return "".join(FLAG * (part in self.added) + re.escape(part) for part in parts)

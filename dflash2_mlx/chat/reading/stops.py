@@ -10,7 +10,7 @@ class StopFilter:
         self._held = ""
 
     def feed(self, text: str) -> str:
-        """The text that is now safe to show."""
+        """Takes more text, and gives the part that is now safe to show."""
         text, self._held = self._held + text, ""
         # The first to end wins, as it would if the text came a character at a time.
         spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]

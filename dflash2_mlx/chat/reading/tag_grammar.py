@@ -18,7 +18,10 @@ _SHAPING = {"properties", "required", "additionalProperties"}
 
 
 def tagged_call(lark: Lark, tags: Tags, name: str, parameters: Schema) -> str:
-    """Parameters come in the schema's order, as they do in llguidance's JSON."""
+    """The grammar for one call in tags.
+
+    Parameters come in the schema's order, as they do in llguidance's JSON.
+    """
     shape = _shape(name, parameters)
     required, others = shape.get("required", []), shape.get("additionalProperties")
     listed = properties(shape)
@@ -61,7 +64,7 @@ def _checked(name: str) -> str:
 
 
 def _value(lark: Lark, tags: Tags, schema: Any, root: Schema) -> str | None:
-    """With its closing tag. None if the schema allows no value."""
+    """The grammar for a value and its closing tag; None if the schema allows no value."""
     found = cases(schema, root)
     others = sorted({kind for case in found for kind in case_kinds(case)} - {"string"})
     closing = f"{tags.padding}{tags.parameter_end}\n"
@@ -73,7 +76,10 @@ def _value(lark: Lark, tags: Tags, schema: Any, root: Schema) -> str | None:
 
 
 def _string(lark: Lark, tags: Tags, case: Case, other_kinds: list[str]) -> str:
-    """One lexeme with its closing tag: llguidance's lexer would not find the end of a shorter."""
+    """The grammar for a string value.
+
+    One lexeme with its closing tag: llguidance's lexer would not find the end of a shorter.
+    """
     closing = re.escape(tags.parameter_end) + r"\n"
     rules = [rule for part in case for rule in _string_rules(part)]
     text = f"({' & '.join(rules)}) {literal(tags.padding)}" if rules else ANY_TEXT
@@ -87,7 +93,10 @@ def _string(lark: Lark, tags: Tags, case: Case, other_kinds: list[str]) -> str:
 
 
 def _string_rules(schema: Schema) -> list[str]:
-    """`format` stays an annotation, as JSON Schema has it by default."""
+    """What a schema demands of a string.
+
+    `format` stays an annotation, as JSON Schema has it by default.
+    """
     rules = []
     if (values := listed_values(schema)) is not None:
         rules.append(either([literal(value) for value in values if isinstance(value, str)]))

@@ -25,12 +25,16 @@ class Tags:
 
     @property
     def opening(self) -> str:
-        """Up to the end of the first name. A call that breaks before that is text."""
+        """A pattern for a call's start, up to the end of its first name. A call that breaks before
+        that is text."""
         return SPACE + re.escape(self.block) + SPACE + self._named(self.function, "name")
 
     @property
     def value_end(self) -> str:
-        """Nothing in a value is escaped, so a closing tag counts only before what may follow it."""
+        """A pattern for the end of a value.
+
+        Nothing in a value is escaped, so a closing tag counts only before what may follow it.
+        """
         after_value = _either(self.parameter, self.block_end)
         after_function = _either(self.block_end, self.function, self.block)
         closing = re.escape(self.parameter_end) + SPACE
@@ -38,7 +42,7 @@ class Tags:
         return f"(?:{closing}{after_value}|(?:{closing})?{function_end})"
 
     def read(self, scan: Scanner, out: Output, opening: Match[str]) -> Reading[None]:
-        """The rest of a block, which may hold several calls."""
+        """Reads the rest of a block, which may hold several calls."""
         function: Match[str] | None = opening
         while function:
             yield from self._read_call(scan, out, _listed_name(function["name"].strip(), out))
@@ -63,7 +67,8 @@ class Tags:
             out.end_call()
 
     def _read_value(self, scan: Scanner, value: ValueWriter) -> Reading[bool]:
-        """Whether it is whole. A model that quotes its end token ends the reply inside a value."""
+        """Reads a value, and gives whether it is whole. A model that quotes its end token ends the
+        reply inside a value."""
         yield from scan.take(self.padding)
         end = yield from scan.before(f"(?:{self.padding})?{self.value_end}", value.feed, False)
         return bool(end) or (self.parameter_end in scan.dropped and not scan.is_cut_off)
@@ -77,7 +82,10 @@ def _either(*tags: str) -> str:
 
 
 def _listed_name(name: str, out: Output) -> str:
-    """Models put a namespace before a function that has none."""
+    """The declared tool that a name stands for.
+
+    Models put a namespace before a function that has none.
+    """
     bare = name.partition(".")[2]
     return bare if name not in out.tools and bare in out.tools else name
 

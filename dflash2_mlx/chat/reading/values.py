@@ -46,7 +46,10 @@ class ValueWriter:
             self._write(f"{self._json.closing}, {self._key}: {whole}")
 
     def _settle(self, start: str) -> None:
-        """A value that could still be either stays held to its end."""
+        """Decides whether a value is a string, if its beginning already tells.
+
+        A value that could still be either stays held to its end.
+        """
         is_json = _container_begun(start) in self._kinds
         if is_json != ("string" in self._kinds):
             self._stream("json" if is_json else "string")
@@ -68,7 +71,10 @@ def _container_begun(start: str) -> str | None:
 
 
 def _typed(text: str, kinds: frozenset[str]) -> str:
-    """What cannot be read as the schema's type goes on as a string, for the tool to refuse."""
+    """A value's text as JSON of the schema's type.
+
+    What cannot be read as the schema's type goes on as a string, for the tool to refuse.
+    """
     bare = text.strip(" \t\r\n")
     with suppress(ValueError, RecursionError):
         if "string" not in kinds:

@@ -26,7 +26,7 @@ class TargetCache:
     def __init__(
         self, model: nn.Module, options: CacheOptions, entries: list | None = None
     ) -> None:
-        """`entries` is a caller's `prompt_cache`, which is updated in place."""
+        """Makes fresh caches, or takes a caller's `prompt_cache` and updates it in place."""
         check_cache(model, options, entries)
         self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
         self._options = options

@@ -8,7 +8,10 @@ from ..view import Tape
 
 
 class CacheKind:
-    """For an unknown cache. Refused rows cost it a snapshot and a second pass over the model."""
+    """How to handle a kind of cache; this base class serves one that we do not know.
+
+    Refused rows cost such a cache a snapshot and a second pass over the model.
+    """
 
     drops_rows = False
 

@@ -39,7 +39,10 @@ class CacheOptions:
 
 
 def check_cache(model: nn.Module, options: CacheOptions, given: Any = None) -> None:
-    """`given` is a caller's `prompt_cache`. No weight is read, so the model may be lazy."""
+    """Refuses options, or a cache, that this model cannot use.
+
+    `given` is a caller's `prompt_cache`. No weight is read, so the model may be lazy.
+    """
     if options.max_kv_size is not None and hasattr(model, "make_cache"):
         raise DFlashError(
             f"max_kv_size cannot be honoured: {model_name(model)} makes its own cache. Drop it."

@@ -52,8 +52,11 @@ class GatedDelta(CacheKind):
         return TreeState(tree, *cache.cache)
 
     def keep(self, cache: Any, given: Any, saved: list[Any], tape: Tape, kept: Kept) -> None:
-        """Reads no weight matrix: the projections come from the tape, and nothing evaluates the
-        replica's output, so `out_proj` never runs."""
+        """Restores the state, and replays the kept rows.
+
+        Reads no weight matrix: the projections come from the tape, and nothing evaluates the
+        replica's output, so `out_proj` never runs.
+        """
         replica: Any = copy.copy(self._mixer)
         for name in _input_projections(self._mixer):
             call = tape[self._layer, name]

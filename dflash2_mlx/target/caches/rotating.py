@@ -32,8 +32,11 @@ class Rotating(CacheKind):
 
 
 class _WithPinnedRows:
-    """`max_kv_size` pins the first rows. mlx-lm's mask for several rows slides past them, while
-    a single step sees them; this mask shows each row what its own step would see."""
+    """A rotating cache with a mask that keeps its pinned rows in view.
+
+    `max_kv_size` pins the first rows. mlx-lm's mask for several rows slides past them, while a
+    single step sees them; this mask shows each row what its own step would see.
+    """
 
     def __init__(self, cache: Any) -> None:
         self._cache = cache
