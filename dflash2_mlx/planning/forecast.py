@@ -1,4 +1,4 @@
-"""What may follow one sequence's anchor: its lattice and copies, with the chance of each token."""
+"""What may follow one sequence's anchor: its lattice and its copies, as chances of tokens."""
 
 from typing import NamedTuple
 
@@ -15,63 +15,62 @@ class Node(NamedTuple):
     copied: Copy | None = None  # its token, if a copy gave that
 
 
-# A token's chance, and then its `token`, `slot` and `copied`. A bare tuple, as there are many.
-Successor = tuple[float, int, int | None, Copy | None]
+# A token's chance, and its node's `slot` and `copied`. Most never become a node.
+Successor = tuple[float, int | None, Copy | None]
 
 
 class Forecast:
     def __init__(
         self, calibration: Calibration, copies: Copies | None, lattice: HostLattice | None = None
     ) -> None:
-        self._calibration, self._copies, self._lattice = calibration, copies, lattice
-        self._successors: dict[Path, list[Successor]] = {}
+        self._calibration, self._trust, self._copies = calibration, calibration.trust, copies
+        self._candidates = lattice.candidates if lattice else []
+        if lattice:
+            self._probabilities = lattice.probabilities.clip(0, 1)
 
-    def successors(self, node: Node) -> list[Successor]:
-        """The tokens that may follow `node`, likeliest first, with their chances if it is right."""
-        if node.path not in self._successors:
-            self._successors[node.path] = self._find_successors(node)
-        return self._successors[node.path]
+    def successors(self, node: Node, chance: float, least: float) -> dict[int, Successor]:
+        """The tokens that may follow `node`, whose own chance is `chance`.
+
+        Each comes with the chance of its whole path. Those under `least` are left out.
+        """
+        candidates, probabilities = self._row(node)
+        found: dict[int, Successor] = {}
+        scale = chance * self._trust
+        if copy := self._copy(node):
+            slot, opinion = self._opinion(copy.token, candidates, probabilities)
+            copy_chance = self._calibration.copy_chance(copy.matched, opinion)
+            if chance * copy_chance >= least:
+                found[copy.token] = (chance * copy_chance, slot, copy)
+            # The other candidates share what the copy leaves.
+            scale *= min((1 - copy_chance) / (1 - (opinion or 0.0)), 1.0)
+        for slot, probability in enumerate(probabilities):
+            if probability * scale >= least:
+                found.setdefault(candidates[slot], (probability * scale, slot, None))
+        return found
 
     def learn(self, node: Node, token: int) -> Node | None:
         """Tells the calibration that `token` followed `node`. Gives its node, if it has one."""
-        candidates, chances = self._candidates(node)
-        slot = candidates.index(token) if token in candidates else None
-        if self._lattice and candidates:
-            probabilities = self._lattice.probabilities[len(node.path), node.slot]
-            self._calibration.learn_candidates(probabilities, slot)
+        candidates, probabilities = self._row(node)
+        if candidates:
+            best = max(probabilities)
+            self._calibration.learn_favourite(best, candidates[probabilities.index(best)] == token)
         copied = None
         if copy := self._copy(node):
-            opinion = _opinion(copy.token, candidates, chances)
-            self._calibration.learn_copy(copy.matched, opinion, token == copy.token)
-            if token == copy.token:
+            _, opinion = self._opinion(copy.token, candidates, probabilities)
+            self._calibration.learn_copy(copy.matched, opinion, copy.token == token)
+            if copy.token == token:
                 copied = copy
+        slot, _ = self._opinion(token, candidates, probabilities)
         if slot is None and copied is None:
             return None
         return Node((*node.path, token), slot, copied)
 
-    def _find_successors(self, node: Node) -> list[Successor]:
-        candidates, chances = self._candidates(node)
-        found: dict[int, Successor] = {}
-        rest = 1.0
-        if copy := self._copy(node):
-            opinion = _opinion(copy.token, candidates, chances)
-            chance = self._calibration.copy_chance(copy.matched, opinion)
-            slot = candidates.index(copy.token) if opinion else None
-            found[copy.token] = (chance, copy.token, slot, copy)
-            # The other candidates share what the copy leaves.
-            rest = min(1.0, (1 - chance) / (1 - (opinion or 0.0)))
-        for slot, token in enumerate(candidates):
-            if token not in found:
-                found[token] = (chances[slot] * rest, token, slot, None)
-        return sorted(found.values(), reverse=True)
-
-    def _candidates(self, node: Node) -> tuple[list[int], list[float]]:
-        """The lattice's tokens after `node` and their chances; none where it has ended."""
-        lattice, depth = self._lattice, len(node.path)
-        if lattice is None or node.slot is None or depth >= len(lattice.candidates):
+    def _row(self, node: Node) -> tuple[list[int], list[float]]:
+        """The lattice's candidates after `node` and their probabilities; none past its end."""
+        depth = len(node.path)
+        if node.slot is None or depth >= len(self._candidates):
             return [], []
-        chances = self._calibration.candidate_chances(lattice.probabilities[depth, node.slot])
-        return lattice.candidates[depth], chances.tolist()
+        return self._candidates[depth], self._probabilities[depth, node.slot].tolist()
 
     def _copy(self, node: Node) -> Copy | None:
         """A path that leaves one copy, or starts with none, may join another."""
@@ -81,9 +80,13 @@ class Forecast:
             return self._copies.follow(node.copied, node.path)
         return self._copies.find(node.path)
 
-
-def _opinion(token: int, candidates: list[int], chances: list[float]) -> float | None:
-    """The chance that the lattice gives `token`; None where there is no lattice."""
-    if not candidates:
-        return None
-    return chances[candidates.index(token)] if token in candidates else 0.0
+    def _opinion(
+        self, token: int, candidates: list[int], probabilities: list[float]
+    ) -> tuple[int | None, float | None]:
+        """The slot of `token` in a row, and the drafter's chance for it."""
+        if not candidates:
+            return None, None
+        if token not in candidates:
+            return None, 0.0
+        slot = candidates.index(token)
+        return slot, probabilities[slot] * self._trust

@@ -1,0 +1,109 @@
+"""What passes and drafts cost on the simulated machines. docs/planner.md gives the sources."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dflash2_mlx.planning.costs import Shape
+
+
+def through(points: dict[int, float], tile: int = 1) -> Callable[[int], float]:
+    """Straight lines through `points`, the last one extended. Past them, rows fill whole tiles."""
+    (before, low), (last, high) = list(points.items())[-2:]
+    known = np.interp(range(last + 1), list(points), list(points.values())).tolist()
+
+    def cost(rows):
+        if rows <= last:
+            return known[rows]
+        return high + (high - low) / (last - before) * (math.ceil(rows / tile) * tile - last)
+
+    return cost
+
+
+@dataclass(frozen=True)
+class Machine:
+    """In milliseconds."""
+
+    weights: Callable[[int], float]  # by the rows of all sequences
+    draft: float  # for one sequence; for more, it rises as `weights` does
+    attention: Callable[[int, bool], float] = lambda rows, branches: 0.0  # at a context of 32K
+    sequence: float = 0.0  # for each after the first
+    tree: float = 0.0  # for each sequence whose drafts branch
+    wait: float = 0.0  # the host's work between passes, which a pipelined step hides
+
+    def pass_time(self, shapes: list[Shape], pipelined: bool = False) -> float:
+        time = self.weights(sum(shape.rows for shape in shapes)) + self.sequence * (len(shapes) - 1)
+        for rows, branches, context in shapes:
+            time += self.attention(rows, branches) * context / 32_000
+            if branches:
+                time += self.tree
+        return time if pipelined else time + self.wait
+
+    def draft_time(self, contexts: list[int]) -> float:
+        """The drafter has about a sixth of the target's layers."""
+        weights = self.draft * self.weights(8 * len(contexts)) / self.weights(8)
+        attention = self.attention(8, False) * sum(contexts) / 32_000
+        return weights + (attention + self.sequence * (len(contexts) - 1)) / 6
+
+
+_VECTOR = through({1: 0.73, 4: 1.95, 5: 2.48})
+_UNFUSED = through({6: 7.0, 8: 7.5, 16: 8.0})
+
+
+def _metal_attention(layers: float) -> Callable[[int, bool], float]:
+    def attention(rows, branches):
+        if rows <= 5:
+            return layers * _VECTOR(rows)
+        if rows <= 8 and not branches:
+            return layers * 1.56
+        return layers * _UNFUSED(rows)
+
+    return attention
+
+
+def _m4_weights(rows):
+    tiles = {1: 68, 2: 71, 3: 74, 8: 96, 16: 165}
+    return next((ms for most, ms in tiles.items() if rows <= most), 264 * math.ceil(rows / 32))
+
+
+def _m5_weights(rows):
+    tiles = {1: 60, 2: 62, 3: 64, 8: 69, 16: 74}
+    return next((ms for most, ms in tiles.items() if rows <= most), 33 + 82 * math.ceil(rows / 32))
+
+
+def _cpu_attention(rows, branches):
+    return 260 + 100 * rows
+
+
+_CPU_FULL_TILES = through({1: 75, 8: 90, 16: 112, 32: 165, 64: 270})
+
+
+def _cpu_weights(rows):
+    """OpenBLAS works on four rows at a time, so seven rows cost more than eight."""
+    leftover = rows % 4 if rows > 2 else 0
+    return _CPU_FULL_TILES(rows) + 4 * leftover
+
+
+MACHINES = {
+    "CPU": Machine(_cpu_weights, 37, _cpu_attention, 4.5, 2, 2),
+    "M4 Pro": Machine(_m4_weights, 13, _metal_attention(16), 2, 2, 2),
+    "M5 Pro": Machine(_m5_weights, 10, _metal_attention(16), 2, 2, 2),
+    "experts": Machine(
+        through({1: 14.8, 2: 16.4, 4: 19.1, 8: 23.1}), 3, _metal_attention(6.7), 1, 1, 2
+    ),
+}
+FOUR_BIT_CPU = Machine(through({1: 75, 2: 143}), 112, _cpu_attention, 4.5, 2, 2)
+
+
+class Jitter:
+    """A busy machine: each timing is off by about 10%, one in 30 stalls, and the pace drifts."""
+
+    def __init__(self, seed: int) -> None:
+        self._random, self._pace = np.random.default_rng(seed), 0.0
+
+    def __call__(self, time: float) -> float:
+        self._pace = 0.99 * self._pace + self._random.normal(0, 0.025)
+        stall = self._random.uniform(1.5, 4) if self._random.random() < 1 / 30 else 1
+        return time * stall * math.exp(self._pace + self._random.normal(0, 0.1))

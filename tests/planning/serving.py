@@ -1,0 +1,128 @@
+"""Drives the real planner as the decoder does, with recorded lattices and a simulated clock."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dflash2_mlx.planning.costs import Shape
+from dflash2_mlx.planning.planner import Claim, Outcome, Planner
+from dflash2_mlx.planning.tree import Drafts
+from dflash2_mlx.proposers.copy import CopyProposer
+
+from .machines import Machine
+from .replies import DEPTH, Reply
+
+
+class Request(NamedTuple):
+    reply: Reply
+    block_size: int | str = "auto"
+    proposal: str = "auto"
+    context: int = 0  # tokens before the prompt
+
+
+class Cycle(NamedTuple):
+    shapes: list[Shape]
+    drafted: list[int]  # the contexts of those that the drafter ran for
+    pipelined: bool
+    positions: list[int]  # how many tokens each reply had before it
+    tokens: int
+
+    def time(self, machine: Machine) -> float:
+        draft = machine.draft_time(self.drafted) if self.drafted else 0.0
+        return draft + machine.pass_time(self.shapes, self.pipelined)
+
+
+def rate(cycles: list[Cycle], machine: Machine) -> float:
+    """Tokens per millisecond, at the machine's costs without any jitter."""
+    return sum(cycle.tokens for cycle in cycles) / sum(cycle.time(machine) for cycle in cycles)
+
+
+class _Running:
+    def __init__(self, planner: Planner, request: Request) -> None:
+        self.reply, self.done = request.reply, 0
+        self.member = planner.join(request.block_size, request.proposal, self.reply.sampling)
+        self.walks = request.block_size != "auto" and request.proposal == "walk"
+        self._start = request.context + len(self.reply.prompt) - 1
+        self._anchor, self._index = self.reply.prompt[-1], CopyProposer().new_state()
+        if self.member.needs_copies:
+            self._index.observe(self.reply.prompt[:-1])
+
+    @property
+    def left(self) -> int:
+        return len(self.reply.tokens) - self.done
+
+    def claim(self, started: bool) -> Claim:
+        deepest = 0 if started or self.done == 0 else self.left - 1
+        copies = self._index.copies(self._anchor) if self.member.needs_copies else None
+        return Claim(self.member, self._start + self.done, deepest, copies)
+
+    def lattice(self, depth: int):
+        return self.reply.lattices[self.done - 1] if depth and not self.walks else None
+
+    def walk(self, depth: int) -> Drafts:
+        tokens, slot = [], 0
+        for step in range(depth):
+            lattice = self.reply.lattices[self.done - 1]
+            slot = lattice.probabilities[step, slot].argmax()
+            tokens.append(lattice.candidates[step][slot])
+        return Drafts(tokens)
+
+    def verify(self, drafts: Drafts) -> Outcome:
+        parents = drafts.parents[1:] if drafts.parents else range(len(drafts.tokens))
+        rows = {step: row for row, step in enumerate(zip(parents, drafts.tokens, strict=True), 1)}
+        emitted, row = [], 0
+        while row is not None:
+            emitted.append(self.reply.tokens[self.done + len(emitted)])
+            row = rows.get((row, emitted[-1]))
+        if self.member.needs_copies:
+            self._index.observe([self._anchor, *emitted[:-1]])
+        self._anchor, self.done = emitted[-1], self.done + len(emitted)
+        return Outcome(len(drafts.tokens) + 1, drafts.parents is not None, emitted)
+
+
+@dataclass
+class Server:
+    """One planner on one machine. It is cold at first, and warm in later calls of `serve`."""
+
+    machine: Machine
+    clock: Callable[[float], float] = float  # from what a pass costs to what the planner is told
+    slow_caller: bool = False  # then no pipelined step is timed
+    planner: Planner = None
+
+    def __post_init__(self) -> None:
+        self.planner = self.planner or Planner(DEPTH, takes_trees=True)
+
+    def serve(self, requests: Iterable[Request], at_once: int = 1) -> list[Cycle]:
+        """A request joins as soon as another has ended, so the batch shrinks only at the end."""
+        waiting, batch, cycles, started = list(requests), [], [], False
+        while waiting or batch:
+            while waiting and len(batch) < at_once:
+                batch.append(_Running(self.planner, waiting.pop(0)))
+            cycle, started = self._cycle(batch, started)
+            cycles.append(cycle)
+            batch = [each for each in batch if each.left]
+        return cycles
+
+    def _cycle(self, batch: list[_Running], started: bool) -> tuple[Cycle, bool]:
+        """`started` says that the last cycle began this one's pass. Gives the same for the next."""
+        claims, positions = [each.claim(started) for each in batch], [each.done for each in batch]
+        plan = self.planner.plan(claims)
+        chosen = plan.choose([*map(_Running.lattice, batch, plan.depths)])
+        starts_next = plan.rests and all(each.done and each.left > 1 for each in batch)
+        outcomes, shapes, drafted = [], [], []
+        for each, claim, depth, drafts in zip(batch, claims, plan.depths, chosen, strict=True):
+            outcomes.append(each.verify(each.walk(depth) if each.walks else drafts))
+            shapes.append(Shape(outcomes[-1].rows, outcomes[-1].branches, claim.context))
+            if depth:
+                drafted.append(claim.context)
+
+        draft_seconds = pass_seconds = None
+        ends_a_run = started != starts_next
+        walks = any(each.walks and depth for each, depth in zip(batch, plan.depths, strict=True))
+        if not (ends_a_run or walks or 0 in positions or (started and self.slow_caller)):
+            if drafted:
+                draft_seconds = self.clock(self.machine.draft_time(drafted)) / 1000
+            pass_seconds = self.clock(self.machine.pass_time(shapes, started)) / 1000
+        plan.learn(outcomes, draft_seconds, pass_seconds)
+        tokens = sum(len(outcome.emitted) for outcome in outcomes)
+        return Cycle(shapes, drafted, started, positions, tokens), starts_next
