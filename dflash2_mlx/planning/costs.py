@@ -26,7 +26,7 @@ _ATTENTION_GUESS = 0.05 / 32_000  # for each row and token of context
 
 # How far off the guesses may be, as standard deviations of their logarithms: any part's, and for
 # each doubling of the rows the weights' steady rise, their steps, and attention's cliffs.
-_PART_DOUBT, _RISE_DOUBT, _STEP_DOUBT, _CLIFF_DOUBT = 1.0, 0.25, 0.15, 0.35
+_PART_DOUBT, _RISE_DOUBT, _STEP_DOUBT, _CLIFF_DOUBT = 1.0, 0.25, 0.2, 0.35
 
 _NOISE = 0.1  # of one timing
 _DRIFT = 0.02  # of the machine's speed, from one timing to the next

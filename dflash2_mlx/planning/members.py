@@ -20,8 +20,7 @@ from .sharing import Bid
 from .tree import Ranking, grow
 
 _MOST_DRAFTS = 63  # for one sequence on "auto"
-# The share of tokens that may be lost on trying what does not seem to pay.
-TRIAL_SHARE = 0.007
+_DRAFT_TRIAL_SHARE = 0.007  # of the tokens may be lost on trying a drafter that does not pay
 _HOPE = 0.75  # until lattices have been seen, each draft is taken to be right this often
 _OWN_MEMORY, _SHARED_MEMORY = 12, 50  # in lattices
 
@@ -161,7 +160,7 @@ class AutoMember(_HostMember):
         copied = grow(self._forecast(claim), _MOST_DRAFTS, _MOST_DRAFTS, False, least_chance)
         bids = [self._ranked_bid(copied, claim.context)]
         # The longer the drafter rests, the more a look at what it would do now is worth.
-        trial_tokens = TRIAL_SHARE * self._undrafted
+        trial_tokens = _DRAFT_TRIAL_SHARE * self._undrafted
         draft_seconds = self._costs.own_draft(claim.context)
         for branching, outlook in self._outlooks.items():
             chances = outlook * self._calibration.trust

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from ..proposers.lattice import HostLattice
 from .costs import Costs, Shape
-from .members import TRIAL_SHARE, AutoMember, Claim, Experience, FixedMember, Member
+from .members import AutoMember, Claim, Experience, FixedMember, Member
 from .sharing import Award, Bid, Sharing, share
 from .tree import Drafts
 
@@ -18,6 +18,7 @@ Sampling = Literal["greedy", "shared noise", "hidden"]
 _BRANCHINGS = {"walk": (False,), "copy": (False,), "tree": (True,), "auto": (False, True)}
 # To save the host's time, drafts are not grown if they repay less than this share of a usual row.
 _LEAST_REPAID = 0.3
+_PLAIN_TRIAL_SHARE = 0.002  # of the tokens may be lost on timing plain steps
 
 
 class Outcome(NamedTuple):
@@ -133,7 +134,7 @@ class Plan:
             return False  # a member of fixed size insists on its drafts
         if math.isinf(self._planner.tokens_since_plain):
             return True
-        trial_tokens = TRIAL_SHARE * self._planner.tokens_since_plain / len(bids)
+        trial_tokens = _PLAIN_TRIAL_SHARE * self._planner.tokens_since_plain / len(bids)
         return not self.rests and plain_rate * (1 + trial_tokens) > self._rate
 
     def _with_or_without_drafter(self, bids: list[list[Bid]], rate: float) -> Sharing:

@@ -34,7 +34,7 @@ class Machine:
     wait: float = 0.0  # the host's work between passes, which a pipelined step hides
 
     def pass_time(self, shapes: list[Shape], pipelined: bool = False) -> float:
-        time = self.weights(sum(shape.rows for shape in shapes)) + self.sequence * (len(shapes) - 1)
+        time = self.weights(sum(rows for rows, *_ in shapes)) + self.sequence * (len(shapes) - 1)
         for rows, branches, context in shapes:
             time += self.attention(rows, branches) * context / 32_000
             if branches:
@@ -87,14 +87,14 @@ def _cpu_weights(rows):
 
 
 MACHINES = {
-    "CPU": Machine(_cpu_weights, 37, _cpu_attention, 4.5, 2, 2),
+    "CPU": Machine(_cpu_weights, 35, _cpu_attention, 19, 2, 2),
     "M4 Pro": Machine(_m4_weights, 13, _metal_attention(16), 2, 2, 2),
     "M5 Pro": Machine(_m5_weights, 10, _metal_attention(16), 2, 2, 2),
     "experts": Machine(
         through({1: 14.8, 2: 16.4, 4: 19.1, 8: 23.1}), 3, _metal_attention(6.7), 1, 1, 2
     ),
 }
-FOUR_BIT_CPU = Machine(through({1: 75, 2: 143}), 112, _cpu_attention, 4.5, 2, 2)
+FOUR_BIT_CPU = Machine(through({1: 75, 2: 143}), 112, _cpu_attention, 19, 2, 2)
 
 
 class Jitter:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dflash2_mlx.planning.costs import Shape
 from dflash2_mlx.planning.planner import Claim, Outcome, Planner
 from dflash2_mlx.planning.tree import Drafts
-from dflash2_mlx.proposers.copy import CopyProposer
+from dflash2_mlx.proposers.copy import Copies, CopyProposer
 
 from .machines import Machine
 from .replies import DEPTH, Reply
@@ -27,14 +27,26 @@ class Cycle(NamedTuple):
     positions: list[int]  # how many tokens each reply had before it
     tokens: int
 
-    def time(self, machine: Machine) -> float:
-        draft = machine.draft_time(self.drafted) if self.drafted else 0.0
-        return draft + machine.pass_time(self.shapes, self.pipelined)
+    def time(self, machine: Machine, earlier: int = 0) -> float:
+        """As if each sequence had `earlier` more tokens of context."""
+        shapes = [(rows, branches, own + earlier) for rows, branches, own in self.shapes]
+        time = machine.pass_time(shapes, self.pipelined)
+        if self.drafted:
+            time += machine.draft_time([own + earlier for own in self.drafted])
+        return time
 
 
-def rate(cycles: list[Cycle], machine: Machine) -> float:
+def rate(cycles: list[Cycle], machine: Machine, earlier: int = 0) -> float:
     """Tokens per millisecond, at the machine's costs without any jitter."""
-    return sum(cycle.tokens for cycle in cycles) / sum(cycle.time(machine) for cycle in cycles)
+    time = sum(cycle.time(machine, earlier) for cycle in cycles)
+    return sum(cycle.tokens for cycle in cycles) / time
+
+
+def copies_after(text) -> Copies:
+    """The last token of `text` is the anchor."""
+    index = CopyProposer().new_state()
+    index.observe(list(text[:-1]))
+    return index.copies(text[-1])
 
 
 class _Running:
@@ -87,10 +99,9 @@ class Server:
     machine: Machine
     clock: Callable[[float], float] = float  # from what a pass costs to what the planner is told
     slow_caller: bool = False  # then no pipelined step is timed
-    planner: Planner = None
 
     def __post_init__(self) -> None:
-        self.planner = self.planner or Planner(DEPTH, takes_trees=True)
+        self.planner = Planner(DEPTH, takes_trees=True)
 
     def serve(self, requests: Iterable[Request], at_once: int = 1) -> list[Cycle]:
         """A request joins as soon as another has ended, so the batch shrinks only at the end."""

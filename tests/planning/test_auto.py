@@ -1,0 +1,133 @@
+"""How `auto` behaves on made-up machines and drafters. Times are in plain steps."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from .machines import MACHINES, Jitter, Machine
+from .replies import made_up, recorded, with_useless_drafter
+from .serving import Request, Server, rate
+
+TEXT = list(range(600))  # nothing repeats, so nothing can be copied
+FLAT_TO_16 = Machine(lambda rows: 1 + 0.15 * max(rows - 16, 0), draft=0.15)
+GENTLE = Machine(lambda rows: 0.92 + 0.08 * rows, draft=0.4)
+LINEAR = Machine(lambda rows: rows, draft=0.15)
+STEP_AT_8 = Machine(lambda rows: 1 + 0.02 * rows + 1.5 * (rows >= 8), draft=0.15)
+TILES_OF_4 = Machine(lambda rows: 0.9 + 0.06 * rows + 0.3 * (rows > 1 and rows % 4 > 0), draft=0.15)
+
+
+@cache
+def request(skill=0.75, length=600):
+    return Request(made_up(TEXT[:length], skill))
+
+
+def shapes(cycles, start=0, end=10**6):
+    return [cycle.shapes[0] for cycle in cycles if start <= cycle.positions[0] < end]
+
+
+def share_drafted(cycles, start=0, end=10**6):
+    return np.mean([bool(cycle.drafted) for cycle in cycles if start <= cycle.positions[0] < end])
+
+
+@pytest.mark.parametrize(("machine", "rows"), [(FLAT_TO_16, 16), (STEP_AT_8, 7), (LINEAR, 1)])
+def test_it_settles_on_the_knee(machine, rows):
+    cycles = Server(machine).serve([request()])
+    assert np.median([shape.rows for shape in shapes(cycles, 200)]) == rows
+
+
+@pytest.mark.parametrize("drift", [1.0, 1.4])
+def test_it_prefers_sizes_that_cost_less_than_smaller_ones_even_as_the_speed_drifts(drift):
+    paces = (drift ** np.sin(timing / 25) for timing in range(10**6))
+    cycles = Server(TILES_OF_4, lambda time: time * next(paces)).serve([request()])
+    assert np.mean([shape.rows % 4 == 0 for shape in shapes(cycles, 200)]) > 0.85
+
+
+@pytest.mark.parametrize(("extra", "least", "most"), [(0.0, 0.7, 1), (1.5, 0, 0.15)])
+def test_a_tree_is_used_only_where_it_earns_its_cost(extra, least, most):
+    cycles = Server(replace(FLAT_TO_16, tree=extra)).serve([request()])
+    assert least <= np.mean([shape.branches for shape in shapes(cycles, 200)]) <= most
+
+
+def test_in_one_batch_only_the_long_context_keeps_off_the_attention_cliff():
+    pair = [Request(recorded("code", 0)), Request(recorded("code", 0), context=100_000)]
+    cycles = Server(MACHINES["M5 Pro"]).serve(pair * 6, at_once=2)
+    late = [shape for cycle in cycles[len(cycles) // 2 :] for shape in cycle.shapes]
+
+    def share_past_the_cliff(is_long):
+        own = [shape for shape in late if (shape.context > 50_000) == is_long]
+        return np.mean([shape.rows > (5 if shape.branches else 8) for shape in own])
+
+    assert share_past_the_cliff(is_long=True) < 0.1 < 0.3 < share_past_the_cliff(is_long=False)
+
+
+def test_rows_go_to_the_sequence_that_drafts_well():
+    cycles = Server(GENTLE).serve([request(0.9), request(0.3)], at_once=2)
+    together = [[shape.rows for shape in each.shapes] for each in cycles if len(each.shapes) == 2]
+    good, poor = np.mean(together, axis=0)
+    assert good > 2 * poor
+
+
+@pytest.mark.parametrize("machine", [FLAT_TO_16, GENTLE, LINEAR])
+def test_a_useless_drafter_costs_little(machine):
+    cycles = Server(machine).serve([Request(with_useless_drafter(request().reply))])
+    assert rate(cycles, machine) > 0.97
+
+
+def test_kernels_that_are_built_on_first_use_do_not_end_drafting():
+    machine, built = Machine(lambda rows: 1 + rows / 100, draft=0.15), set()
+
+    def clock(time):
+        is_new = time not in built  # each size has a time of its own, and so has the draft
+        built.add(time)
+        return time + (10 if time < 1 else 3) if is_new else time
+
+    cycles = Server(machine, clock).serve([request()] * 2)
+    assert share_drafted(cycles, 70) > 0.9
+    assert np.median([cycle.shapes[0].rows for cycle in cycles[-40:]]) >= 8
+
+
+def test_two_stalled_drafts_do_not_end_drafting():
+    stalls = [10, 10]
+    server = Server(FLAT_TO_16, lambda time: stalls.pop() if stalls and time < 1 else time)
+    server.serve([request()])
+    assert not stalls
+    assert rate(server.serve([request()]), FLAT_TO_16) > 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_first_step_does_not_hide_for_long_that_drafting_loses(seed):
+    slow, jitter = [3], Jitter(seed)
+    machine = replace(GENTLE, draft=1.5)
+    server = Server(machine, lambda time: jitter(time) * (slow.pop() if slow else 1))
+    assert share_drafted(server.serve([request(0.5)]), 300) < 0.2
+
+
+def test_drafting_stops_and_resumes_with_the_text():
+    reply = made_up(list(range(1200)), lambda at: 0.0 if 200 < at < 700 else 0.8)
+    cycles = Server(GENTLE).serve([Request(reply)])
+    assert share_drafted(cycles, 50, 200) > 0.9 > 0.15 > share_drafted(cycles, 350, 700)
+    assert share_drafted(cycles, 900) > 0.9
+
+
+def test_plain_steps_are_pipelined_and_drafting_resumes_under_a_slow_caller():
+    reply = made_up(TEXT, lambda at: 0.0 if at < 200 else 0.8)
+    cycles = Server(GENTLE, slow_caller=True).serve([Request(reply)])
+    assert np.mean([cycle.pipelined for cycle in cycles if 80 < cycle.positions[0] < 200]) > 0.8
+    assert share_drafted(cycles, 450) > 0.9
+
+
+def test_what_was_measured_carries_over_to_the_next_reply():
+    server = Server(FLAT_TO_16)
+    first, second = (server.serve([request(length=100)]) for _ in range(2))
+    assert first[1].shapes[0].rows == 1
+    assert second[1].shapes[0].rows > 8
+
+
+@pytest.mark.parametrize("proposal", ["auto", "copy"])
+def test_a_long_copy_soon_takes_32_rows_and_more_without_the_drafter(proposal):
+    reply = made_up(TEXT, 0.3, prompt=[*TEXT, -1])
+    cycles = Server(MACHINES["CPU"]).serve([Request(reply, "auto", proposal)])
+    assert np.median([shape.rows for shape in shapes(cycles, 70, 530)]) >= 32
+    assert share_drafted(cycles, 70, 530) < 0.2

@@ -1,0 +1,42 @@
+"""`auto` on the small pair's recorded lattices, against plain steps and fixed choices."""
+
+import os
+
+import pytest
+
+from .machines import FOUR_BIT_CPU, MACHINES
+from .simulation import first_replies, scores, workload
+
+SOAK = bool(os.environ.get("DFLASH2_SOAK"))
+CPU = MACHINES["CPU"]
+CHAT = workload((2, 3), ["chat", "sampled-chat"])
+
+
+@pytest.mark.parametrize("seed", [None, 101, 102, 103] if SOAK else [None, 101])
+@pytest.mark.parametrize("name", MACHINES)
+def test_auto_is_near_the_best_fixed_choice_and_no_slower_than_plain_steps(name, seed):
+    for context, at_once, score in scores(MACHINES[name], seed, warm=True, thorough=SOAK):
+        assert score.over_fixed >= 0.95, (context, at_once)
+        assert score.over_plain >= 0.97, (context, at_once)
+
+
+@pytest.mark.parametrize(
+    ("machine", "useless"), [(CPU, True), (FOUR_BIT_CPU, False), (FOUR_BIT_CPU, True)]
+)
+def test_even_the_first_reply_loses_little_where_drafting_cannot_pay(machine, useless):
+    assert first_replies(machine, CHAT, useless=useless) > 0.94
+
+
+@pytest.mark.parametrize("at_once", [2, 4, 8])
+def test_the_first_sampled_chats_together_keep_up_with_plain_steps(at_once):
+    replies = workload(tasks=["sampled-chat"]) * (2 if at_once == 8 else 1)
+    assert first_replies(CPU, replies, at_once, seeds=[0]) > 0.97
+
+
+def test_the_first_eight_replies_of_code_and_arithmetic_gain_together():
+    assert first_replies(CPU, workload(tasks=["code", "arithmetic"]), 8) > 1.8
+
+
+def test_copies_alone_gain_on_editing_and_cost_nothing_on_chat():
+    assert first_replies(CPU, workload(tasks=["editing"]), proposal="copy") > 2
+    assert first_replies(CPU, CHAT, proposal="copy") > 0.99
