@@ -1,8 +1,8 @@
 """Decides, for each cycle of a batch, whom the drafter runs for and which rows are verified."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..proposers.lattice import HostLattice
@@ -18,7 +18,8 @@ Sampling = Literal["greedy", "shared noise", "hidden"]
 _BRANCHINGS = {"walk": (False,), "copy": (False,), "tree": (True,), "auto": (False, True)}
 # To save the host's time, drafts are not grown if they repay less than this share of a usual row.
 _LEAST_REPAID = 0.3
-_PLAIN_TRIAL_SHARE = 0.002  # of the tokens may be lost on timing plain steps
+# The share of tokens that may be lost on timing plain steps: after one timing, and in the long run.
+_FIRST_TRIAL_SHARE, _LASTING_TRIAL_SHARE = 0.05, 0.002
 
 
 class Outcome(NamedTuple):
@@ -27,6 +28,17 @@ class Outcome(NamedTuple):
     rows: int
     branches: bool
     emitted: list[int]  # empty if the sequence failed
+
+
+@dataclass
+class _PlainTimings:
+    count: int = 0
+    tokens_since: int = 0
+
+    @property
+    def worth_of_another(self) -> float:
+        """In tokens. It grows faster while there are few, as the first may have been a stall."""
+        return self.tokens_since * max(_FIRST_TRIAL_SHARE / self.count**2, _LASTING_TRIAL_SHARE)
 
 
 class Planner:
@@ -38,8 +50,7 @@ class Planner:
     def __init__(self, trained_depth: int, takes_trees: bool) -> None:
         self._trained_depth, self._takes_trees = trained_depth, takes_trees
         self._experience: dict[Sampling, Experience] = defaultdict(Experience)
-        self.costs = Costs()
-        self.tokens_since_plain = math.inf  # since a plain step was last timed
+        self._costs, self._plain_timings = Costs(), _PlainTimings()
 
     def join(
         self,
@@ -51,13 +62,13 @@ class Planner:
         depth = 0 if proposal == "copy" else self._trained_depth
         branchings = _BRANCHINGS[proposal] if self._takes_trees and depth else (False,)
         if block_size == "auto":
-            return AutoMember(self.costs, depth, branchings, self._experience[sampling])
+            return AutoMember(self._costs, depth, branchings, self._experience[sampling])
         if block_size == 1 or proposal == "walk":
-            return Member(self.costs, block_size - 1 if depth else 0)
-        return FixedMember(self.costs, depth, branchings, block_size - 1)
+            return Member(self._costs, block_size - 1 if depth else 0)
+        return FixedMember(self._costs, depth, branchings, block_size - 1)
 
     def plan(self, claims: Sequence[Claim]) -> "Plan":
-        return Plan(self, claims)
+        return Plan(claims, self._costs, self._plain_timings)
 
 
 class Plan:
@@ -69,8 +80,8 @@ class Plan:
             the next step may start before the host has read this one's tokens.
     """
 
-    def __init__(self, planner: Planner, claims: Sequence[Claim]) -> None:
-        self._planner, self._costs, self._claims = planner, planner.costs, claims
+    def __init__(self, claims: Sequence[Claim], costs: Costs, plain_timings: _PlainTimings) -> None:
+        self._claims, self._costs, self._plain_timings = claims, costs, plain_timings
         self.depths = [0] * len(claims)
         self._is_idle = all(claim.member.is_plain for claim in claims)
         self.rests = self._steps_plainly = True
@@ -100,13 +111,14 @@ class Plan:
         for claim, (rows, branches, emitted) in zip(self._claims, outcomes, strict=True):
             claim.member.learn(emitted)
             shapes.append(Shape(rows, branches, claim.context))
-            self._planner.tokens_since_plain += len(emitted)
+            self._plain_timings.tokens_since += len(emitted)
         if draft_seconds is not None:
             self._costs.learn_draft(self._drafted_contexts(), draft_seconds)
         if pass_seconds is not None:
             self._costs.learn_pass(shapes, pass_seconds)
             if not any(self.depths) and all(shape.rows == 1 for shape in shapes):
-                self._planner.tokens_since_plain = 0
+                self._plain_timings.count += 1
+                self._plain_timings.tokens_since = 0
 
     def _decide(self) -> None:
         claims, costs = self._claims, self._costs
@@ -132,10 +144,10 @@ class Plan:
             return False
         if not all(_is_plain(Award(own[0])) for own in bids):
             return False  # a member of fixed size insists on its drafts
-        if math.isinf(self._planner.tokens_since_plain):
+        if not self._plain_timings.count:
             return True
-        trial_tokens = _PLAIN_TRIAL_SHARE * self._planner.tokens_since_plain / len(bids)
-        return not self.rests and plain_rate * (1 + trial_tokens) > self._rate
+        tokens = len(bids) + self._plain_timings.worth_of_another
+        return not self.rests and plain_rate * tokens / len(bids) > self._rate
 
     def _with_or_without_drafter(self, bids: list[list[Bid]], rate: float) -> Sharing:
         """The drafter has a cost that no one sequence bears, so both cases are worked out."""

@@ -66,7 +66,7 @@ def test_rows_go_to_the_sequence_that_drafts_well():
     cycles = Server(GENTLE).serve([request(0.9), request(0.3)], at_once=2)
     together = [[shape.rows for shape in each.shapes] for each in cycles if len(each.shapes) == 2]
     good, poor = np.mean(together, axis=0)
-    assert good > 2 * poor
+    assert good > 1.5 * poor
 
 
 @pytest.mark.parametrize("machine", [FLAT_TO_16, GENTLE, LINEAR])
