@@ -1,17 +1,13 @@
+import tests.environment  # noqa: F401
+
+# isort: split
+import gc
 import io
 import os
+import shutil
 import signal
-import tempfile
-from pathlib import Path
 
-# Recent Apple GPUs otherwise round float32 products, and the tests compare them closely.
-os.environ.setdefault("MLX_ENABLE_TF32", "0")
-if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-    # On a CPU, MLX builds compiled functions in the temporary folder, and workers would collide.
-    own = Path(tempfile.gettempdir(), f"dflash2-mlx-{os.getuid()}-{worker}")
-    own.mkdir(mode=0o700, exist_ok=True)
-    os.environ["TMPDIR"] = str(own)
-
+import mlx.core as mx
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 from hypothesis import settings
@@ -21,16 +17,56 @@ from dflash2_mlx.cli.main import main
 from dflash2_mlx.loading import pairing
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.blas import use_openblas
+from dflash2_mlx.target.probe import probe
 from tests.support import SMALL_DRAFTER
 from tests.support.hub import FakeHub
 from tests.support.replay import Replay
+from tests.support.soak import SOAK
 from tests.support.tiny import save_drafter, save_target
 
 use_openblas()
+# On a CPU, `mx.compile` runs a C++ compiler for each function. See the fixture `compiled`.
+if not (SOAK or mx.metal.is_available()):
+    os.environ["MLX_DISABLE_COMPILE"] = "1"
+    mx.disable_compile()
 # A shell's background job starts with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that was imported
+
+
+@pytest.fixture
+def compiled():
+    """`mx.compile` really compiles, as it does for a user."""
+    if not (mx.metal.is_available() or shutil.which("g++")):
+        pytest.skip("on a CPU `mx.compile` needs a C++ compiler (`g++`), and there is none")
+    mx.enable_compile()
+    yield
+    if "MLX_DISABLE_COMPILE" in os.environ:
+        mx.disable_compile()
+
+
+@pytest.fixture(scope="session")
+def known_verdicts():
+    return {}
+
+
+@pytest.fixture
+def probed_once(monkeypatch, known_verdicts):
+    """Equal models share one run of the probe. Not for tests that change how a target works."""
+
+    def remembering(target):
+        model = target.model
+        key = type(model), repr(model), repr(model.args), target.parts.dtype
+        if SOAK or key not in known_verdicts:
+            known_verdicts[key] = probe(target)
+        return known_verdicts[key]
+
+    monkeypatch.setattr("dflash2_mlx.target.target.probe", remembering)
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +74,7 @@ def small_target_folder():
     try:
         return TargetFiles(pairing.SMALL_MODEL).fetch()
     except DFlashError as error:
-        if not isinstance(error.__cause__, LocalEntryNotFoundError):
+        if os.environ.get("CI") or not isinstance(error.__cause__, LocalEntryNotFoundError):
             raise
         pytest.skip(f"the hub cannot be reached: {error}")
 
@@ -46,7 +82,7 @@ def small_target_folder():
 @pytest.fixture(scope="session")
 def small_target(small_target_folder):
     """(model, tokenizer), in float32."""
-    return load(small_target_folder, dtype="float32")[:2]
+    return load(small_target_folder, False, dtype="float32")[:2]
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from dflash2_mlx import DFlashError, batch_generate
 from tests.support.scripted import Scripted, plain_reply, tokens_of
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 PROMPTS = [random_prompt(length, length) for length in (12, 1, 5)]
 EVERYTHING = {"return_prompt_caches": True, "return_token_ids": True, "return_logprobs": True}
 

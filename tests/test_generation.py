@@ -17,6 +17,8 @@ from dflash2_mlx import DFlashError, generate, make_logits_processors, make_samp
 from tests.support.scripted import Scripted, plain_reply, tokens_of
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 
 def test_the_public_names():
     assert all(callable(getattr(dflash2_mlx, name)) for name in dflash2_mlx.__all__)

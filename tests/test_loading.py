@@ -7,7 +7,8 @@ from huggingface_hub import errors
 from dflash2_mlx import DFlashError, generate, load, load_drafter
 from dflash2_mlx.loading import load as loading
 from tests.support import CHECKPOINTS, SMALL_DRAFTER, edit_json
-from tests.support.tiny import save_drafter, tiny_target, tiny_tokenizer
+from tests.support.soak import SOAK
+from tests.support.tiny import save_drafter, save_target, tiny_target, tiny_tokenizer
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 3848817896\n"
 
@@ -32,9 +33,16 @@ def test_dtype_spares_what_the_model_must_keep(target_folder, drafter_folder):
 
 
 @pytest.mark.parametrize(("metal", "dtype"), [(False, mx.float32), (True, mx.bfloat16)], ids=str)
-def test_a_small_model_is_widened_on_a_cpu_alone(small_target_folder, monkeypatch, metal, dtype):
+def test_a_small_model_is_widened_on_a_cpu_alone(request, tmp_path, monkeypatch, metal, dtype):
+    if SOAK:
+        folder = request.getfixturevalue("small_target_folder")
+    else:
+        folder = save_target(tmp_path / "target")
+        weights = mx.load(str(folder / "model.safetensors"))
+        mx.eval(halved := {name: each.astype(mx.bfloat16) for name, each in weights.items()})
+        mx.save_safetensors(str(folder / "model.safetensors"), halved)
     monkeypatch.setattr(loading, "on_metal", lambda: metal)
-    assert load(small_target_folder)[0].model.norm.weight.dtype == dtype
+    assert load(folder)[0].model.norm.weight.dtype == dtype
 
 
 def test_every_mismatch_is_named_before_any_weights_are_downloaded(hub, target_folder):

@@ -10,6 +10,9 @@ from dflash2_mlx.sampling.acceptance import Match
 from tests.support import SMALL_DRAFTER
 from tests.support.replay import RECORDED
 from tests.support.scripted import plain_reply, tokens_of
+from tests.support.soak import combinations, sized
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 WINDOW = 256
 
@@ -40,8 +43,8 @@ def trained():
     return load_drafter(SMALL_DRAFTER, bits=None)
 
 
-@pytest.mark.parametrize("block_size", [8, 5])
-@pytest.mark.parametrize("index", range(len(RECORDED)))
+# Reply 3 outgrows the drafter's window.
+@combinations(index=sized([3, 1], soak=range(len(RECORDED))), block_size=[8, 5])
 def test_the_official_loops_tokens_and_cycles(small_target, trained, index, block_size):
     recorded = RECORDED[index]
     reply = reply_to(small_target, recorded["prompt_tokens"], trained, block_size=block_size)
@@ -62,13 +65,15 @@ def test_the_shipped_4_bit_drafter_keeps_the_acceptance(small_target, replay, tr
 
 
 def test_a_prompt_past_the_window_drafts_the_same_in_chunks(small_target, trained):
-    model, tokenizer = small_target
+    (model, tokenizer), count = small_target, sized(12, soak=24)
     text = "".join(f"def times_{n}(x):\n    return x * {n}\n\n" for n in range(2, 24))
     assert len(tokenizer.encode(text)) > WINDOW
-    whole = reply_to(small_target, text, trained, 24)
-    chunked = reply_to(small_target, text, trained, 24, prefill_step_size=50)
+    whole = reply_to(small_target, text, trained, count)
+    chunked = reply_to(small_target, text, trained, count, prefill_step_size=50)
     assert (
-        tokens_of(whole) == tokens_of(chunked) == tokens_of(plain_reply(model, text, 24, tokenizer))
+        tokens_of(whole)
+        == tokens_of(chunked)
+        == tokens_of(plain_reply(model, text, count, tokenizer))
     )
     assert emitted_per_cycle(whole) == emitted_per_cycle(chunked)
     assert whole[-1].acceptance_length > 2
@@ -76,20 +81,19 @@ def test_a_prompt_past_the_window_drafts_the_same_in_chunks(small_target, traine
 
 def test_trees_and_auto_give_the_recorded_text(small_target, trained):
     recorded = RECORDED[0]
-    tree = reply_to(
-        small_target, recorded["prompt_tokens"], trained, block_size=16, proposal="tree"
-    )
-    auto = reply_to(small_target, recorded["prompt_tokens"], trained, block_size="auto")
-    assert tokens_of(tree) == tokens_of(auto) == recorded["tokens"]
-    assert tree[-1].cycles < len(recorded["emitted_per_cycle"]["block8"])
+    walked = recorded["emitted_per_cycle"]["block8"][: sized(8, soak=None)]
+    prompt, count = recorded["prompt_tokens"], 1 + sum(walked)
+    tree = reply_to(small_target, prompt, trained, count, block_size=16, proposal="tree")
+    auto = reply_to(small_target, prompt, trained, count, block_size="auto")
+    assert tokens_of(tree) == tokens_of(auto) == recorded["tokens"][:count]
+    assert tree[-1].cycles < len(walked)
 
 
 def test_the_drafter_uses_the_targets_noise(small_target, trained, monkeypatch):
     def cycles():
         options = {"sampler": make_sampler(1.5, top_k=20, seed=0)}
-        return reply_to(small_target, RECORDED[0]["prompt_tokens"], trained, 40, **options)[
-            -1
-        ].cycles
+        prompt, count = RECORDED[0]["prompt_tokens"], sized(20, soak=40)
+        return reply_to(small_target, prompt, trained, count, **options)[-1].cycles
 
     shared, real = cycles(), Match.draft_noise
     monkeypatch.setattr(

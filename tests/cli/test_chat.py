@@ -5,6 +5,8 @@ import pytest
 
 from dflash2_mlx.decoding.decoder import Decoder
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 
 def counts(err):
     """(tokens generated, prompt tokens read) of each reply."""

@@ -12,8 +12,12 @@ from mlx_lm.sample_utils import make_logits_processors
 
 from dflash2_mlx.cli import generate as command
 from dflash2_mlx.target.caches.recurrent import GatedDelta
+from dflash2_mlx.target.probe import probe
 from tests.support import CHECKPOINTS, edit_json
+from tests.support.soak import sized
 from tests.support.tiny import save_target
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 
 @pytest.fixture
@@ -28,6 +32,7 @@ def received(monkeypatch):
 
     def start(decoder, prompt, settings, *caches):
         arguments.update(vars(settings), draft_model=decoder.drafter)
+        prompt = sized(prompt[-4:], soak=prompt)
         return real_start(decoder, prompt, replace(settings, max_tokens=2), *caches)
 
     monkeypatch.setattr(command, "_prompt_tokens", prompt_tokens)
@@ -134,6 +139,7 @@ def test_with_no_drafter_drafts_are_copied(dflash2, pair_flags, received, monkey
     assert run("--proposal", "copy") == (0, "copy", "auto", False)
     assert run("--no-draft") == (0, None, 1, False)
     monkeypatch.setattr(GatedDelta, "keep", lambda *_: None)  # the model fails the probe
+    monkeypatch.setattr("dflash2_mlx.target.target.probe", probe)
     assert run() == (0, None, 1, False)
     assert run("--proposal", "copy")[0] == 1
 
@@ -179,7 +185,8 @@ def test_a_long_prompt_shows_progress_on_stderr(dflash2, pair_flags):
 
 def test_seed_and_extra_end_tokens(dflash2, pair_flags):
     def text(*flags):
-        return dflash2("generate", *pair_flags, "-p", "hi", "-m", 30, "--temp", 1, *flags)[1]
+        flags = ["--ignore-chat-template", "-m", sized(16, soak=30), "--temp", 1, *flags]
+        return dflash2("generate", *pair_flags, "-p", "hi", *flags)[1]
 
     first = text("--seed", 2)
     assert first == text("--seed", 2) != text("--seed", 1)

@@ -28,6 +28,8 @@ from tests.support.tiny import (
     tiny_tokenizer,
 )
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 TREE = {"block_size": 6, "proposal": "tree"}
 
 

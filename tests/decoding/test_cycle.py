@@ -27,7 +27,10 @@ from tests.support.scripted import (
     plain_reply,
     tokens_of,
 )
+from tests.support.soak import combinations, sized
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 PROMPT = random_prompt(40)
 
@@ -46,19 +49,20 @@ def drafted(monkeypatch):
     return passes
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-@pytest.mark.parametrize(
-    "options",
-    [
+@combinations(
+    family=["qwen3", "qwen3_5"],
+    options=[
         {},
         {"sampler": make_sampler(1.0, top_p=0.9, top_k=20, xtc_probability=0.5)},
         {"sampler": make_sampler(1.0), "logits_processors": make_logits_processors({1: 1.0}, 1.2)},
     ],
 )
 def test_the_host_waits_once_in_a_cycle_of_the_walk_and_else_twice_at_most(family, options):
-    model, drafter = tiny_target(family), tiny_drafter()
+    model, drafter, count = tiny_target(family), tiny_drafter(), sized(8, soak=25)
     for planned in [{"block_size": 4}, {"block_size": 1}, *PLANNED]:
-        stream = stream_generate(model, tiny_tokenizer(), PROMPT, 25, drafter, **options | planned)
+        stream = stream_generate(
+            model, tiny_tokenizer(), PROMPT, count, drafter, **options | planned
+        )
         next(stream)
         with counted_waits() as waits:
             by_cycle = {response.cycles: len(waits) for response in stream}
@@ -73,11 +77,9 @@ def test_a_plain_step_starts_before_the_last_ones_token_is_read():
     assert [cache[0].offset - len(PROMPT) for _ in stream] == [0, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-@pytest.mark.parametrize(
-    "options",
-    [{"block_size": 4, "prefill_step_size": 7}, {"block_size": 4}, *PLANNED[:3:2]],
-    ids=str,
+@combinations(
+    family=["qwen3", "qwen3_5"],
+    options=[{"block_size": 4, "prefill_step_size": 7}, {"block_size": 4}, *PLANNED[:3:2]],
 )
 def test_the_drafter_sees_the_features_of_exactly_the_kept_rows(family, options, drafted):
     model, drafter = tiny_target(family), tiny_drafter()
@@ -184,7 +186,7 @@ def test_the_drafter_keeps_up_through_plain_steps():
     np.testing.assert_allclose(scores(stepped), scores(read), atol=1e-2)
 
 
-def test_memory_is_the_same_after_5000_tokens_as_after_500():
+def test_memory_does_not_grow_with_the_reply():
     # Hot, and with most of the vocabulary in the lattice: blocks of every length are kept.
     model, drafter = tiny_target("qwen3_5", vocab_size=18), tiny_drafter(vocab_size=18)
     cache = make_prompt_cache(model)
@@ -198,5 +200,6 @@ def test_memory_is_the_same_after_5000_tokens_as_after_500():
         mx.synchronize()
         return mx.get_active_memory() - sum(entry.nbytes for entry in cache)
 
-    early = bytes_after(500)
-    assert bytes_after(4500) - early < 100_000  # a leak of 23 bytes a token would show
+    first, more = sized((100, 600), soak=(500, 4500))
+    early = bytes_after(first)
+    assert bytes_after(more) - early < 22 * more

@@ -15,7 +15,17 @@ from tests.support.scripted import (
     plain_reply,
     tokens_of,
 )
-from tests.support.tiny import FAMILIES, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
+from tests.support.soak import combinations, sized
+from tests.support.tiny import (
+    CACHE_KINDS,
+    FAMILIES,
+    random_prompt,
+    tiny_drafter,
+    tiny_target,
+    tiny_tokenizer,
+)
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 PROMPT = random_prompt(30)
 PENALTIES = {
@@ -39,7 +49,7 @@ LFM2 = {
     "block_ffn_dim_multiplier": 1.0,
     "block_auto_adjust_ff_dim": False,
 }
-both_kinds = pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+BOTH_KINDS = ["qwen3", "qwen3_5"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,20 +57,22 @@ def test_greedy_with_a_prompt_of_several_chunks(family):
     assert_equals_mlx_lm(tiny_target(family), PROMPT, prefill_step_size=8)
 
 
-@both_kinds
-@pytest.mark.parametrize("block_size", [2, 11])
+def test_with_mlx_lms_functions_compiled(compiled):
+    assert_equals_mlx_lm(tiny_target(sized("qwen3", soak="qwen3_5")), PROMPT)
+
+
+@combinations(family=BOTH_KINDS, block_size=[11, 2])
 def test_blocks_below_and_above_the_trained_size(family, block_size):
     assert_equals_mlx_lm(tiny_target(family), PROMPT, block_size=block_size)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sized(CACHE_KINDS, soak=FAMILIES))
 def test_a_prompt_of_one_token(family):
     assert_equals_mlx_lm(tiny_target(family), [5])
 
 
-@both_kinds
 @pytest.mark.parametrize("make", [make_logits_processors, sample_utils.make_logits_processors])
-@pytest.mark.parametrize("sampler", [None, make_sampler(temp=0.8, top_k=1)])
+@combinations(family=BOTH_KINDS, sampler=[make_sampler(temp=0.8, top_k=1), None])
 def test_penalties_and_bias(family, make, sampler):
     assert_equals_mlx_lm(
         tiny_target(family),
@@ -70,23 +82,22 @@ def test_penalties_and_bias(family, make, sampler):
     )
 
 
-@both_kinds
 @pytest.mark.parametrize("start", [0, 41])
-@pytest.mark.parametrize("planned", [{"block_size": 4}, *PLANNED[:3]], ids=str)
+@combinations(family=BOTH_KINDS, planned=[{"block_size": 4}, *PLANNED[:3]])
 def test_quantized_kv(family, start, planned):
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": start}
-    model = tiny_target(family)
-    expected = plain_reply(model, PROMPT, 70, **options)
+    model, count = tiny_target(family), sized(24, soak=70)
+    expected = plain_reply(model, PROMPT, count, **options)
     script = {"lengths": [4, 4, 4, 0, 2] if start == 0 else [4], "skill": 0.8}
     ours = Scripted(model).follow(PROMPT + tokens_of(expected), **script, **options | planned)
-    got = list(stream_generate(model, tiny_tokenizer(), PROMPT, 70, **ours))
+    got = list(stream_generate(model, tiny_tokenizer(), PROMPT, count, **ours))
     assert tokens_of(got) == tokens_of(expected)
 
     def error(reply):
         return np.mean([abs(a.logprobs - b.logprobs) for a, b in zip(got, reply, strict=True)])
 
     # A value on the edge of a bucket may round either way; an unquantized cache is far further off.
-    assert error(expected) < 0.25 * error(plain_reply(model, PROMPT, 70))
+    assert error(expected) < 0.25 * error(plain_reply(model, PROMPT, count))
 
 
 @pytest.mark.parametrize("size", [5, 16, 45])
@@ -95,7 +106,14 @@ def test_max_kv_size_keeps_its_pinned_rows_in_view(size):
 
 
 @pytest.mark.parametrize(
-    ("family", "tied"), [("qwen3", True), ("qwen3_5", True), *((name, False) for name in FAMILIES)]
+    ("family", "tied"),
+    [
+        ("qwen3", True),
+        *sized(
+            [("qwen3_5_moe", False), ("gemma4", False)],
+            soak=[("qwen3_5", True), *((name, False) for name in FAMILIES)],
+        ),
+    ],
 )
 def test_a_quantized_target(family, tied):
     model = tiny_target(family, tie_word_embeddings=tied)
@@ -115,20 +133,20 @@ def test_other_models_that_pass_the_probe(family, changes):
     assert_equals_mlx_lm(tiny_target(family, **changes), PROMPT, trees=family != "lfm2")
 
 
-@both_kinds
-@pytest.mark.parametrize(
-    "options", [{"block_size": 4}, {"block_size": 1}, {"draft_model": None}, *PLANNED], ids=str
+@combinations(
+    family=BOTH_KINDS,
+    options=[{"block_size": 4}, {"block_size": 1}, {"draft_model": None}, *PLANNED],
 )
 def test_unscripted_and_plain(family, options):
-    model = tiny_target(family)
+    model, count = tiny_target(family), sized(12, soak=30)
     options = {"draft_model": tiny_drafter(bits=4)} | options
-    got = list(stream_generate(model, tiny_tokenizer(), PROMPT, 30, **options))
-    assert_same_reply(got, plain_reply(model, PROMPT, 30))
+    got = list(stream_generate(model, tiny_tokenizer(), PROMPT, count, **options))
+    assert_same_reply(got, plain_reply(model, PROMPT, count))
 
 
 @pytest.mark.parametrize("planned", [{"block_size": 6}, {"block_size": 1}, *PLANNED], ids=str)
 def test_a_callers_functions_see_exactly_the_emitted_tokens_in_turn(planned):
-    model, histories, sampled = tiny_target("qwen3_5"), [], []
+    model, histories, sampled = tiny_target(sized("qwen3", soak="qwen3_5")), [], []
     reply = tokens_of(plain_reply(model, PROMPT, 23))
 
     def processor(tokens, logits):

@@ -19,6 +19,7 @@ from tests.support.scripted import (
     plain_reply,
     tokens_of,
 )
+from tests.support.soak import sized
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
 
 PROMPT = random_prompt(14)
@@ -51,7 +52,7 @@ def case(request):
 
 
 def test_closed_after_any_token(case):
-    for count in range(1, 13):
+    for count in range(1, sized(9, soak=13)):
         stream = case.start(lengths=[5, 2, 0])
         assert tokens_of(islice(stream, count)) == case.reply[:count]
         stream.close()
@@ -60,7 +61,7 @@ def test_closed_after_any_token(case):
 
 @pytest.mark.parametrize("planned", [{"block_size": 1}, PLANNED[0], PLANNED[2]], ids=str)
 def test_however_it_ends_with_trees_and_pipelined_steps(case, planned):
-    for count in (1, 2, 3, 6, 7, 9):
+    for count in sized((1, 6), soak=(1, 2, 3, 6, 7, 9)):
         end = case.reply[count - 1]
         for options in ({}, {"max_tokens": count}, {"end_tokens": [end]}):
             stream = case.start(**options, **planned)
@@ -96,14 +97,14 @@ def test_ctrl_c_while_a_pipelined_step_waits(case):
 
 
 def test_a_seed_gives_the_same_text_from_a_cached_start(case):
-    options = {"sampler": make_sampler(1.0, seed=0)}
+    options = {"sampler": make_sampler(1.0, seed=0), "max_tokens": sized(8, soak=30)}
     whole, cache = tokens_of(case.start(**options)), make_prompt_cache(case.model)
     case.model(mx.array([PROMPT[:9]]), cache=cache)
     assert tokens_of(case.start(prompt=PROMPT[9:], cache=cache, **options)) == whole
 
 
 def test_max_tokens_anywhere_in_a_block(case):
-    for count in range(1, 10):
+    for count in range(1, sized(8, soak=10)):
         stream = case.start(max_tokens=count, lengths=[5])
         got = list(islice(stream, count))  # the generator is neither exhausted nor closed
         assert [response.finish_reason for response in got] == [None] * (count - 1) + ["length"]
@@ -112,7 +113,7 @@ def test_max_tokens_anywhere_in_a_block(case):
 
 
 def test_an_end_token_anywhere_in_a_block(case):
-    for end in set(case.reply[:9]):
+    for end in set(case.reply[: sized(7, soak=9)]):
         expected = case.reply[: case.reply.index(end) + 1]
         got = list(case.start(end_tokens=[end], lengths=[5]))
         assert (tokens_of(got), got[-1].finish_reason) == (expected, "stop")

@@ -3,6 +3,7 @@
 import copy
 import json
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,7 +15,10 @@ from mlx.utils import tree_flatten
 from dflash2_mlx import DFlashError, load_drafter, stream_generate
 from tests.support import layouts
 from tests.support.scripted import plain_reply, tokens_of
+from tests.support.soak import sized
 from tests.support.tiny import save_drafter, tiny_target, tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 MODEL = tiny_target()
 SCALARS = st.sampled_from(
@@ -56,6 +60,11 @@ def files(original, tmp_path_factory):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@cache
+def plain_tokens():
+    return tokens_of(plain_reply(MODEL, [1, 2], 4))
+
+
 def assert_refused_or_exact(path):
     """The drafter, if it loads and runs."""
     try:
@@ -65,11 +74,11 @@ def assert_refused_or_exact(path):
         assert str(path) in str(error) or "does not fit" in str(error)
         assert len(str(error)) < 1000
         return None
-    assert tokens_of(got) == tokens_of(plain_reply(MODEL, [1, 2], 4))
+    assert tokens_of(got) == plain_tokens()
     return drafter
 
 
-@settings(max_examples=400)
+@settings(max_examples=sized(150, soak=400))
 @given(data=st.data(), value=VALUES | st.just(DELETE))
 def test_mutated_configs(original, data, value):
     base, tensors = original
@@ -106,7 +115,7 @@ def test_a_cut_file_is_always_refused(files, name, share):
         load_drafter(damaged(folder, files, name, content))
 
 
-@settings(max_examples=150)
+@settings(max_examples=sized(60, soak=150))
 @given(data=st.data(), byte=st.integers(0, 255))
 def test_a_damaged_safetensors_header_never_changes_a_weight(files, data, byte):
     content = bytearray(files["model.safetensors"])
@@ -121,7 +130,7 @@ def test_a_damaged_safetensors_header_never_changes_a_weight(files, data, byte):
             )
 
 
-@settings(max_examples=200)
+@settings(max_examples=sized(60, soak=200))
 @given(data=st.data(), byte=st.sampled_from([0, 1, 9, 127, 255]))
 def test_a_damaged_gguf_header(files, data, byte):
     content = bytearray(files["drafter.gguf"])

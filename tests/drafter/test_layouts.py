@@ -10,8 +10,10 @@ from dflash2_mlx import DFlashError, load_drafter
 from dflash2_mlx.drafter.source import DrafterSource
 from tests.support import SMALL_DRAFTER, layouts
 from tests.support.layouts import quantized, write
+from tests.support.soak import sized
 from tests.support.tiny import as_dflash1, save_drafter
 
+PROMPTS = sized(1, soak=2)
 DECLARED = {"quantization": {"group_size": 64, "bits": 4, "mode": "affine"}}
 
 
@@ -60,13 +62,13 @@ QUANTIZED = {
 @pytest.mark.parametrize("layout", LOSSLESS)
 def test_a_lossless_layout_drafts_the_same(layout, tmp_path, replay, trained_cycles):
     drafter = load_drafter(LOSSLESS[layout](tmp_path / "a b", *layouts.read(SMALL_DRAFTER)))
-    assert replay.cycles(drafter, prompts=2) == trained_cycles[:2]
+    assert replay.cycles(drafter, PROMPTS) == trained_cycles[:PROMPTS]
 
 
 @pytest.mark.parametrize("layout", QUANTIZED)
 def test_a_quantized_layout_drafts_nearly_as_well(layout, tmp_path, replay, trained_cycles):
     drafter = load_drafter(QUANTIZED[layout](tmp_path / "a b", *layouts.read(SMALL_DRAFTER)))
-    assert sum(trained_cycles[:2]) / sum(replay.cycles(drafter, prompts=2)) >= 0.9
+    assert sum(trained_cycles[:PROMPTS]) / sum(replay.cycles(drafter, PROMPTS)) >= 0.9
 
 
 def assert_same_drafter(got, expected):

@@ -12,6 +12,7 @@ from dflash2_mlx.generation import start_alone
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support import drafting, layouts
 from tests.support.scripted import assert_same_reply, plain_reply
+from tests.support.soak import combinations
 from tests.support.tiny import (
     VOCAB,
     as_dflash1,
@@ -21,6 +22,8 @@ from tests.support.tiny import (
     tiny_target,
     tiny_tokenizer,
 )
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 FEATURES = mx.random.normal((9, 192), key=mx.random.key(0))
 BLOCK = mx.random.normal((4, 64), key=mx.random.key(1))
@@ -101,8 +104,7 @@ def test_a_reduced_vocabulary_proposes_target_ids(tmp_path):
         load_drafter(reduced(tmp_path / "wrong", ids + 9))
 
 
-@pytest.mark.parametrize("sampler", [None, make_sampler(2.0, top_k=1)])
-@pytest.mark.parametrize("block_size", [2, 6, "auto"])
+@combinations(sampler=[None, make_sampler(2.0, top_k=1)], block_size=[2, 6, "auto"])
 def test_every_variant_generates_the_targets_text(tmp_path, sampler, block_size):
     model = tiny_target("gpt_oss")
     expected = plain_reply(model, [1, 2], 12)

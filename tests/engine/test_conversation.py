@@ -10,7 +10,10 @@ from dflash2_mlx.engine.conversation import Conversation
 from dflash2_mlx.loading import pairing
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support.scripted import assert_same_reply, plain_reply
+from tests.support.soak import combinations
 from tests.support.tiny import CACHE_KINDS, tiny_drafter, tiny_target, tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 
 def converse(model, template, drafter, block_size=8):
@@ -24,11 +27,11 @@ def last_prompt(conversation, template):
     return template.prompt(conversation.messages[:-1]).tokens
 
 
-@pytest.mark.parametrize("family", CACHE_KINDS)
-@pytest.mark.parametrize(
-    "variables", [{}, {"preserve_thinking": False}, {"enable_thinking": False}]
+@combinations(
+    family=CACHE_KINDS,
+    variables=[{}, {"preserve_thinking": False}, {"enable_thinking": False}],
+    block_size=["auto", 8],
 )
-@pytest.mark.parametrize("block_size", [8, "auto"])
 def test_each_turn_equals_a_cold_one_and_reads_only_its_end(family, variables, block_size):
     model, template = tiny_target(family), ChatTemplate(tiny_tokenizer(), variables)
     conversation, earlier = converse(model, template, tiny_drafter(), block_size), 0

@@ -1,3 +1,4 @@
+import time
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -12,7 +13,10 @@ from dflash2_mlx.proposers.dflash import DFlashProposer
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
+from tests.support.soak import sized
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target
+
+pytestmark = pytest.mark.usefixtures("probed_once")
 
 SYSTEM, FIRST, SECOND, OPENING = (random_prompt(n, n) for n in (30, 41, 22, 3))
 
@@ -36,9 +40,10 @@ def with_lattices(recorded, engine):
         return recorded.on(engine), np.concatenate(scores)
 
 
-@pytest.mark.parametrize("family", [*CACHE_KINDS, "muse_glimmer"])
+@pytest.mark.parametrize("family", sized(CACHE_KINDS, soak=[*CACHE_KINDS, "muse_glimmer"]))
 def test_a_cached_turn_equals_a_cold_one_in_text_and_drafts(family):
-    options = {"prefill_step_size": 16, "top_logprobs": 0}
+    count = sized(4, soak=12)
+    options = {"prefill_step_size": 16, "top_logprobs": 0, "max_tokens": count}
     with running(family) as engine, running(family, cache_bytes=0) as cold_engine:
         reply = turn(FIRST, **options).on(engine).tokens
         history = len(SYSTEM + FIRST)
@@ -56,7 +61,7 @@ def test_a_cached_turn_equals_a_cold_one_in_text_and_drafts(family):
             cold, cold_scores = with_lattices(cold, cold_engine)
             assert (warm.cached, cold.cached) == (cached, 0)
             assert warm.tokens == tokens_of(
-                plain_reply(tiny_target(family), warm.job.prompt.tokens, 12)
+                plain_reply(tiny_target(family), warm.job.prompt.tokens, count)
             )
             logprobs = ([token.logprob for token in each.emitted] for each in (warm, cold))
             np.testing.assert_allclose(*logprobs, atol=2e-4)
@@ -108,7 +113,7 @@ def held_after(engine, jobs):
         job.on(engine)
     engine.stop()
     while engine.is_running:
-        pass
+        time.sleep(0.001)
     return engine.status().cache_bytes
 
 
@@ -159,7 +164,7 @@ def test_the_turns_of_a_conversation_share_their_attention_kv():
         before = mx.get_active_memory()
         for _ in range(8):
             parts.append(OPENING[::-1])
-            assert turn(*parts).on(engine).cached > 2500
+            assert turn(*parts, max_tokens=sized(4, soak=12)).on(engine).cached > 2500
         assert mx.get_active_memory() - before < 0.6 * kv_bytes
 
 

@@ -10,6 +10,7 @@ from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.choice import METAL, TWINS, choose_kernels
 from dflash2_mlx.kernels.examples import Shapes, examples
 from dflash2_mlx.kernels.walk import MAX_CANDIDATES
+from tests.support.soak import combinations
 
 from .arrays import assert_close
 
@@ -186,10 +187,8 @@ def test_a_lattice_wider_than_a_simd_group_is_walked_by_the_twin(choose):
     assert_acts_as_twin(chosen.walk, "walk", shapes)
 
 
-@pytest.mark.usefixtures("launched")  # for its skip: on a CPU `mx.compile` needs a compiler too
-@pytest.mark.parametrize("shapes", [SMALL, HALVED], ids=["float32", "bfloat16"])
-@pytest.mark.parametrize("name", NAMES)
-def test_a_compiled_twin_agrees_with_the_plain_one(name, shapes):
+@combinations(name=NAMES, shapes=[SMALL, HALVED])
+def test_a_compiled_twin_agrees_with_the_plain_one(compiled, name, shapes):
     assert_acts_as_twin(mx.compile(vars(TWINS)[name]), name, shapes)
 
 

@@ -9,10 +9,15 @@ from dflash2_mlx import batch_generate, make_sampler
 from dflash2_mlx.kernels.choice import METAL, TWINS
 from dflash2_mlx.proposers.dflash import DFlashProposer
 from tests.metal_on_cpu import kernels_on_cpu
+from tests.support.soak import sized
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
 
-@pytest.mark.parametrize(("temp", "limits"), [(0.0, [20]), (4.0, [20]), (4.0, [9, 4, 12])], ids=str)
+@pytest.mark.parametrize(
+    ("temp", "limits"),
+    sized([(0.0, [6]), (4.0, [6, 4, 8])], soak=[(0.0, [20]), (4.0, [20]), (4.0, [9, 4, 12])]),
+    ids=str,
+)
 def test_the_kernels_draft_what_their_twins_draft(temp, limits):
     model = tiny_target("qwen3_5")
     prompts = [random_prompt(20 - 7 * seed, seed) for seed in range(len(limits))]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from dflash2_mlx.kernels.top_k import top_k, top_k_twin
+from tests.support.soak import SOAK, sized
 
 from .arrays import QWEN, exact, normal
 
@@ -43,8 +44,10 @@ def awkward_rows():
 
 def cases():
     # A block of N has N - 1 rows of logits.
-    yield "block of 5", lambda: random_rows(4, QWEN.vocab), QWEN.top_k, [mx.float32, mx.float16]
-    yield "block of 8", lambda: random_rows(7, QWEN.vocab), QWEN.top_k, [mx.bfloat16]
+    if SOAK:
+        yield "block of 5", lambda: random_rows(4, QWEN.vocab), QWEN.top_k, [mx.float32, mx.float16]
+    rows = sized(2, soak=7)
+    yield f"block of {rows + 1}", lambda: random_rows(rows, QWEN.vocab), QWEN.top_k, [mx.bfloat16]
     every = [mx.float32, mx.bfloat16, mx.float16]
     yield "ties, infinities and NaN", awkward_rows, 16, every
     yield "whole slices", lambda: random_rows(2, 2 * SLICE), 16, [mx.float32]

@@ -8,6 +8,7 @@ from dflash2_mlx.sampling.noise import Noise
 from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.target import Verified
 from tests.sampling.test_distribution import chi_square_z
+from tests.support.soak import sized
 
 P = np.array([0.1, 0.2, 0.3, 0.15, 0.25])
 CANDIDATES = mx.array([[2, 0, 1]], mx.uint32)
@@ -25,13 +26,15 @@ def first_tokens(q, drafts):
 
 def test_rejection_keeps_p_and_accepts_all_that_p_and_q_share():
     q = [0.2, 0.7, 0.1]
-    tokens = first_tokens(q, np.random.default_rng(1).choice([2, 0, 1], 4000, p=q).tolist())
+    tokens = first_tokens(
+        q, np.random.default_rng(1).choice([2, 0, 1], sized(1500, soak=4000), p=q).tolist()
+    )
     assert chi_square_z(np.bincount([token.id for token in tokens]), P) < 3.5
     assert np.mean([token.row is not None for token in tokens]) == pytest.approx(0.4, abs=0.03)
 
 
 def test_a_drafter_that_gives_nan_cannot_change_the_distribution():
-    tokens = first_tokens([float("nan")] * 3, [1] * 1500)
+    tokens = first_tokens([float("nan")] * 3, [1] * sized(500, soak=1500))
     assert chi_square_z(np.bincount([token.id for token in tokens]), P) < 3.5
 
 

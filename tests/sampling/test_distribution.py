@@ -11,9 +11,13 @@ from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.sampling.noise import Noise, hashed_gumbel
 from tests.support.graphs import operations
 from tests.support.scripted import PLANNED, Scripted, tokens_of
+from tests.support.soak import combinations, sized
 from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 VOCAB, LENGTH, PROMPT = 4, 4, [1, 2]
+REPLIES = sized(250, soak=1000)
 
 
 def chi_square_z(counts, probabilities):
@@ -73,12 +77,14 @@ def test_joint_distribution(ours, family, top_k, penalties, planned):
     }
     tokenizer, counts, drafted = tiny_tokenizer(), np.zeros((VOCAB,) * LENGTH), 0
     mx.random.seed(0)
-    for _ in range(1000):
+    for _ in range(REPLIES):
         reply = list(stream_generate(model, tokenizer, PROMPT, LENGTH, drafter, **options))
         counts[tuple(tokens_of(reply))] += 1
         drafted += sum(response.from_draft for response in reply)
 
-    assert 0.15 < drafted / (1000 * (LENGTH - 1)) < 0.9  # both acceptance and refusal were common
+    assert (
+        0.15 < drafted / (REPLIES * (LENGTH - 1)) < 0.9
+    )  # both acceptance and refusal were common
     joint = exact_joint(model, 1.3, top_k, penalties).reshape(counts.shape)
     assert chi_square_z(counts.ravel(), joint.ravel()) < 3.5
     for others in [(0, 1), (0, 3), (2, 3)]:  # pairs of tokens have fuller cells
@@ -103,8 +109,10 @@ def test_our_sampler_has_mlx_lms_distribution(options):
     ours = make_sampler(**options, seed=0)
     p = np.array(ours.probabilities(logprobs))[0].astype(np.float64)
     mx.random.seed(0)
+    # XTC tosses one coin for a whole call, so its rows would not be independent.
+    calls, rows = sized((600, 1) if "xtc_probability" in options else (30, 100), soak=(3000, 1))
     for sampler in (sample_utils.make_sampler(**options), ours):
-        draws = [sampler(logprobs).item() for _ in range(3000)]
+        draws = np.concatenate([sampler(mx.repeat(logprobs, rows, axis=0)) for _ in range(calls)])
         assert chi_square_z(np.bincount(draws, minlength=10), p) < 3.5
     picks = ours.pick(mx.repeat(logprobs + 3, 3000, axis=0), Noise(0), range(3000))
     assert chi_square_z(np.bincount(picks.tolist(), minlength=10), p) < 3.5
@@ -133,20 +141,26 @@ def test_shared_noise_is_gumbel_and_independent_everywhere():
     some = mx.array([[77, 3], [19_999, 0]], mx.uint32)
     expected = [noise[1, [77, 3]], noise[0, [19_999, 0]]]
     np.testing.assert_allclose(Noise(0).shared_gumbel(some, [1, 0]), expected, atol=1e-5)
+
+
+def test_compiled_noise_equals_the_plain_one(compiled):
+    tokens = mx.arange(20_000, dtype=mx.uint32)[None]
+    some = mx.array([[77, 3], [19_999, 0]], mx.uint32)
     fused = mx.compile(hashed_gumbel)(tokens, some[:, :1], some[:, 1:])
     np.testing.assert_allclose(fused, hashed_gumbel(tokens, some[:, :1], some[:, 1:]), atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
-@pytest.mark.parametrize(
-    "filters", [{}, {"top_k": 9, "top_p": 0.9}, {"xtc_probability": 0.5}], ids=str
+@combinations(
+    family=["llama", "qwen3_5"], filters=[{}, {"top_k": 9, "top_p": 0.9}, {"xtc_probability": 0.5}]
 )
 def test_with_a_seed_the_text_is_the_same_however_it_is_drafted(family, filters):
     model, sampler = tiny_target(family), make_sampler(0.9, **filters, seed=3)
 
     def reply(**options):
         options |= {"sampler": sampler}
-        return tokens_of(stream_generate(model, tiny_tokenizer(), PROMPT, 30, **options))
+        return tokens_of(
+            stream_generate(model, tiny_tokenizer(), PROMPT, sized(16, soak=30), **options)
+        )
 
     plain, scripted = reply(block_size=1), Scripted(model)
     own_processor = {"block_size": 5, "logits_processors": [lambda _, logits: logits]}

@@ -13,6 +13,7 @@ from dflash2_mlx.sampling.guide import Guide
 from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support.scripted import PLANNED, Scripted, tokens_of
+from tests.support.soak import combinations
 from tests.support.tiny import VOCAB, random_prompt, tiny_target, tiny_tokenizer
 
 END, THINK_END = 257, 259
@@ -68,9 +69,11 @@ def token_by_token(constraint, sampler):
     return tokens_of(stream_generate(model(), TOKENIZER, PROMPT, 90, **options))
 
 
-@pytest.mark.parametrize("sampler", [None, make_sampler(1.0, top_k=20, seed=3)])
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("planned", [{"block_size": 1}, {"block_size": 5}, *PLANNED[::2]])
+@combinations(
+    sampler=[None, make_sampler(1.0, top_k=20, seed=3)],
+    planned=[{"block_size": 1}, {"block_size": 5}, *PLANNED[::2]],
+)
 def test_speculating_equals_masking_token_by_token(sampler, gated, planned):
     free = tokens_of(stream_generate(model(), TOKENIZER, PROMPT, 14, sampler=sampler))
     constraint = Constraint(RECORD, free[-1] if gated else None)

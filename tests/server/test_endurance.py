@@ -1,5 +1,6 @@
 """One process with a tiny model, under generated requests."""
 
+import math
 import os
 import random
 import subprocess
@@ -17,13 +18,14 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from tests.support.soak import sized
 from tests.support.tiny import save_drafter, save_target
 
 from .process import server_process, wait_until
 from .scripted import CHAT, COMPLETIONS, events_of, plain_client, raw_post, refusal_of
 
 # Raise this for a longer search.
-EXAMPLES = int(os.environ.get("DFLASH2_FUZZ_EXAMPLES", 10))
+EXAMPLES = int(os.environ.get("DFLASH2_FUZZ_EXAMPLES", sized(3, soak=10)))
 CHECKS = [
     not_a_server_error,
     status_code_conformance,
@@ -98,16 +100,18 @@ def memory_at_rest(server, http):
     return status["active_bytes"] - status["cache_bytes"], 1024 * int(resident)
 
 
-def test_a_thousand_mixed_requests(server):
+def test_mixed_requests_leave_no_memory_behind(server):
+    first, total = sized((60, 150), soak=(300, 1000))
     outcomes, memory = Counter(), []
     with plain_client(server.url) as http, ThreadPoolExecutor(8) as clients:
-        for seeds in (range(300), range(300, 1000)):
+        for seeds in (range(first), range(first, total)):
             outcomes.update(clients.map(lambda seed: mixed_request(server, http, seed), seeds))
             memory.append(memory_at_rest(server, http))
-    assert outcomes == {"answered": 666, "refused": 167, "abandoned": 167}
+    sixth = math.ceil(total / 6)
+    assert outcomes == {"answered": total - 2 * sixth, "refused": sixth, "abandoned": sixth}
     assert "Traceback" not in server.log
     (mlx_before, resident_before), (mlx_after, resident_after) = memory
-    assert mlx_after - mlx_before < 2e6
+    assert mlx_after - mlx_before < 2800 * (total - first)
     assert resident_after - resident_before < 30e6
 
 

@@ -11,16 +11,18 @@ from dflash2_mlx.target.caches.options import CacheOptions
 from dflash2_mlx.target.target import Target
 from tests.support import DATA
 from tests.support.drafting import greedy_path
+from tests.support.soak import sized
 
 RECORDED = json.loads((DATA / "small-pair.json").read_text())
 _LAYER_IDS = (2, 9, 15, 22, 28)
+_PROMPTS = sized(2, soak=len(RECORDED))
 
 
 class Replay:
     def __init__(self, model):
         self._model, self._features = model, {}
 
-    def cycles(self, drafter, prompts=None):
+    def cycles(self, drafter, prompts=_PROMPTS):
         """For each prompt, at block 8. The first two are one of arithmetic and one of code."""
         assert drafter.config.target_layer_ids == _LAYER_IDS
         proposer = DFlashProposer(self._model, drafter)

@@ -12,6 +12,7 @@ from dflash2_mlx.decoding.known_decoders import decoder_for
 from dflash2_mlx.drafter.selector import Lattice
 from dflash2_mlx.planning.planner import Planner
 from dflash2_mlx.proposers.dflash import DFlashProposer, DFlashState
+from tests.support.soak import sized
 from tests.support.tiny import tiny_drafter, tiny_tokenizer
 
 # Every way to plan a block on the host.
@@ -128,22 +129,23 @@ def assert_same_reply(got, expected, tolerance=2e-4):
 def assert_equals_mlx_lm(
     model, prompt, ours=None, block_size=5, tolerance=2e-4, trees=True, **options
 ):
-    """Over 70 tokens and every accepted length. `ours` overrides `options` on our side.
+    """Over every accepted length, and past a sliding window.
 
-    Then the same with trees, and on `auto`.
+    Then the same with trees, and on `auto`. `ours` overrides `options` on our side.
     """
-    expected = plain_reply(model, prompt, 70, **options)
+    count = sized(max(24, sum(range(block_size + 1)) + 4), soak=70)
+    expected = plain_reply(model, prompt, count, **options)
     scripted, text = Scripted(model), prompt + tokens_of(expected)
     options |= {"block_size": block_size} | (ours or {})
 
     def reply(**planned):
         following = scripted.follow(text, lengths=range(block_size), **options | planned)
-        return list(stream_generate(model, tiny_tokenizer(), prompt, 70, **following))
+        return list(stream_generate(model, tiny_tokenizer(), prompt, count, **following))
 
     assert_same_reply(got := reply(), expected, tolerance)
     assert set(scripted.offered) == set(range(block_size))
     flags = [False] + [flag for right in scripted.offered for flag in [True] * right + [False]]
-    assert [response.from_draft for response in got] == flags[:70]
+    assert [response.from_draft for response in got] == flags[:count]
     assert got[-1].cycles == len(scripted.offered)
 
     for planned in [PLANNED[0 if trees else 1], PLANNED[2]]:

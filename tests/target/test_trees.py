@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from tests.support.graphs import counted_waits, primitives
+from tests.support.soak import combinations, sized
 from tests.support.tiny import CACHE_KINDS, FAMILIES, random_prompt, tiny_target
 
 from .alone import Alone
@@ -71,8 +72,7 @@ def tree_and_row(draw):
     return parents, draw(st.integers(0, len(parents) - 1))
 
 
-@pytest.mark.parametrize("bits", [None, 4])
-@pytest.mark.parametrize("family", FAMILIES)
+@combinations(family=FAMILIES, bits=[4, None])
 def test_every_family(family, bits):
     # The second tree crosses the window, and the third starts beyond it.
     rounds = [(BUSHY, 7), (BUSHY, 5), (BUSHY, 2)]
@@ -88,7 +88,7 @@ def test_every_family(family, bits):
         ("qwen3", "pinned"),
     ],
 )
-@settings(max_examples=8)
+@settings(max_examples=sized(2, soak=8))
 @given(context=st.integers(0, 20), rounds=st.lists(tree_and_row(), min_size=2, max_size=3))
 @example(context=0, rounds=[(FORKED, 29), (BUSHY, 0)])
 @example(context=14, rounds=[(FORKED, 28), ([-1, 0, 0], 2)])

@@ -5,11 +5,26 @@ from importlib.util import find_spec
 import pytest
 
 from dflash2_mlx import DFlashError
+from dflash2_mlx.tools.bench import growth
 from dflash2_mlx.tools.bench.arms import GREEDY, Arm
 from dflash2_mlx.tools.bench.measure import Run, measure
 from dflash2_mlx.tools.bench.prompts import Case, encode_cases, read_texts
 from dflash2_mlx.tools.bench.summary import Row, summarise
-from tests.support.tiny import tiny_tokenizer
+from tests.support.soak import sized
+from tests.support.tiny import save_target, tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("probed_once")
+
+
+@pytest.fixture
+def target_folder(tmp_path):
+    """On a CPU, recurrent layers read the long prompts one token at a time."""
+    return save_target(tmp_path / "target", sized("qwen3", soak="qwen3_5"))
+
+
+@pytest.fixture(autouse=True)
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(growth, "_ROUNDS", sized(1, soak=growth._ROUNDS))
 
 
 def test_the_arms_are_interleaved_and_take_turns_going_first():

@@ -12,6 +12,7 @@ from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.target.tree import Kept
 from dflash2_mlx.tools import doctor
 from tests.metal_on_cpu import kernels_on_cpu
+from tests.support.soak import SOAK, sized
 
 KERNELS = ["top_k", "walk", "convolve", "pair_scores", "top_k, sampler", "tree_delta"]
 
@@ -37,7 +38,9 @@ def outcomes(report):
     return dict(re.findall(r"^(.+?) +(ok|FAILED) ", report, re.MULTILINE))
 
 
-def test_the_report(dflash2):
+def test_the_report(dflash2, request):
+    if not SOAK:
+        request.getfixturevalue("small_shapes")
     code, out, err = dflash2("doctor")
     assert (code, err) == (0, "")
     assert outcomes(out) == dict.fromkeys([*KERNELS, *doctor._LOOPS], "ok")
@@ -74,6 +77,7 @@ def test_wrong_text_fails(dflash2, small_shapes, monkeypatch):
         return real(model, tokenizer, prompt[::-1], *args, **options)
 
     monkeypatch.setattr(dflash2_mlx, "stream_generate", shifted)
+    monkeypatch.setattr(doctor, "_TOKENS", sized(12, soak=doctor._TOKENS))
     code, out, _ = dflash2("doctor")
     assert code == 1
     assert len(re.findall("FAILED +differs from mlx-lm at token", out)) == 3

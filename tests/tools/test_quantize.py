@@ -11,10 +11,10 @@ import pytest
 from huggingface_hub import metadata_load
 
 from dflash2_mlx import load_drafter
-from dflash2_mlx.drafter.context import ContextCache
-from dflash2_mlx.kernels.choice import TWINS
 from dflash2_mlx.tools import quantize_drafter
 from tests.support import DATA, SMALL_DRAFTER, layouts
+from tests.support.drafting import hidden_rows
+from tests.support.soak import SOAK
 from tests.support.tiny import as_dflash1, save_drafter
 
 
@@ -37,7 +37,7 @@ def contents(folder):
 
 def hidden_of(drafter):
     block, features = (mx.sin(mx.arange(4 * width)).reshape(4, width) for width in (64, 192))
-    return drafter(block, features, ContextCache(drafter.config.windows), TWINS)
+    return hidden_rows(drafter, block, features)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,9 @@ def test_refusals(quantize, output, flags, message):
     assert message in err
 
 
-def test_acceptance_is_measured_on_a_target(quantize, target_folder):
+def test_acceptance_is_measured_on_a_target(quantize, target_folder, monkeypatch):
+    if not SOAK:
+        monkeypatch.setattr("dflash2_mlx.cli.quantize.bundled_texts", lambda: {"a": ["One", "Two"]})
     code, out, _ = quantize("--model", target_folder, "-m", 3)
     assert code == 0
     assert re.search(r"Acceptance length: 1\.\d\d before, 1\.\d\d after", out)
