@@ -92,8 +92,8 @@ def test_trees_and_auto_give_the_recorded_text(small_target, trained):
 def test_the_drafter_uses_the_targets_noise(small_target, trained, monkeypatch):
     def cycles():
         options = {"sampler": make_sampler(1.5, top_k=20, seed=0)}
-        prompt, count = RECORDED[0]["prompt_tokens"], sized(20, soak=40)
-        return reply_to(small_target, prompt, trained, count, **options)[-1].cycles
+        prompt = RECORDED[0]["prompt_tokens"]
+        return reply_to(small_target, prompt, trained, 40, **options)[-1].cycles
 
     shared, real = cycles(), Match.draft_noise
     monkeypatch.setattr(

@@ -106,7 +106,7 @@ class Decoder:
 
     def complete(self, sequence: Sequence) -> None:
         """Reads the last token too, which leaves the caches ready for whatever follows it."""
-        with self._lock:
+        with self._lock, uninterrupted():
             if not sequence.started_block:
                 sequence.prefix.close_block()  # an interrupted cycle may have read it already
             if sequence.generated and len(sequence.prefix.tokens) < len(sequence.tokens):

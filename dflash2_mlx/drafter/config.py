@@ -64,7 +64,7 @@ def _parse(keys: Keys) -> DrafterConfig:
         **_widths(keys),
         **_vocabulary_and_selector(keys),
         attention_bias=flag("attention_bias", keys.get("attention_bias", False)),
-        rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 0, 1),
+        rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 1e-30, 1),
         windows=windows,
         causal=tuple(
             w is not None if causal is None else flag("is_causal", causal) for w in windows

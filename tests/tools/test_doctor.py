@@ -43,7 +43,7 @@ def test_the_report(dflash2, request):
         request.getfixturevalue("small_shapes")
     code, out, err = dflash2("doctor")
     assert (code, err) == (0, "")
-    assert outcomes(out) == dict.fromkeys([*KERNELS, *doctor._LOOPS], "ok")
+    assert outcomes(out) == dict.fromkeys([*KERNELS, *doctor._LOOPS, "batch"], "ok")
     assert ("There is no Metal GPU" in out) != on_metal()
     assert re.search(rf"^mlx +{mx.__version__}$", out, re.MULTILINE)
     assert len(re.findall(r"^block 4.* 48 tokens equal mlx-lm's, [1-9]", out, re.MULTILINE)) == 2
