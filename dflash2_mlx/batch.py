@@ -26,6 +26,8 @@ from .system.blas import use_openblas
 from .system.memory import wired_limit
 from .target.caches.options import CacheOptions, check_cache
 
+_MAX_TOKENS = 128
+
 
 @dataclass
 class _Reply:
@@ -49,7 +51,7 @@ def batch_generate(
     tokenizer: Any,
     prompts: list[list[int]],
     prompt_caches: list[list[Any]] | None = None,
-    max_tokens: int | list[int] = 128,
+    max_tokens: int | list[int] | None = _MAX_TOKENS,
     verbose: bool = False,
     return_prompt_caches: bool = False,
     return_token_ids: bool = False,
@@ -74,13 +76,16 @@ def batch_generate(
     """
     use_openblas()
     tokenizer, decoder = wrapped(tokenizer), decoder_for(model, draft_model)
-    if isinstance(prompts, str) or any(isinstance(prompt, Integral) for prompt in prompts):
+    listed = list(prompts)
+    if isinstance(prompts, str) or any(isinstance(prompt, Integral) for prompt in listed):
         raise DFlashError("prompts must be a list of prompts. For one, use `generate`.")
-    tokens = [prompt_tokens(prompt, tokenizer) for prompt in prompts]
+    tokens = [prompt_tokens(prompt, tokenizer) for prompt in listed]
+    if max_tokens is None:
+        max_tokens = _MAX_TOKENS
     if isinstance(max_tokens, Integral):
         max_tokens = [int(max_tokens)] * len(tokens)
     limits = _one_each("max_tokens", max_tokens, len(tokens))
-    given: Any = [None] * len(tokens) if prompt_caches is None else prompt_caches
+    given: Any = prompt_caches or [None] * len(tokens)
     caches = _one_each("prompt_caches", given, len(tokens))
     width = whole_number("completion_batch_size", completion_batch_size)
     whole_number("prefill_batch_size", prefill_batch_size)

@@ -27,6 +27,11 @@ def test_we_take_all_of_mlx_lms_arguments():
     assert set(inspect.signature(BatchGenerator).parameters) - set(ours) == {"stop_tokens"}
 
 
+def test_prompts_may_be_a_generator_and_empty_arguments_are_the_defaults():
+    arguments = (tiny_target("qwen3"), tiny_tokenizer(), iter(PROMPTS[:1]), [], None)
+    assert batch_generate(*arguments).stats.generation_tokens == 128
+
+
 @pytest.mark.parametrize(
     "options",
     [{"block_size": 4}, {"completion_batch_size": 2}, {"draft_model": None}, {"proposal": "copy"}],

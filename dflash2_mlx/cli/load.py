@@ -67,9 +67,8 @@ def load_from_flags(
 def _refuse_what_needs_a_drafter(args: Namespace) -> None:
     refuse_typed(args, ["draft_bits", "proposal"], "needs a drafter, named with --draft-model")
     if args.command == "bench" and not set(args.loops or ["auto"]) <= {"plain", "copy"}:
-        raise DFlashError(
-            "The benchmark needs a drafter. Name one with --draft-model, or use --loops plain copy."
-        )
+        other = "" if args.clients or args.server else ", or use --loops plain copy"
+        raise DFlashError(f"The benchmark needs a drafter. Name one with --draft-model{other}.")
 
 
 def _draft_from_the_context(args: Namespace, decoder: Decoder) -> None:

@@ -10,6 +10,9 @@ from ..sampling.acceptance import Token, normalised
 from .entry import Entry
 from .job import Decoded, Emitted, Job
 
+# Fixed blocks of more rows take turns with the other replies, or they would slow each one's cycles.
+_WIDE_BLOCK = 16
+
 
 class LiveJob:
     def __init__(self, job: Job, entry: Entry, sequence: Sequence, seconds: float) -> None:
@@ -24,6 +27,14 @@ class LiveJob:
     def points(self) -> int:
         """How many points it has saved, or still will."""
         return len({point.length for point in self.entry.points}.union(self.sequence.to_save) - {0})
+
+    @property
+    def is_wide(self) -> bool:
+        size = self.job.settings.block_size
+        return size != "auto" and size > _WIDE_BLOCK
+
+    def shares_cycles_with(self, other: "LiveJob") -> bool:
+        return not self.sequence.is_reading and self.is_wide == other.is_wide
 
     def collect_points(self) -> None:
         self.entry.add(self.sequence.saved)

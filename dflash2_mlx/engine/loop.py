@@ -115,7 +115,7 @@ class Engine:
 
     def _take_turn(self) -> None:
         """The job that has had the least time goes next: with a chunk of its prompt, or with a
-        cycle that every other reply shares. So neither kind of work starves the other."""
+        cycle that the other replies share. So neither kind of work starves the other."""
         self._retire_finished()
         self._trim_cache()
         # Once replies outgrow the memory, the oldest finishes first.
@@ -126,7 +126,7 @@ class Engine:
         if turn[0].sequence.is_reading:
             self._read(turn[0])
         else:
-            turn = [live for live in ready if not live.sequence.is_reading]
+            turn = [live for live in ready if live.shares_cycles_with(turn[0])]
             self._step(turn)
         for live in turn:
             live.seconds += perf_counter() - started

@@ -140,6 +140,7 @@ class Experience:
 
     def __init__(self) -> None:
         self.calibration = Calibration()
+        self.undrafted = 0  # tokens since the drafter last ran for any of them
         # For chains and for trees: the usual chance of the best draft, the second best, and so on.
         self.outlooks: dict[bool, np.ndarray] = defaultdict(lambda: _hoped_chances(_MOST_DRAFTS))
 
@@ -153,7 +154,7 @@ class AutoMember(_HostMember):
         super().__init__(costs, depth, branchings, experience.calibration)
         self._experience = experience
         self._outlooks = {each: experience.outlooks[each] for each in branchings if depth}
-        self._undrafted = 0  # tokens since the drafter last ran for it
+        self._undrafted = experience.undrafted  # tokens since the drafter last ran for it
 
     def expect(self, claim: Claim, least_chance: float) -> list[Bid]:
         """One bid for its copy alone, and then one for each outlook."""
@@ -182,9 +183,10 @@ class AutoMember(_HostMember):
     def learn(self, emitted: list[int]) -> None:
         super().learn(emitted)
         self._undrafted += len(emitted)
+        self._experience.undrafted += len(emitted)
 
     def _remember(self, ranking: Ranking, branching: bool) -> None:
-        self._undrafted = 0
+        self._undrafted = self._experience.undrafted = 0
         # Kept without the trust, so that a loss of trust lowers an outlook at once.
         seen = np.zeros(_MOST_DRAFTS)
         seen[: len(ranking.chances)] = ranking.chances

@@ -56,8 +56,7 @@ class _Running:
         self.walks = request.block_size != "auto" and request.proposal == "walk"
         self._start = request.context + len(self.reply.prompt) - 1
         self._anchor, self._index = self.reply.prompt[-1], CopyProposer().new_state()
-        if self.member.needs_copies:
-            self._index.observe(self.reply.prompt[:-1])
+        self._unobserved = self.reply.prompt[:-1]  # as in a prefix, until the next claim
 
     @property
     def left(self) -> int:
@@ -65,7 +64,10 @@ class _Running:
 
     def claim(self, started: bool) -> Claim:
         deepest = 0 if started or self.done == 0 else self.left - 1
-        copies = self._index.copies(self._anchor) if self.member.needs_copies else None
+        copies = None
+        if self.member.needs_copies:
+            self._index.observe(self._unobserved)
+            copies = self._index.copies(self._anchor)
         return Claim(self.member, self._start + self.done, deepest, copies)
 
     def lattice(self, depth: int):
@@ -86,8 +88,7 @@ class _Running:
         while row is not None:
             emitted.append(self.reply.tokens[self.done + len(emitted)])
             row = rows.get((row, emitted[-1]))
-        if self.member.needs_copies:
-            self._index.observe([self._anchor, *emitted[:-1]])
+        self._unobserved = [self._anchor, *emitted[:-1]]
         self._anchor, self.done = emitted[-1], self.done + len(emitted)
         return Outcome(len(drafts.tokens) + 1, drafts.parents is not None, emitted)
 

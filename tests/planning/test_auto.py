@@ -111,6 +111,13 @@ def test_drafting_stops_and_resumes_with_the_text():
     assert share_drafted(cycles, 900) > 0.9
 
 
+def test_drafting_resumes_even_if_every_reply_is_short():
+    server = Server(GENTLE)
+    server.serve([Request(with_useless_drafter(request().reply))])
+    cycles = server.serve([request(0.9, length=12)] * 80)
+    assert share_drafted(cycles[-40:], start=1) > 0.5
+
+
 def test_plain_steps_are_pipelined_and_drafting_resumes_under_a_slow_caller():
     reply = made_up(TEXT, lambda at: 0.0 if at < 200 else 0.8)
     cycles = Server(GENTLE, slow_caller=True).serve([Request(reply)])

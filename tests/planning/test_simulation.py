@@ -1,13 +1,12 @@
 """`auto` on the small pair's recorded lattices, against plain steps and fixed choices."""
 
-import os
-
 import pytest
+
+from tests.support.soak import SOAK
 
 from .machines import FOUR_BIT_CPU, MACHINES
 from .simulation import first_replies, scores, workload
 
-SOAK = bool(os.environ.get("DFLASH2_SOAK"))
 CPU = MACHINES["CPU"]
 CHAT = workload((2, 3), ["chat", "sampled-chat"])
 
