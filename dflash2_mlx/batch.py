@@ -85,8 +85,9 @@ def batch_generate(
     if isinstance(max_tokens, Integral):
         max_tokens = [int(max_tokens)] * len(tokens)
     limits = _one_each("max_tokens", max_tokens, len(tokens))
-    given: Any = prompt_caches or [None] * len(tokens)
-    caches = _one_each("prompt_caches", given, len(tokens))
+    caches: list[Any] = [None] * len(tokens)
+    if prompt_caches:
+        caches = _one_each("prompt_caches", prompt_caches, len(tokens))
     width = whole_number("completion_batch_size", completion_batch_size)
     whole_number("prefill_batch_size", prefill_batch_size)
     shared = settings_for(
