@@ -1,26 +1,47 @@
 """The routes."""
 
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from .chat_plan import plan_chat
-from .completion_plan import plan_completion
-from .errors import ApiError
-from .guards import Access, Granting, Guarded
+from .ask import Object
+from .dialects import openai_errors
+from .dialects.chat.request import ChatRequest
+from .dialects.chat.wire import ChatChunk, ChatCompletion
+from .dialects.completions.replies import Completion
+from .dialects.completions.request import CompletionRequest
+from .dialects.messages import errors as anthropic_errors
+from .dialects.messages.replies import AssistantMessage, TokenCount
+from .dialects.messages.request import MessagesRequest
+from .dialects.models import ModelCard, ModelList, model_card
+from .dialects.responses.request import ResponsesRequest, ResponsesTurn
+from .dialects.responses.store import Store
+from .dialects.responses.wire import DeletedResponse, InputTokens, ModelResponse
+from .errors import ApiError, unsupported
+from .http.guards import Access, Granting, Guarded
+from .http.log import Logged
 from .intake import Intake
-from .log import Logged
-from .openapi import ERRORS, complete_document, generating
-from .requests import ChatRequest, CompletionRequest
+from .openapi import Document
 from .served import Served
-from .wire import ChatCompletion, Completion, Health, ModelCard, ModelList
 
+_MESSAGES = "/v1/messages"
 _PAGE = Path(__file__).with_name("page.html")
 _PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'"}
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+    live: int
+    waiting: int
+    cache_bytes: int
+    active_bytes: int
 
 
 class App:
@@ -31,7 +52,7 @@ class App:
 
     def __init__(self, access: Access) -> None:
         self._loaded: tuple[Served, FastAPI] | None = None
-        self._layers = Granting(Logged(Guarded(self._route, access)), access)
+        self._layers = Granting(Logged(Guarded(self._route, access), _envelope), access)
 
     def serve(self, served: Served) -> None:
         self._loaded = served, _routes(served)
@@ -48,35 +69,89 @@ class App:
         await routes(scope, receive, send)
 
 
+def _envelope(path: str, error: ApiError) -> str:
+    errors = anthropic_errors if path.startswith(_MESSAGES) else openai_errors
+    return errors.envelope(error)
+
+
 def _routes(served: Served) -> FastAPI:
+    document = Document()
     api = FastAPI(
         title="dflash2",
         version=version("dflash2-mlx"),
         docs_url=None,  # these two pages load scripts from elsewhere
         redoc_url=None,
         redirect_slashes=False,
-        responses=ERRORS,
+        responses=document.errors(openai_errors.ErrorReply),
     )
     api.add_exception_handler(HTTPException, _pass_on)
     api.add_exception_handler(Exception, _pass_on)
-    intake = Intake()
+    intake = Intake(served)
+    _add_choices_routes(api, intake, document)
+    _add_responses_routes(api, intake, document)
+    _add_messages_routes(api, intake, document)
+    _add_status_routes(api, served)
+    document.complete(api)
+    return api
 
-    @api.post("/v1/chat/completions", **generating(ChatRequest, ChatCompletion))
+
+def _add_choices_routes(api: FastAPI, intake: Intake, document: Document) -> None:
+    @api.post("/v1/chat/completions", **document.route(ChatRequest, ChatCompletion, ChatChunk))
     async def chat_completions(http: Request) -> Response:
-        return await intake.answer(served, http, ChatRequest, plan_chat)
+        return await intake.answer(http, ChatRequest.parse)
 
-    @api.post("/v1/completions", **generating(CompletionRequest, Completion))
+    @api.post("/v1/completions", **document.route(CompletionRequest, Completion, Completion))
     async def completions(http: Request) -> Response:
-        return await intake.answer(served, http, CompletionRequest, plan_completion)
+        return await intake.answer(http, CompletionRequest.parse)
 
+
+def _add_responses_routes(api: FastAPI, intake: Intake, document: Document) -> None:
+    store = Store()
+
+    def dialect(body: Object) -> ResponsesTurn:
+        return ResponsesTurn(store, ResponsesRequest.parse(body))
+
+    @api.post("/v1/responses", **document.route(ResponsesRequest, ModelResponse))
+    async def responses(http: Request) -> Response:
+        return await intake.answer(http, dialect)
+
+    @api.post("/v1/responses/input_tokens", **document.route(ResponsesRequest, InputTokens))
+    async def input_tokens(http: Request) -> InputTokens:
+        return InputTokens(input_tokens=await intake.count(http, dialect))
+
+    @api.get("/v1/responses/{response_id}", response_model=ModelResponse)
+    async def stored_response(response_id: str, http: Request) -> Response:
+        if http.query_params.get("stream", "false") != "false":
+            raise unsupported("stream", "A stored response comes whole. Leave it out.")
+        return Response(store.response(response_id), media_type="application/json")
+
+    @api.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> DeletedResponse:
+        store.delete(response_id)
+        return DeletedResponse(id=response_id)
+
+
+def _add_messages_routes(api: FastAPI, intake: Intake, document: Document) -> None:
+    route = partial(document.route, MessagesRequest, error=anthropic_errors.MessagesError)
+
+    @api.post(_MESSAGES, **route(AssistantMessage))
+    async def messages(http: Request) -> Response:
+        return await intake.answer(http, MessagesRequest.parse)
+
+    @api.post(f"{_MESSAGES}/count_tokens", **route(TokenCount))
+    async def count_tokens(http: Request) -> TokenCount:
+        return TokenCount(input_tokens=await intake.count(http, MessagesRequest.parse))
+
+
+def _add_status_routes(api: FastAPI, served: Served) -> None:
     @api.get("/v1/models")
     async def models() -> ModelList:
-        return ModelList(object="list", data=[served.card])
+        return ModelList(object="list", data=[model_card(served)])
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> ModelCard:
         """Describes the loaded model, whatever name is asked for."""
-        return served.card
+        return model_card(served)
 
     @api.get("/health")
     async def health() -> Health:
@@ -85,9 +160,6 @@ def _routes(served: Served) -> FastAPI:
     @api.get("/", response_class=HTMLResponse)
     async def page() -> HTMLResponse:
         return HTMLResponse(_PAGE.read_bytes(), headers=_PAGE_HEADERS)
-
-    complete_document(api)
-    return api
 
 
 async def _pass_on(http: Request, error: Exception) -> Response:
@@ -98,8 +170,8 @@ async def _pass_on(http: Request, error: Exception) -> Response:
     refusal = ApiError(
         error.status_code,
         code,
-        f"There is no {http.method} {http.scope['path']:.100}. The base URL ends in /v1, "
-        "and the routes are POST /chat/completions, POST /completions and GET /models.",
+        f"There is no {http.method} {http.scope['path']:.100}. The base URL ends in /v1 for "
+        "OpenAI's clients, and before it for Anthropic's. /openapi.json lists the routes.",
     )
     refusal.headers.update(error.headers or {})
     raise refusal

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from time import perf_counter
+from typing import Literal
 
 from dflash2_mlx.chat.events import Event
 from dflash2_mlx.chat.reading.format import ReplyReader
 from dflash2_mlx.engine.job import Decoded, Emitted, Job
 
-from .usage import Tally
-from .wire import Drafting, FinishReason
+from .usage import Drafting, Tally
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Piece:
     events: list[Event]
     scored: list[Emitted]  # the tokens behind the events, if log-probabilities were asked for
     finish_reason: FinishReason | None
+    stop_string: str | None  # that ended the reply
     drafting: Drafting | None
 
 
@@ -75,4 +78,6 @@ class Choice:
     def _piece(self, events: list[Event], from_draft: bool) -> Piece:
         drafting = self.tally.drafting(from_draft) if self._marks_drafts else None
         scored, self._scored = self._scored, []
-        return Piece(self._index, events, scored, self.finish_reason, drafting)
+        return Piece(
+            self._index, events, scored, self.finish_reason, self._reader.stop_string, drafting
+        )

@@ -6,7 +6,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from dflash2_mlx.chat.template import ChatTemplate
 
-from .errors import ApiError
+from .errors import TooLong
 
 _SLICE = 2**16  # characters
 _ADDED_BY_A_CUT = 64  # tokens, at most: a cut can split a word or a marker
@@ -32,19 +32,9 @@ def check_text(tokenizer: TokenizerWrapper, text: str, max_context: int) -> None
         piece = text[start : start + _SLICE].encode(errors="replace").decode()
         least += len(tokenizer.encode(piece, add_special_tokens=False)) - _ADDED_BY_A_CUT
         if least >= max_context:
-            raise _too_long(f"at least {least}", max_context)
+            raise TooLong(least, max_context, is_exact=False)
 
 
 def check_tokens(prompt: list[int], max_context: int) -> None:
     if len(prompt) >= max_context:
-        raise _too_long(str(len(prompt)), max_context)
-
-
-def _too_long(count: str, max_context: int) -> ApiError:
-    # Agents match the first sentence, and then shorten their history by themselves.
-    return ApiError(
-        400,
-        "context_length_exceeded",
-        f"This model's maximum context length is {max_context} tokens, reply included. "
-        f"The prompt has {count} tokens, which exceeds the context window. Shorten it.",
-    )
+        raise TooLong(len(prompt), max_context)

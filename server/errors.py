@@ -1,20 +1,10 @@
-"""Every failure as an HTTP status and OpenAI's envelope."""
-
-from fastapi import Response
+"""Every failure as an HTTP status, a code and a message. A dialect puts them in its envelope."""
 
 from dflash2_mlx.engine.job import Busy, Stopping
 from dflash2_mlx.errors import DFlashError
 
 from . import limits
-from .wire import ErrorDetail, ErrorReply
 
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
 _LONGEST_MESSAGE = 1000  # a message may quote the request
 
 
@@ -23,19 +13,25 @@ class ApiError(Exception):
         super().__init__(_sendable(message))
         self.status, self.code, self.param = status, code, param and _sendable(param)
         self.headers: dict[str, str] = {}
+        if status in (429, 503):
+            self.headers["Retry-After"] = str(limits.RETRY_AFTER_SECONDS)
+        if status == 401:
+            self.headers["WWW-Authenticate"] = "Bearer"
 
-    def envelope(self) -> str:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        detail = ErrorDetail(message=str(self), type=kind, param=self.param, code=self.code)
-        return ErrorReply(error=detail).model_dump_json()
 
-    def response(self) -> Response:
-        response = Response(self.envelope(), self.status, self.headers, "application/json")
-        if self.status in (429, 503):
-            response.headers["Retry-After"] = str(limits.RETRY_AFTER_SECONDS)
-        if self.status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+class TooLong(ApiError):
+    """A prompt that the context cannot hold. Unless `is_exact`, it has `tokens` or more."""
+
+    def __init__(self, tokens: int, max_context: int, is_exact: bool = True) -> None:
+        count = tokens if is_exact else f"at least {tokens}"
+        # Agents match the first sentence, and then shorten their history by themselves.
+        super().__init__(
+            400,
+            "context_length_exceeded",
+            f"This model's maximum context length is {max_context} tokens, reply included. "
+            f"The prompt has {count} tokens, which exceeds the context window. Shorten it.",
+        )
+        self.tokens, self.max_context = tokens, max_context
 
 
 def invalid(param: str | None, message: str) -> ApiError:

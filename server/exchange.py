@@ -10,9 +10,7 @@ from dflash2_mlx.engine.loop import Engine
 
 from . import limits
 from .choice import Choice, Piece
-from .requests import GenerationRequest
-from .usage import timings, usage
-from .wire import Timings, Usage
+from .usage import Totals, counts, timings
 
 
 class Exchange:
@@ -21,11 +19,11 @@ class Exchange:
     The engine never waits for a client: pieces pile up here, at most a reply's worth.
     """
 
-    def __init__(self, engine: Engine, request: GenerationRequest, choices: list[Choice]) -> None:
+    def __init__(self, engine: Engine, choices: list[Choice], n: int) -> None:
         self.choices = choices
         for choice in choices:
             choice.job.listener = partial(self._listen, choice)
-        self._engine, self._n, self._unfinished = engine, request.n or 1, len(choices)
+        self._engine, self._n, self._unfinished = engine, n, len(choices)
         self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
         self._pieces: list[Piece] = []
         self._failure: Exception | None = None
@@ -55,11 +53,9 @@ class Exchange:
             choice.job.cancel()
             choice.job.listener = lambda _: None  # ends a cycle of references to the whole prompt
 
-    def usage(self) -> Usage:
-        return usage([choice.tally for choice in self.choices], self._n)
-
-    def timings(self) -> Timings | None:
-        return timings([choice.tally for choice in self.choices], self._submitted_at)
+    def totals(self) -> Totals:
+        tallies = [choice.tally for choice in self.choices]
+        return Totals(counts(tallies, self._n), timings(tallies, self._submitted_at))
 
     def _listen(self, choice: Choice, update: Update) -> None:
         """Takes an update, on the engine's thread, which turns an exception here into `Failed`."""

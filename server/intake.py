@@ -10,46 +10,56 @@ from starlette.requests import ClientDisconnect
 from dflash2_mlx.engine.job import Busy
 
 from . import limits
-from .body import parse_object, read_body
+from .ask import Ask, Chat
 from .choice import Choice
+from .dialects.dialect import Dialect, Replies
 from .exchange import Exchange
-from .requests import GenerationRequest
-from .responding import Replies, Responding
+from .http.body import parse_object, read_body
+from .http.log import note
+from .http.responding import Responding
+from .planning import count_tokens, plan
 from .served import Served
-from .unsupported import refuse_unsupported
 
-Kind = TypeVar("Kind", bound=GenerationRequest)
+_Prepared = TypeVar("_Prepared")
 
 
 class Intake:
-    def __init__(self) -> None:
-        self._admitted = 0
+    def __init__(self, served: Served) -> None:
+        self._served, self._admitted = served, 0
         self._threads = asyncio.Semaphore(limits.PREPARING_THREADS)
 
-    async def answer(
-        self,
-        served: Served,
-        http: Request,
-        kind: type[Kind],
-        plan: Callable[[Served, Kind], tuple[list[Choice], Replies]],
-    ) -> Responding:
-        def prepare(body: bytes) -> tuple[Kind, list[Choice], Replies]:
-            request = kind.parse(parse_object(body))
-            refuse_unsupported(request)
-            return request, *plan(served, request)
+    async def answer(self, http: Request, dialect: Dialect) -> Responding:
+        def prepare(body: bytes) -> tuple[Ask, list[Choice], Replies]:
+            translation = dialect(parse_object(body))
+            choices = plan(self._served, ask := translation.ask())
+            return ask, choices, translation.replies(self._served)
 
-        if self._admitted >= served.max_jobs:
+        ask, choices, replies = await self._prepared(http, prepare)
+        if isinstance(ask.prompt, Chat) and (kinds := ask.prompt.tools.left_out):
+            note(http.scope, f"left out {', '.join(kinds)}: this server runs no tools")
+        return Responding(Exchange(self._served.engine, choices, ask.n), replies, ask.streams)
+
+    async def count(self, http: Request, dialect: Dialect) -> int:
+        """The tokens of the request's prompt."""
+
+        def prepare(body: bytes) -> int:
+            return count_tokens(self._served, dialect(parse_object(body)).ask())
+
+        return await self._prepared(http, prepare)
+
+    async def _prepared(self, http: Request, prepare: Callable[[bytes], _Prepared]) -> _Prepared:
+        if self._admitted >= self._served.max_jobs:
             raise Busy
         self._admitted += 1
         try:
             body = await read_body(http)
             async with self._threads:
                 await _check_present(http)
-                request, choices, replies = await asyncio.to_thread(prepare, body)
+                prepared = await asyncio.to_thread(prepare, body)
             await _check_present(http)
         finally:
             self._admitted -= 1
-        return Responding(request, Exchange(served.engine, request, choices), replies)
+        return prepared
 
 
 async def _check_present(http: Request) -> None:

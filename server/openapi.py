@@ -6,44 +6,63 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from .requests import ChatRequest, CompletionRequest
-from .responding import STREAM_TYPE
-from .wire import ChatChunk, Completion, ErrorReply
+from .dialects.openai_errors import ErrorReply
+from .http.responding import STREAM_TYPE
 
 _REFERENCE = "#/components/schemas/{model}"
-
-ERRORS: dict[int | str, dict[str, Any]] = {
-    status: {
-        "description": meaning,
-        "content": {
-            "application/json": {"schema": {"$ref": _REFERENCE.format(model="ErrorReply")}}
-        },
-    }
-    for status, meaning in [("4XX", "Refused"), ("5XX", "Not ready, or a fault of the server's")]
+_FAILURES = {"4XX": "Refused", "5XX": "Not ready, or a fault of the server's"}
+_KEYS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 
-
-def generating(request: type[BaseModel], reply: type[BaseModel]) -> dict[str, Any]:
-    """Arguments for a route's decorator."""
-    chunk = Completion if reply is Completion else ChatChunk
-    body = {"schema": {"$ref": _REFERENCE.format(model=request.__name__)}}
-    streamed = f"With `stream`, each event's data is a {chunk.__name__}, an ErrorReply or [DONE]"
-    return {
-        "responses": {200: {"model": reply, "description": streamed, "content": {STREAM_TYPE: {}}}},
-        "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": body}}},
-    }
+_Model = type[BaseModel]
 
 
-def complete_document(api: FastAPI) -> None:
-    generate = api.openapi
+class Document:
+    """Gives the arguments of routes' decorators, and gathers the schemas that those refer to."""
 
-    def document() -> dict[str, Any]:
-        models = (ChatRequest, CompletionRequest, ChatChunk, ErrorReply)
-        _, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
-        whole = generate()
-        components = whole["components"]
-        components["schemas"] |= found["$defs"]
-        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        return whole | {"security": [{}, {"key": []}]}  # needed only with --api-key
+    def __init__(self) -> None:
+        self._models: dict[_Model, None] = {}
 
-    api.openapi = document  # type: ignore[method-assign]
+    def errors(self, envelope: _Model) -> dict[int | str, dict[str, Any]]:
+        content = self._content(envelope)
+        return {code: {"description": why, "content": content} for code, why in _FAILURES.items()}
+
+    def route(
+        self,
+        request: _Model,
+        reply: _Model,
+        chunk: _Model | None = None,
+        error: _Model = ErrorReply,
+    ) -> dict[str, Any]:
+        """`chunk` is the data of a streamed event, where all have one type."""
+        success: dict[str, Any] = {"model": reply, "content": {STREAM_TYPE: {}}}
+        if chunk:
+            self._models[chunk] = None
+            events = f"a {chunk.__name__}, an {error.__name__} or [DONE]"
+            success["description"] = f"With `stream`, each event's data is {events}"
+        body = {"required": True, "content": self._content(request)}
+        return {
+            "responses": {200: success, **self.errors(error)},
+            "openapi_extra": {"requestBody": body},
+        }
+
+    def complete(self, api: FastAPI) -> None:
+        generate = api.openapi
+
+        def document() -> dict[str, Any]:
+            _, found = models_json_schema(
+                [(model, "validation") for model in self._models], ref_template=_REFERENCE
+            )
+            whole = generate()
+            whole["components"]["schemas"] |= found["$defs"]
+            whole["components"]["securitySchemes"] = _KEYS
+            # A key is needed only with --api-key.
+            return whole | {"security": [{}, *({name: []} for name in _KEYS)]}
+
+        api.openapi = document  # type: ignore[method-assign]
+
+    def _content(self, model: _Model) -> dict[str, Any]:
+        self._models[model] = None
+        return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}

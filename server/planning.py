@@ -1,35 +1,154 @@
-"""What both routes do to turn a prompt into choices. It runs off the event loop."""
+"""An `Ask` to its choices: prompt, settings, grammar and reader. It runs off the event loop."""
 
 import json
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
-from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.chat.template import ChatPrompt
+from dflash2_mlx.decoding.prompt import Prompt
+from dflash2_mlx.engine.job import Job
+from dflash2_mlx.errors import DFlashError
+from dflash2_mlx.sampling.grammar import Grammar
 
 from . import limits
-from .context import check_tokens
-from .errors import ApiError, invalid
-from .requests import GenerationRequest, Object
+from .ask import Ask, Chat, Object, RawPrompt
+from .choice import Choice
+from .context import check_text, check_tokens
+from .errors import ApiError, invalid, unsupported
 from .served import Served
+from .tool_use import Tool, ToolUse
 
 
-def choice_settings(
-    served: Served, request: GenerationRequest, prompt: list[int]
-) -> list[Settings]:
-    """The settings for each of the prompt's `n` choices, still without a grammar."""
-    check_tokens(prompt, served.max_context)
-    if not served.may_draft:
-        if request.block_size not in (None, "auto", 1):
-            raise invalid("block_size", "block_size above 1 needs a drafter, and none is loaded.")
-        request = request.model_copy(update={"block_size": 1})
-    choices = [
-        served.defaults.settings_for(request, len(prompt), choice)
-        for choice in range(request.n or 1)
+def plan(served: Served, ask: Ask) -> list[Choice]:
+    if isinstance(ask.prompt, Chat):
+        _check_room(served, ask.n)
+        return _plan_chat(served, ask, ask.prompt)
+    _check_room(served, ask.n * len(ask.prompt))
+    return _plan_raw(served, ask, ask.prompt)
+
+
+def count_tokens(served: Served, ask: Ask) -> int:
+    """The length of the prompt that `plan` would make of a chat."""
+    assert isinstance(ask.prompt, Chat)
+    return len(_chat_prompt(served, ask.prompt, _answer_schema(ask, ask.prompt)).tokens)
+
+
+def _plan_chat(served: Served, ask: Ask, chat: Chat) -> list[Choice]:
+    tools, schema = chat.tools, _answer_schema(ask, chat)
+    prompt = _chat_prompt(served, chat, schema)
+    if prompt.continues_answer and (tools.required or schema is not None):
+        raise invalid(
+            "messages",
+            f"A last message of the assistant's cannot be continued under {ask.schema_field} or a "
+            "required call. Remove one or the other.",
+        )
+    jobs, grammar = _jobs(served, ask, prompt), None
+    if schema is not None or tools.required or tools.is_strict:
+        parameters = [tool["function"].get("parameters") for tool in tools.enforced]
+        _check_schema_size("tools" if schema is None else ask.schema_field, [schema, parameters])
+        grammar = _chat_grammar(served, prompt.text, schema, tools)
+    choices = []
+    for index, job in enumerate(jobs):
+        reader = served.format.reader(
+            prompt.text,
+            tools.known or None,
+            ask.stop,
+            max_calls=None if tools.parallel else 1,
+            answer_is_json=schema is not None,
+        )
+        choices.append(Choice(index, _under(grammar, job), reader, ask.marks_drafts))
+    return choices
+
+
+def _plan_raw(served: Served, ask: Ask, prompts: list[RawPrompt]) -> list[Choice]:
+    grammar = None
+    if ask.schema is not None:
+        _check_schema_size(ask.schema_field, ask.schema)
+        grammar = served.grammars.compile(served.format.constraint(None, schema=ask.schema))
+    jobs = [job for each in prompts for job in _jobs(served, ask, _raw_prompt(served, each))]
+    return [
+        Choice(index, _under(grammar, job), served.format.plain_reader(ask.stop), ask.marks_drafts)
+        for index, job in enumerate(jobs)
     ]
-    choices[0].check_vocabulary(prompt, served.engine.vocab_size)
-    return [settings.within(served.max_context, len(prompt)) for settings in choices]
 
 
-def check_room(served: Served, choices: int) -> None:
+def _answer_schema(ask: Ask, chat: Chat) -> Object | None:
+    """None if the reply must be calls, as there is then no answer to shape."""
+    return None if chat.tools.required else ask.schema
+
+
+def _chat_prompt(served: Served, chat: Chat, schema: Object | None) -> ChatPrompt:
+    if chat.tools.known and not served.format.parses_tools:
+        raise unsupported("tools", "This model has no known format for calls. Use another one.")
+    if not served.tokenizer.has_chat_template:
+        raise invalid("messages", "This model has no chat template. Use /v1/completions.")
+    variables: Object = {}
+    if schema is not None:  # Muse Glimmer's template shows it to the model
+        variables["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return served.template.prompt(
+        chat.messages,
+        chat.tools.shown or None,
+        reasoning_effort=chat.effort,
+        variables=variables | chat.variables,
+        continues=chat.continues,
+    )
+
+
+def _raw_prompt(served: Served, prompt: RawPrompt) -> Prompt:
+    if isinstance(prompt, str):
+        tokenizer = served.tokenizer
+        check_text(tokenizer, prompt, served.max_context)
+        has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
+        prompt = tokenizer.encode(prompt, add_special_tokens=not has_start)
+    if not prompt:
+        raise invalid("prompt", "The prompt is empty. Give at least one token.")
+    return Prompt(cast(list[int], prompt))
+
+
+def _jobs(served: Served, ask: Ask, prompt: Prompt) -> list[Job]:
+    """One for each of the prompt's `n` choices, still without a grammar."""
+    check_tokens(prompt.tokens, served.max_context)
+    tuning, length = ask.tuning, len(prompt.tokens)
+    if not served.may_draft:
+        if tuning.block_size not in (None, "auto", 1):
+            raise invalid("block_size", "block_size above 1 needs a drafter, and none is loaded.")
+        tuning = tuning.model_copy(update={"block_size": 1})
+    each = [served.defaults.settings_for(tuning, ask.max_tokens, length, n) for n in range(ask.n)]
+    each[0].check_vocabulary(prompt.tokens, served.engine.vocab_size)
+    return [Job(prompt, one.within(served.max_context, length), ask.top_logprobs) for one in each]
+
+
+def _under(grammar: Grammar | None, job: Job) -> Job:
+    return replace(job, settings=replace(job.settings, grammar=grammar))
+
+
+def _chat_grammar(served: Served, prompt: str, schema: Object | None, tools: ToolUse) -> Grammar:
+    def compiled(enforced: list[Tool]) -> Grammar:
+        constraint = served.format.constraint(
+            prompt,
+            schema=schema,
+            tools=enforced or None,
+            call_required=tools.required,
+            parallel=tools.parallel,
+        )
+        return served.grammars.compile(constraint)
+
+    def compiles(tool: Tool) -> bool:
+        try:
+            compiled([tool])
+        except DFlashError:
+            return False
+        return True
+
+    try:
+        return compiled(tools.enforced)
+    except DFlashError:
+        if not tools.required:
+            raise
+    return compiled(tools.enforced_where(compiles))
+
+
+def _check_room(served: Served, choices: int) -> None:
     """Refuses more choices than the server ever holds, as a 429 would be retried for ever."""
     if choices > served.max_jobs:
         raise invalid(
@@ -39,19 +158,7 @@ def check_room(served: Served, choices: int) -> None:
         )
 
 
-def answer_schema(request: GenerationRequest) -> Object | None:
-    wanted = request.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        return {"type": "object"} if wanted.definition is None else wanted.definition
-    if wanted.json_schema is None:
-        raise invalid("response_format", "A response_format of json_schema needs `json_schema`.")
-    schema = wanted.json_schema.definition
-    return {"type": "object"} if schema is None else schema
-
-
-def check_schema_size(param: str, schemas: Any) -> None:
+def _check_schema_size(param: str, schemas: Any) -> None:
     if len(json.dumps(schemas, separators=(",", ":"))) > limits.SCHEMA_BYTES:
         message = f"The schemas to enforce are over {limits.SCHEMA_BYTES // 2**10} KiB. Trim them."
         raise ApiError(400, "schema_too_large", message, param)

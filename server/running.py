@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import uvicorn
 
 from .app import App
-from .guards import Access
-from .listening import base_url, listen
+from .http.guards import Access
+from .http.listening import base_url, listen
 from .served import Served
 
 _SHUTDOWN_SECONDS = 2  # for the last events of open streams

@@ -11,7 +11,6 @@ from dflash2_mlx.sampling.grammar import GrammarCompiler
 
 from .context import BoundedTemplate
 from .defaults import Defaults
-from .wire import ModelCard
 
 
 class Served:
@@ -32,12 +31,4 @@ class Served:
         self.template = BoundedTemplate(tokenizer, defaults.template_variables, max_context)
         self.format = reply_format(tokenizer)
         self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
-        self.card = ModelCard(
-            id=name,
-            object="model",
-            created=int(time.time()),
-            owned_by="dflash2",
-            max_context=max_context,
-            context_length=max_context,
-            max_model_len=max_context,
-        )
+        self.created = int(time.time())

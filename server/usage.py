@@ -1,10 +1,41 @@
 """Counts and times: of one choice as it runs, and of a whole request."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import BaseModel
 
 from dflash2_mlx.engine.job import Emitted
 
-from .wire import CompletionDetails, Drafting, PromptDetails, Timings, Usage
+
+class Counts(NamedTuple):
+    """A request's tokens."""
+
+    prompt: int
+    cached: int  # of the prompt's
+    written: int
+    reasoning: int  # of those written
+    accepted: int  # drafts
+    rejected: int
+
+
+class Timings(BaseModel):
+    queue_seconds: float
+    prompt_seconds: float
+    generation_seconds: float
+    tokens_per_second: float
+    acceptance_length: float
+
+
+class Totals(NamedTuple):
+    counts: Counts
+    timings: Timings | None  # None before the first token
+
+
+class Drafting(BaseModel):
+    from_draft: bool
+    tokens_per_second: float
+    acceptance_length: float
 
 
 @dataclass
@@ -34,22 +65,16 @@ class Tally:
         return Drafting(from_draft=from_draft, tokens_per_second=rate, acceptance_length=acceptance)
 
 
-def usage(tallies: list[Tally], n: int) -> Usage:
-    """A request's token counts. Each prompt has `n` tallies in a row, and counts once."""
+def counts(tallies: list[Tally], n: int) -> Counts:
+    """Each prompt has `n` tallies in a row, and counts once."""
     prompts = [tallies[start : start + n] for start in range(0, len(tallies), n)]
-    read = sum(choices[0].prompt for choices in prompts)
-    cached = sum(min(tally.cached for tally in choices) for choices in prompts)
-    written = sum(tally.tokens for tally in tallies)
-    return Usage(
-        prompt_tokens=read,
-        completion_tokens=written,
-        total_tokens=read + written,
-        prompt_tokens_details=PromptDetails(cached_tokens=cached),
-        completion_tokens_details=CompletionDetails(
-            reasoning_tokens=sum(tally.reasoning for tally in tallies),
-            accepted_prediction_tokens=sum(tally.accepted for tally in tallies),
-            rejected_prediction_tokens=sum(tally.rejected for tally in tallies),
-        ),
+    return Counts(
+        prompt=sum(choices[0].prompt for choices in prompts),
+        cached=sum(min(tally.cached for tally in choices) for choices in prompts),
+        written=sum(tally.tokens for tally in tallies),
+        reasoning=sum(tally.reasoning for tally in tallies),
+        accepted=sum(tally.accepted for tally in tallies),
+        rejected=sum(tally.rejected for tally in tallies),
     )
 
 

@@ -40,6 +40,14 @@ class EffortControls:
                 return cls(switch, dial, usual if echoes else tuple(filter(texts.get, EFFORTS)))
         return cls(switch, None, ())
 
+    @property
+    def distinct(self) -> list[str]:
+        """The efforts that give different prompts, lowest first."""
+        levels = [level for level in self.levels if level != "none"]
+        if self.switch:
+            return ["none", *(levels or ["medium"])]
+        return list(self.levels)
+
     def variables(self, *layers: dict[str, Any]) -> dict[str, Any]:
         """Merges `layers`, of which later ones win, and puts the effort in the template's terms."""
         merged: dict[str, Any] = {}

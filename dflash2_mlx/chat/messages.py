@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import DFlashError
-from .calls import plain_call
+from .calls import plain_call, results_in_call_order
 
 # Its `content` is a string. An assistant's may have `reasoning_content` and `tool_calls`; a tool's
 # has the `name` and `tool_call_id` of its call.
@@ -26,27 +26,38 @@ def plain_messages(
 ) -> list[Message]:
     if not messages:
         raise DFlashError("The conversation is empty. Send at least one message.")
+    roles = [_role(f"messages[{index}]", sent) for index, sent in enumerate(messages)]
+    newest = _newest_question(roles)
     plain: list[Message] = []
-    unanswered: dict[str, str] = {}  # function names by call id
-    for index, sent in enumerate(messages):
+    for index, (role, sent) in enumerate(zip(roles, messages, strict=True)):
         where = f"messages[{index}]"
-        if (role := _role(where, sent)) == "assistant":
+        if role == "assistant":
             sent = _reasoning_parts_moved(where, sent)
-        message: Message = {"role": role, "content": _text(where, sent)}
-        if message["role"] == "assistant":
+        message: Message = {"role": role, "content": _text(where, sent, index == newest)}
+        if role == "assistant":
             if reasoning := _reasoning(where, sent):
                 message["reasoning_content"] = reasoning
             elif think_markers:
                 message |= _split(message["content"], *think_markers, index == len(messages) - 1)
             if calls := _calls(where, sent):
                 message["tool_calls"] = calls
-                unanswered = {call["id"]: call["function"]["name"] for call in calls}
-        elif message["role"] == "tool":
-            message |= _answered_call(sent, unanswered)
+        elif role == "tool":
+            call_id, name = str(sent.get("tool_call_id") or ""), sent.get("name") or "tool"
+            message |= {"tool_call_id": call_id, "name": name}
         elif sent.get("name"):
             message["name"] = sent["name"]
         plain.append(message)
-    return plain
+    return results_in_call_order(plain)
+
+
+def _newest_question(roles: list[str]) -> int | None:
+    """The place of the last user message, unless the assistant has already replied to it."""
+    for index in reversed(range(len(roles))):
+        if roles[index] == "user":
+            return index
+        if roles[index] == "assistant" and index < len(roles) - 1:
+            break
+    return None
 
 
 def _role(where: str, sent: dict) -> str:
@@ -74,33 +85,34 @@ def _reasoning_parts_moved(where: str, sent: dict) -> dict:
     return sent | {"content": others}
 
 
-def _text(where: str, sent: dict) -> str:
-    for media in ("images", "audio"):
-        if sent.get(media):
-            raise _not_text(where, media)
-    content = sent.get("content") or sent.get("refusal") or ""
+def _text(where: str, sent: dict, is_newest: bool = False) -> str:
+    """A message's text. Media are refused in the newest question, which its user can take back.
+
+    Clients send the rest again with every turn, so there a line stands for each.
+    """
+    content = sent.get("content") or sent.get("refusal") or []
     parts = content if isinstance(content, list) else [content]
-    return "\n".join(_part_text(where, part) for part in parts)
+    beside = [{"type": field} for field in ("images", "audio") if sent.get(field)]
+    return "\n".join(_part_text(where, part, is_newest) for part in [*parts, *beside])
 
 
-def _part_text(where: str, part: Any) -> str:
+def _part_text(where: str, part: Any, is_newest: bool) -> str:
     match part:
         case str(text) | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
-        case {"type": str(kind)}:
-            for word, media in _MEDIA.items():
-                if word in kind:
-                    raise _not_text(where, media)
+        case {"type": str(kind)} if media := next((m for m in _MEDIA if m in kind), None):
+            if is_newest:
+                raise DFlashError(
+                    f"Only text is supported, not {_MEDIA[media]}. "
+                    f"Remove the {_MEDIA[media]} from the newest user message."
+                )
+            return f"[{media.capitalize()} left out: this model reads text only.]"
     raise DFlashError(
         f"{where} has content that is not text: {part!r:.60}. "
         'Send a string, or parts like {"type": "text", "text": "..."}.'
     )
-
-
-def _not_text(where: str, media: str) -> DFlashError:
-    return DFlashError(f"Only text is supported, not {media}. Remove the {media} from {where}.")
 
 
 def _reasoning(where: str, sent: dict) -> str:
@@ -128,10 +140,3 @@ def _calls(where: str, sent: dict) -> list[dict]:
     if not isinstance(calls, list):
         raise DFlashError(f"{where}.tool_calls must be a list, not {calls!r:.60}.")
     return [plain_call(f"{where}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
-
-
-def _answered_call(sent: dict, unanswered: dict[str, str]) -> Message:
-    """Takes the call out of `unanswered`. A result without an id answers the first one there."""
-    call_id = str(sent.get("tool_call_id") or next(iter(unanswered), ""))
-    name = unanswered.pop(call_id, None) or sent.get("name") or "tool"
-    return {"tool_call_id": call_id, "name": name}

@@ -57,14 +57,21 @@ class ChatTemplate:
         *,
         reasoning_effort: str | None = None,
         variables: dict[str, Any] | None = None,
+        continues: bool = True,
     ) -> ChatPrompt:
-        """The prompt for messages in OpenAI's shape. `variables` beat the effort, which beats our
-        own."""
+        """The prompt for messages in OpenAI's shape.
+
+        `variables` beat the effort, which beats our own. A last message of the assistant's is
+        continued, or without `continues` followed by a new one.
+        """
         options = self._options(tools, reasoning_effort, variables or {})
         start, end = self.tokenizer.think_start, self.tokenizer.think_end
         history = plain_messages(messages, (start, end) if start else None)
-        continued = self._field_to_continue(history[-1])
-        earlier = history[:-1] if history[-1]["role"] == "assistant" else history
+        if "tool_calls" in history[-1]:
+            raise DFlashError("The last message has tool calls. Send their results after it.")
+        is_begun = continues and history[-1]["role"] == "assistant"
+        continued = is_begun and self._field_to_continue(history[-1])
+        earlier = history[:-1] if is_begun else history
         if not continued:
             history = earlier = earlier or [{"role": "user", "content": ""}]
 
@@ -111,10 +118,6 @@ class ChatTemplate:
     def _field_to_continue(self, last: Message) -> bool | str:
         """Which field of the last message the model goes on with, as `continue_final_message` takes
         it: True for the content, False for a new reply."""
-        if "tool_calls" in last:
-            raise DFlashError("The last message has tool calls. Send their results after it.")
-        if last["role"] != "assistant":
-            return False
         if not last["content"] and last.get("reasoning_content") and self._traits.last_reasoning:
             return "reasoning_content"
         return bool(last["content"])

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ..errors import DFlashError
-from .parser import build_parser
+from .parser import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    args = parse(list(sys.argv[1:] if argv is None else argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            import_module(f".{args.command}", __package__).run(args)
+            code = import_module(f".{args.command}", __package__).run(args)
     except DFlashError as error:
         print(f"dflash2: error: {error}", file=sys.stderr)
         return 1
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:  # such as a full disk behind stdout
         print(f"dflash2: error: {error}", file=sys.stderr)
         return 1
-    return 0
+    return code or 0
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

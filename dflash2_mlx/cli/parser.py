@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ..chat.effort import EFFORTS
+from .agents.setup import rows
 from .server_flags import add_server_flags
 
 Parser = argparse.ArgumentParser
@@ -23,6 +24,15 @@ _REPLY_PENALTIES = {
 }
 
 
+def parse(argv: list[str]) -> argparse.Namespace:
+    if argv[:1] != ["launch"] or "--" not in argv:
+        return build_parser().parse_args(argv)
+    end = argv.index("--")  # by hand, as argparse's treatment of it varies with Python's version
+    args = build_parser().parse_args(argv[:end])
+    args.agent_arguments = argv[end + 1 :]
+    return args
+
+
 def build_parser() -> Parser:
     parser = Parser(prog="dflash2", description="DFlash 2 speculative decoding on MLX.")
     parser.add_argument("--version", action="version", version=version("dflash2-mlx"))
@@ -36,7 +46,10 @@ def build_parser() -> Parser:
     _add_prompt_flags(generate)
     _add_generation_flags(generate)
     _add_generation_flags(command("chat", "Hold a conversation. Ctrl-C stops a reply; q quits."))
-    _add_serve_flags(command("serve", "Serve OpenAI's API. Flags are the requests' defaults."))
+    _add_serve_flags(command("serve", "Serve OpenAI's and Anthropic's APIs. Flags are defaults."))
+    _add_launch_flags(
+        command("launch", "Run a coding agent on the server, starting one if needed.")
+    )
     _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
     command("doctor", "Check the kernels and the loop on this machine. Downloads nothing.")
@@ -71,6 +84,14 @@ def _add_serve_flags(parser: Parser) -> None:
     # Other requests wait while one pass reads a prompt.
     _add_cache_flags(parser, prefill_step_size=512)
     _add_refused_flags(parser)
+
+
+def _add_launch_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s AGENT [--port N] [--print] [serve's flags] [-- the agent's arguments]"
+    parser.add_argument("agent", choices=list(rows()))
+    parser.add_argument("--print", action="store_true", help="show the settings, and run nothing")
+    parser.set_defaults(agent_arguments=[])
+    _add_serve_flags(parser)
 
 
 def _add_refused_flags(parser: Parser) -> None:

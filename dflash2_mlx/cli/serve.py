@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..server.listening import listen
+from ..server.http.listening import listen
 from .shutdown import signals_handled
 
 

@@ -1,11 +1,14 @@
 """The flags that only `dflash2 serve` has."""
 
+import os
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
-from ..server.listening import host_name
+from ..errors import DFlashError
+from ..server.http.listening import host_name
 
+_KEY_VARIABLE = "DFLASH2_API_KEY"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
@@ -19,7 +22,7 @@ def add_server_flags(parser: ArgumentParser) -> None:
         metavar="N",
         help="0 takes a free one (default: %(default)s)",
     )
-    add("--api-key", metavar="KEY", help="require this bearer token (default: $DFLASH2_API_KEY)")
+    add("--api-key", metavar="KEY", help="require this key (default: $DFLASH2_API_KEY)")
     add(
         "--allowed-origins",
         type=_origin,
@@ -62,6 +65,16 @@ def add_server_flags(parser: ArgumentParser) -> None:
         metavar="N",
         help="replies that queue behind those; more get 429 (default: %(default)s)",
     )
+
+
+def api_key(args: Namespace) -> str | None:
+    key = args.api_key if args.api_key is not None else os.environ.get(_KEY_VARIABLE)
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise DFlashError(
+            f"The key in --api-key or {_KEY_VARIABLE} is empty, or has spaces or characters "
+            "beyond ASCII, which a header cannot carry. Choose another."
+        )
+    return key
 
 
 def _between(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:

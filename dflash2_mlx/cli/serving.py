@@ -7,19 +7,19 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, TextIO, cast
 
 from ..engine.capacity import Capacity
 from ..engine.loop import Engine
-from ..errors import DFlashError, warn
+from ..errors import warn
 from ..loading.defaults import settings_from
 from ..loading.pairing import SMALL_MODEL
 from ..sampling.sampler import Sampler
 from ..server.app import App
 from ..server.defaults import Defaults
-from ..server.guards import Access
-from ..server.listening import base_url, is_loopback
-from ..server.log import logger
+from ..server.http.guards import Access
+from ..server.http.listening import base_url, is_loopback
+from ..server.http.log import logger
 from ..server.running import answering
 from ..server.served import Served
 from .load import load_from_flags
@@ -31,9 +31,9 @@ from .options import (
     spelled_as_flags,
 )
 from .output import note
+from .server_flags import api_key
 from .shutdown import Shutdown
 
-_KEY_VARIABLE = "DFLASH2_API_KEY"
 _PENALTIES = [
     "repetition_penalty",
     "repetition_context_size",
@@ -43,27 +43,27 @@ _PENALTIES = [
 
 
 def load_and_serve(args: Namespace, listener: socket.socket, shutdown: Shutdown) -> None:
+    with loaded_server(args, listener, sys.stderr) as served:
+        shutdown.action = served.engine.stop
+        if not shutdown.is_asked:  # a library may have swallowed the interrupt
+            served.engine.run()
+
+
+@contextmanager
+def loaded_server(args: Namespace, listener: socket.socket, log: TextIO) -> Iterator[Served]:
+    """Answers on the listener, with 503 until the caller runs the engine."""
     check_flags(args)
     app, url = App(_access(args, listener)), base_url(listener)
-    with _log_shown(), answering(app, listener):
+    with _logged_to(log), answering(app, listener):
         note(args, f"Listening on {url}. Loading the model.")
-        served = _served(args)
-        shutdown.action = served.engine.stop
-        if shutdown.is_asked:  # a library swallowed the interrupt
-            return
-        app.serve(served)
+        app.serve(served := _served(args))
         context = f"a context of {served.max_context:,} tokens"
         note(args, f"Serving {served.name} at {url}/v1, with {context}. To chat, open {url}/")
-        served.engine.run()
+        yield served
 
 
 def _access(args: Namespace, listener: socket.socket) -> Access:
-    key = args.api_key if args.api_key is not None else os.environ.get(_KEY_VARIABLE)
-    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
-        raise DFlashError(
-            f"The key in --api-key or {_KEY_VARIABLE} is empty, or has spaces or characters "
-            "beyond ASCII, which a header cannot carry. Choose another."
-        )
+    key = api_key(args)
     if key is None and not is_loopback(listener):
         warn(f"Anyone who can reach {base_url(listener)} can use the model. Set --api-key.")
     hosts = (*(args.allowed_hosts or ()), args.host.lower())
@@ -120,8 +120,8 @@ def _check_template(args: Namespace, served: Served) -> None:
 
 
 @contextmanager
-def _log_shown() -> Iterator[None]:
-    handler = logging.StreamHandler(sys.stderr)
+def _logged_to(log: TextIO) -> Iterator[None]:
+    handler = logging.StreamHandler(log)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -203,13 +203,37 @@ def test_the_request_is_left_as_it_was(family):
     assert sent == request
 
 
+def test_media_that_a_client_would_send_again_become_a_line():
+    image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
+    history = [user(image), said(None, tool_calls=[call("a")]), result("a", image)]
+    assert prompt("qwen", history).text.count("[Image left out") == 2
+
+
+@pytest.mark.parametrize(
+    ("calls", "results", "expected"),
+    [
+        ("abc", "cab", "120"),
+        ("abc", "ca", "1-0"),  # or the second result would pass for b's
+        ("abc", "a", "0"),
+        ("aaa", "aaa", "012"),
+        ("abc", ["", "a", "x"], "102"),
+        ("ab", "aa", "0-1"),
+    ],
+)
+def test_results_stand_in_the_order_of_their_calls(calls, results, expected):
+    sent = [result(call_id, f"#{number}") for number, call_id in enumerate(results)]
+    history = [user("Go."), said(None, tool_calls=list(map(call, calls))), *sent]
+    text = prompt("qwen", history).text.replace("[No result", "#-")
+    assert "".join(part[0] for part in text.split("<tool_response>\n#")[1:]) == expected
+
+
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
         ([user([{"type": "image_url", "image_url": {"url": "data:,"}}])], "not images"),
         ([user("See.") | {"images": ["AAAA"]}], "not images"),
         ([user([{"type": "input_audio", "input_audio": {}}])], "not audio"),
-        ([user("a"), result("a", [{"type": "file"}])], r"files from messages\[1\]"),
+        ([user([{"type": "file"}]), said("It is")], "files from the newest user message"),
         ([user([{"type": "text", "text": None}])], "not text"),
         ([user(7)], "not text"),
         ([user("\ud800")], "UTF-8"),

@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import httpx
 import openai
 
@@ -18,6 +19,7 @@ from tests.support.formats import family_tokenizer
 from .process import wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 MAX_CONTEXT = 4096
 BLOCK = 4
@@ -70,12 +72,22 @@ def _emitted(job, token, from_draft):
 
 
 @contextmanager
-def scripted_server(family="qwen", access=None, has_drafter=True, max_jobs=72, **options):
+def scripted_server(
+    family="qwen", access=None, has_drafter=True, max_jobs=72, max_context=MAX_CONTEXT, **options
+):
     tokenizer = family_tokenizer(family)
     engine = ScriptedEngine(tokenizer, max_jobs, has_drafter)
-    served = Served(engine, tokenizer, MAX_CONTEXT, "scripted", **options)
-    with serve_in_background(served, access=access) as url, plain_client(url) as http:
-        yield SimpleNamespace(engine=engine, url=url, http=http, client=strict_client(url))
+    served = Served(engine, tokenizer, max_context, "scripted", **options)
+    with serve_in_background(served, access=access) as url, clients(url) as server:
+        server.engine = engine
+        yield server
+
+
+@contextmanager
+def clients(url):
+    options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
+    with plain_client(url) as http, anthropic.Anthropic(base_url=url, **options) as other:
+        yield SimpleNamespace(url=url, http=http, client=strict_client(url), anthropic=other)
 
 
 def plain_client(url):

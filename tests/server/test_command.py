@@ -12,7 +12,7 @@ import pytest
 
 from dflash2_mlx.cli.parser import build_parser
 from dflash2_mlx.cli.serving import _access, _served
-from dflash2_mlx.server.listening import listen
+from dflash2_mlx.server.http.listening import listen
 from tests.support.tiny import save_target, tiny_tokenizer
 
 from .process import server_process

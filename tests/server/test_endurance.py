@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ from tests.support.soak import sized
 from tests.support.tiny import save_drafter, save_target
 
 from .process import server_process, wait_until
-from .scripted import CHAT, COMPLETIONS, events_of, plain_client, raw_post, refusal_of
+from .scripted import CHAT, COMPLETIONS, MESSAGES, RESPONSES, plain_client, raw_post
 
 # Raise this for a longer search.
 EXAMPLES = int(os.environ.get("DFLASH2_FUZZ_EXAMPLES", sized(3, soak=10)))
@@ -33,8 +34,14 @@ CHECKS = [
     response_schema_conformance,
 ]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-LEAST = {"messages": [{"role": "user", "content": "a"}], "prompt": "a"}
-CALL = {"tools": TOOLS, "tool_choice": "required"}
+LEAST = {"messages": [{"role": "user", "content": "a"}], "prompt": "a", "input": "a"}
+CALLS = {
+    CHAT: {"tools": TOOLS, "tool_choice": "required"},
+    COMPLETIONS: {},
+    RESPONSES: {"tools": [{"type": "function", "name": "f"}], "tool_choice": "required"},
+    MESSAGES: {"tools": [{"name": "f"}], "tool_choice": {"type": "any"}},
+}
+FINISHED = re.compile(r'"(finish_reason|stop_reason)":"|"status":"(completed|incomplete)"')
 GOOD = [
     {},
     {"temperature": 1, "top_k": 5, "seed": 1},
@@ -44,12 +51,21 @@ GOOD = [
     {"block_size": 4, "logprobs": True},
     {"response_format": {"type": "json_object"}},
 ]
+NO_SCHEMA = {"type": "json_schema", "schema": {"type": "no"}}
 BAD = [
     {"temperature": "hot"},
-    {"n": 0},
+    {"n": 0, "max_output_tokens": 0, "max_tokens": 0},
     {"logit_bias": {"9999": 1}},
-    {"messages": [{"role": "user", "content": "a" * 2000}], "prompt": "a" * 2000},
-    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "no"}}}},
+    {
+        "messages": [{"role": "user", "content": "a" * 2000}],
+        "prompt": "a" * 2000,
+        "input": "a" * 2000,
+    },
+    {
+        "response_format": {"type": "json_schema", "json_schema": NO_SCHEMA},
+        "text": {"format": NO_SCHEMA},
+        "output_config": {"format": NO_SCHEMA},
+    },
 ]
 
 
@@ -67,23 +83,25 @@ def mixed_request(server, http, seed):
     """Sends one, and tells what became of it."""
     rng = random.Random(seed)
     text = f"Question {rng.randrange(40)}"
-    path = rng.choice([CHAT, COMPLETIONS])
-    body = {"messages": [{"role": "user", "content": text}], "prompt": text}
+    path = rng.choice(list(CALLS))
+    body = {"messages": [{"role": "user", "content": text}], "input": text}
     body["stream"] = rng.random() < 0.5
+    if path == "/v1/completions":  # Responses has another use for this name
+        body["prompt"] = text
     if seed % 6 == 0:
-        assert refusal_of(http.post(path, json=body | rng.choice(BAD)))[0] == 400
+        assert http.post(path, json=body | rng.choice(BAD)).status_code == 400
         return "refused"
-    body |= CALL if seed % 50 == 2 else rng.choice(GOOD)  # its long prompt is slow to read
+    body |= CALLS[path] if seed % 50 == 2 else rng.choice(GOOD)  # its long prompt is slow to read
     if seed % 6 == 1:
         length = rng.choice([None, None, 10**6])  # the last never sends all of its body
-        with raw_post(server.url, path, body | {"max_tokens": -1}, length) as connection:
+        endless = {"max_tokens": 10**6, "max_output_tokens": 10**6}
+        with raw_post(server.url, path, body | endless, length) as connection:
             if body["stream"] and not length:
                 assert connection.recv(12) == b"HTTP/1.1 200"
         return "abandoned"
     response = http.post(path, json=body)
     assert response.status_code == 200, response.text
-    last = events_of(response)[-1] if body["stream"] else response.json()
-    assert last["choices"][0]["finish_reason"]
+    assert FINISHED.search(response.text)
     return "answered"
 
 
@@ -122,8 +140,8 @@ def fuzz(operation, mode, statuses):
     @given(operation.as_strategy(generation_mode=mode))
     def check(case):
         fields = case.body if isinstance(case.body, dict) else {}
-        for limit in ("max_tokens", "max_completion_tokens"):  # or a reply would fill the context
-            if fields.get(limit):
+        for limit in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
+            if fields.get(limit):  # or a reply would fill the context
                 fields[limit] = 2
         # Some field of a generated body is nearly always refused, so each is also sent alone.
         alone = [
@@ -131,7 +149,7 @@ def fuzz(operation, mode, statuses):
         ]
         for each in [case, *alone]:
             response = each.call_and_validate(checks=CHECKS, timeout=60)
-            assert b'"server_error"' not in response.content[-200:]  # at a stream's end
+            assert "The request failed with" not in response.text  # at a stream's end
             statuses[each.method, response.status_code] += 1
 
     check()
@@ -144,6 +162,6 @@ def test_requests_made_from_our_own_openapi_document(server):
         for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
             fuzz(operation, mode, statuses)
     print(statuses)
-    assert len(operations) == 6
+    assert len(operations) == 12
     assert min(statuses["POST", 200], statuses["POST", 400]) >= EXAMPLES
     assert "Traceback" not in server.log

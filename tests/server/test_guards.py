@@ -4,8 +4,8 @@ import pytest
 
 from dflash2_mlx.server.app import App
 from dflash2_mlx.server.errors import ApiError
-from dflash2_mlx.server.guards import Access
-from dflash2_mlx.server.listening import base_url, listen
+from dflash2_mlx.server.http.guards import Access
+from dflash2_mlx.server.http.listening import base_url, listen
 from dflash2_mlx.server.running import answering
 
 from .scripted import CHAT, HELLO, plain_client, refusal_of, scripted_server, strict_client

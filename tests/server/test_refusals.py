@@ -131,7 +131,7 @@ def test_a_long_text_of_few_tokens_passes(scripted):
         check_text(scripted.engine.tokenizer, text, max_context=19_000)
 
 
-@pytest.mark.parametrize("path", ["/chat/completions", "/v1/responses", "/docs", "/redoc"])
+@pytest.mark.parametrize("path", ["/chat/completions", "/v1/embeddings", "/docs", "/redoc"])
 def test_an_unknown_route(scripted, path):
     assert refusal_of(scripted.http.get(path)) == (404, "not_found")
 

@@ -9,7 +9,7 @@ from dflash2_mlx import make_sampler
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.sampling.processors import process_rows
 from dflash2_mlx.server.defaults import Defaults
-from dflash2_mlx.server.requests import ChatRequest
+from dflash2_mlx.server.dialects.chat.request import ChatRequest
 
 from .scripted import CHAT, COMPLETIONS, HELLO, MAX_CONTEXT, refusal_of, scripted_server
 

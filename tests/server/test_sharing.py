@@ -59,7 +59,9 @@ def test_a_client_that_does_not_read_holds_nobody_up_and_is_dropped(scripted, mo
     scripted.engine.reply = None
     with raw_post(scripted.url, CHAT, STREAMED):
         job = scripted.engine.next_job()
-        monkeypatch.setattr("dflash2_mlx.server.responding._event", lambda *_: "a" * 2**20)
+        monkeypatch.setattr(
+            "dflash2_mlx.server.dialects.choices.data_event", lambda *_: "a" * 2**20
+        )
         while not job.cancelled:  # soon far more than the sockets hold
             scripted.engine.play(job, "abcde", ends=False)
             assert scripted.http.get("/health").is_success

@@ -18,13 +18,17 @@ class Output:
         self._events: list[Event] = []
         self._gaps: dict[type, str] = {}  # before the next piece of each kind that has begun
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
     def reasoning(self, text: str) -> None:
         self._add(Reasoning(self._gap(Reasoning) + text))
 
     def text(self, text: str) -> None:
         if not self.stopped:
             self._add(Text(self._stops.feed(self._gap(Text) + text)))
-            self.stopped = self._stops.has_matched
+            self.stopped = self.stop_string is not None
 
     def end_passage(self) -> None:
         """Ends a passage, so that any further reasoning or text starts a paragraph."""

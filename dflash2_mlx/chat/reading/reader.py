@@ -18,6 +18,11 @@ class ReplyReader:
         return self._output.stopped
 
     @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the reply, if any has."""
+        return self._output.stop_string
+
+    @property
     def calls(self) -> int:
         return self._output.calls
 

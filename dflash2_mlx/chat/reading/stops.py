@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.has_matched = False
+        self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._held = ""
 
@@ -15,8 +15,9 @@ class StopFilter:
         # The first to end wins, as it would if the text came a character at a time.
         spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if spans:
-            self.has_matched = True
-            return text[: min(spans)[1]]
+            end, start = min(spans)
+            self.matched = text[start:end]
+            return text[:start]
         safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

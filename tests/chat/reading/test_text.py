@@ -64,5 +64,5 @@ def test_stops_equal_a_search_after_every_character(pieces, stops):
         if ending := [stop for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(map(len, ending))]
     stop_filter = StopFilter(stops)
-    shown = "".join(stop_filter.feed(piece) for piece in pieces if not stop_filter.has_matched)
+    shown = "".join(stop_filter.feed(piece) for piece in pieces if not stop_filter.matched)
     assert shown + stop_filter.flush() == expected

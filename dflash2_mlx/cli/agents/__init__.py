@@ -1,0 +1,1 @@
+"""The coding agents that `dflash2 launch` runs: their settings, and their processes."""

@@ -1,0 +1,56 @@
+"""An agent's process, which has the terminal while it runs."""
+
+import shlex
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from .setup import Setup
+
+
+@contextmanager
+def started(setup: Setup, inherited: Mapping[str, str]) -> Iterator[subprocess.Popen]:
+    """Starts the agent, and ends it if the block is left while it still runs."""
+    for path, text in setup.files.items():
+        path.write_text(text, encoding="utf-8")
+    kept = {name: value for name, value in inherited.items() if name not in setup.unset}
+    with (
+        subprocess.Popen(setup.command, env=kept | setup.environment) as process,
+        _signals_left_to(process),
+    ):
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def exit_code(process: subprocess.Popen) -> int:
+    """Waits for the end, and gives what a shell would."""
+    code = process.wait()
+    return 128 - code if code < 0 else code
+
+
+def as_script(setup: Setup) -> str:
+    """The same start, as commands for a shell."""
+    lines = [f"mkdir -p {shlex.quote(str(each))}" for each in {p.parent for p in setup.files}]
+    for path, text in setup.files.items():
+        lines.append(f"printf '%s\\n' {shlex.quote(text.strip())} > {shlex.quote(str(path))}")
+    lines += [f"unset {name}" for name in setup.unset]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in setup.environment.items()]
+    return "\n".join([*lines, shlex.join(setup.command)])
+
+
+@contextmanager
+def _signals_left_to(process: subprocess.Popen) -> Iterator[None]:
+    """The terminal sends the agent its Ctrl-C too, and there it may only stop a reply."""
+    handlers = {
+        **dict.fromkeys([signal.SIGINT, signal.SIGQUIT], lambda *_: None),
+        **dict.fromkeys([signal.SIGTERM, signal.SIGHUP], lambda n, _: process.send_signal(n)),
+    }
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,121 @@
+"""`dflash2 launch`: finds the server or starts one, and runs an agent against it."""
+
+import os
+import shutil
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Mapping
+from contextlib import redirect_stderr
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import Any
+
+from ..errors import DFlashError
+from ..server.http.listening import listen, url_of
+from .agents.finding import running_model
+from .agents.process import as_script, exit_code, started
+from .agents.setup import Server, Setup, rows, setup_for
+from .parser import build_parser
+from .server_flags import api_key
+
+# These say where the server is and what to do with it. All other flags are for starting one.
+_OWN_FLAGS = {"host", "port", "api_key", "print", "agent_arguments"}
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
+_EXAMPLE_CONTEXT = 131_072
+_LEAST_USEFUL_CONTEXT = 32_000
+
+
+def run(args: Namespace) -> int:
+    inherited = dict(os.environ)  # before MLX's and the hub's libraries add to it
+    if not (args.print or shutil.which(args.agent)):
+        install = rows()[args.agent]["install"]
+        raise DFlashError(f"{args.agent} is not installed. Install it with: {install}")
+    card = running_model(_host(args), args.port, api_key(args)) if args.port else None
+    if card:
+        _refuse_server_flags(args, card["id"])
+    if args.print:
+        _print_setup(args, card, inherited)
+        return 0
+    with TemporaryDirectory(prefix="dflash2-") as folder:
+        if card is None:
+            return _run_with_own_server(args, Path(folder), inherited)
+        with started(_setup(args, args.port, card, Path(folder), inherited), inherited) as agent:
+            return exit_code(agent)
+
+
+def _run_with_own_server(args: Namespace, folder: Path, inherited: Mapping[str, str]) -> int:
+    """The server runs in this process, so its loading shows, and it cannot be left behind."""
+    with listen(args.host, args.port) as listener, _log_file() as log:
+        from ..server.dialects.models import model_card
+        from .serving import loaded_server
+
+        with loaded_server(args, listener, log) as served:
+            print(f"Starting {args.agent}. The server's log is {log.name}", file=sys.stderr)
+            card, port = model_card(served).model_dump(), listener.getsockname()[1]
+            setup = _setup(args, port, card, folder, inherited)
+            with started(setup, inherited) as agent, redirect_stderr(log):
+
+                def stop_with_the_agent() -> None:
+                    agent.wait()
+                    served.engine.stop()
+
+                threading.Thread(target=stop_with_the_agent, daemon=True).start()
+                served.engine.run()
+                return exit_code(agent)
+
+
+def _log_file() -> Any:
+    """Lines on the terminal would break the agent's screen."""
+    return NamedTemporaryFile(
+        "w", buffering=1, encoding="utf-8", prefix="dflash2-", suffix=".log", delete=False
+    )
+
+
+def _setup(
+    args: Namespace, port: int, card: dict[str, Any], folder: Path, inherited: Mapping[str, str]
+) -> Setup:
+    host, context = _host(args), card["max_context"]
+    if context < _LEAST_USEFUL_CONTEXT:
+        print(
+            f"dflash2: warning: The context holds {context:,} tokens, and an agent's first prompt "
+            "can have 20,000. Use a larger --model or --max-context.",
+            file=sys.stderr,
+        )
+    efforts, default = card["reasoning_efforts"], card["default_reasoning_effort"]
+    server = Server(host, url_of(host, port), api_key(args), context, efforts, default)
+    setup = setup_for(args.agent, server, folder, inherited)
+    return setup._replace(command=setup.command + args.agent_arguments)
+
+
+def _print_setup(
+    args: Namespace, card: dict[str, Any] | None, inherited: Mapping[str, str]
+) -> None:
+    if card is None:
+        print(
+            f"No server is on port {args.port}, so the context and the efforts are examples. "
+            "Start `dflash2 serve` to see your model's.",
+            file=sys.stderr,
+        )
+        card = {
+            "max_context": args.max_context or _EXAMPLE_CONTEXT,
+            "reasoning_efforts": ["none", "low", "medium", "xhigh"],
+            "default_reasoning_effort": args.reasoning_effort,
+        }
+    print(as_script(_setup(args, args.port, card, Path.cwd() / ".dflash2", inherited)))
+
+
+def _refuse_server_flags(args: Namespace, served_name: str) -> None:
+    """A server that is already running would not honour them."""
+    defaults = vars(build_parser().parse_args(["launch", args.agent]))
+    for name, value in vars(args).items():
+        is_served = name == "model" and value == served_name
+        if name not in _OWN_FLAGS and value != defaults[name] and not is_served:
+            raise DFlashError(
+                f"A server with {served_name} is already running on port {args.port}, so "
+                f"--{name.replace('_', '-')} has no effect. Drop it, or give another --port."
+            )
+
+
+def _host(args: Namespace) -> str:
+    return _LOOPBACK_OF.get(args.host, args.host)

@@ -1,0 +1,55 @@
+"""What the server needs of an API."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+
+from ..ask import Ask, Object
+from ..choice import Piece
+from ..errors import ApiError
+from ..served import Served
+from ..usage import Totals
+
+# JSON allows these raw, but clients that read with `splitlines` would cut an event at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class Replies(Protocol):
+    """Writes one request's reply: `whole`, or else as a stream, with the other methods."""
+
+    def whole(self, choices: list[Piece], totals: Totals) -> str:
+        """The body, from one piece for each choice."""
+
+    def opening(self, totals: Totals) -> str: ...
+
+    def events(self, piece: Piece) -> str: ...
+
+    def sign_of_life(self) -> str:
+        """What keeps this API's clients waiting, while a prompt is queued or being read."""
+
+    def closing(self, totals: Totals) -> str: ...
+
+    def failure(self, error: ApiError) -> str:
+        """In place of `closing`."""
+
+
+class Translation(Protocol):
+    """One request, as its API understands it."""
+
+    def ask(self) -> Ask: ...
+
+    def replies(self, served: Served) -> Replies:
+        """Called once the ask has been planned, off the event loop."""
+
+
+# Takes a request's body, or raises `ApiError`.
+Dialect = Callable[[Object], Translation]
+
+
+def data_event(json: str) -> str:
+    return f"data: {json.translate(_LINE_BREAKS)}\n\n"
+
+
+def named_event(kind: str, **fields: Any) -> str:
+    return f"event: {kind}\n" + data_event(to_json({"type": kind, **fields}).decode())

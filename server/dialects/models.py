@@ -1,0 +1,39 @@
+"""OpenAI's `/v1/models`, which Anthropic's SDK reads too."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from ..served import Served
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_context: int
+    # The same number, under the names that clients look for.
+    context_length: int
+    max_model_len: int
+    reasoning_efforts: list[str]  # those that the model's template tells apart, lowest first
+    default_reasoning_effort: str | None  # None for the template's own
+
+
+class ModelList(BaseModel):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+def model_card(served: Served) -> ModelCard:
+    return ModelCard(
+        id=served.name,
+        object="model",
+        created=served.created,
+        owned_by="dflash2",
+        max_context=served.max_context,
+        context_length=served.max_context,
+        max_model_len=served.max_context,
+        reasoning_efforts=served.template.effort.distinct,
+        default_reasoning_effort=served.template.variables.get("reasoning_effort"),
+    )

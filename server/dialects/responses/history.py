@@ -1,0 +1,143 @@
+"""Input items to messages. No item's id reaches them, so equal histories give equal prompts."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from ... import limits
+from ...ask import Object
+from ...errors import ApiError, invalid
+from ..passages import rejoined
+from .tools import flat_name, for_known_models_only
+
+_SYSTEM_ROLES = ("system", "developer")
+_CODEX_ONLY = ("additional_tools", "custom_tool_call", "custom_tool_call_output")
+
+
+@dataclass
+class _Reply:
+    """A run of the assistant's items, which the model wrote as one turn."""
+
+    thoughts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[Object] = field(default_factory=list)
+
+    @property
+    def is_answer(self) -> bool:
+        """Then more reasoning or text belongs to another reply."""
+        return bool(self.texts) and not self.calls
+
+    def message(self, with_reasoning: bool) -> Object:
+        return {
+            "role": "assistant",
+            "content": rejoined(self.texts),
+            "reasoning_content": rejoined(self.thoughts) if with_reasoning else "",
+            "tool_calls": self.calls,
+        }
+
+
+_Turn = Object | _Reply
+
+
+def messages_of(
+    instructions: str | None, earlier: list[Object], items: list[Object], keeps_old_reasoning: bool
+) -> list[Object]:
+    """`earlier` is the stored history that the request's own `items` continue."""
+    if len(earlier) + len(items) > limits.MESSAGES:
+        raise invalid("input", f"The history has over {limits.MESSAGES:,} items. Shorten it.")
+    turns: list[_Turn] = []
+    for index, item in enumerate([*earlier, *items], -len(earlier)):
+        _add(turns, f"input[{index}]", item)
+    if turns and isinstance(last := turns[-1], _Reply) and not (last.texts or last.calls):
+        turns.pop()  # reasoning that led to nothing yet; without it, the prompt is a cached one
+    if not (turns or instructions):
+        raise invalid("input", "The input is empty. Send a string, or at least one message.")
+
+    questions = [n for n, turn in enumerate(turns) if _role(turn) == "user"]
+    first_kept = 0 if keeps_old_reasoning else max(questions, default=0)
+    messages = [
+        turn.message(index >= first_kept) if isinstance(turn, _Reply) else turn
+        for index, turn in enumerate(turns)
+    ]
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    system = rejoined([instructions or "", *(message["content"] for message in leading)])
+    return ([{"role": "system", "content": system}] if system else []) + messages[len(leading) :]
+
+
+def _add(turns: list[_Turn], where: str, item: Object) -> None:
+    match item | {"type": item.get("type") or "message"}:
+        case {"type": "message", "role": "assistant"}:
+            _reply(turns).texts.append(_text(f"{where}.content", item.get("content")))
+        case {"type": "message", "role": "user"}:
+            content = _parts(f"{where}.content", item.get("content"))
+            turns.append({"role": "user", "content": content})
+        case {"type": "message", "role": role} if role in _SYSTEM_ROLES:
+            content = _text(f"{where}.content", item.get("content"))
+            turns.append({"role": "system", "content": content})
+        case {"type": "reasoning"}:
+            name = "content" if item.get("content") else "summary"
+            _reply(turns).thoughts.append(_text(f"{where}.{name}", item.get(name)))
+        case {"type": "function_call", "name": str(name)} if name:
+            function = {
+                "name": flat_name(name, item.get("namespace")),
+                "arguments": item.get("arguments"),
+            }
+            call = {"id": item.get("call_id"), "function": function}
+            _reply(turns, may_follow_text=True).calls.append(call)
+        case {"type": "function_call_output"}:
+            content = _parts(f"{where}.output", item.get("output"))
+            turns.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
+        case {"type": kind} if kind in _CODEX_ONLY:
+            raise for_known_models_only(where, kind)
+        case _:
+            raise invalid(
+                where,
+                f"{where} is not an item that this server reads: {item!r:.80}. Send messages with "
+                "a role, reasoning, function calls with a name, and their outputs.",
+            )
+
+
+def _reply(turns: list[_Turn], may_follow_text: bool = False) -> _Reply:
+    """The assistant's turn that the next item belongs to, which may be a new one."""
+    last = turns[-1] if turns else None
+    if not isinstance(last, _Reply) or (last.is_answer and not may_follow_text):
+        turns.append(last := _Reply())
+    return last
+
+
+def _role(turn: _Turn) -> str:
+    return "assistant" if isinstance(turn, _Reply) else turn["role"]
+
+
+def _parts(where: str, content: Any) -> Any:
+    """A user's or a tool's content. Images and files stay, for the template to deal with."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise _not_text(where, content)
+    return [part if _is_media(part) else _part_text(where, part) for part in content]
+
+
+def _text(where: str, content: Any) -> str:
+    parts = content if isinstance(content, list) else [content or ""]
+    return "\n".join(_part_text(where, part) for part in parts)
+
+
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in (
+        "input_image",
+        "input_file",
+        "input_audio",
+    )
+
+
+def _part_text(where: str, part: Any) -> str:
+    match part:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return text
+    raise _not_text(where, part)
+
+
+def _not_text(where: str, content: Any) -> ApiError:
+    remedy = 'Send a string, or parts like {"type": "input_text", "text": "..."}.'
+    return invalid(where, f"{where} is not text: {content!r:.60}. {remedy}")

@@ -1,0 +1,98 @@
+"""The latest responses and their histories, in memory, for requests that name one."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from ... import limits
+from ...ask import Object
+from ...errors import ApiError
+
+_GONE = "The server keeps only its latest responses, until it stops."
+
+Save = Callable[[str, bytes], None]  # takes a response's id and JSON
+
+
+class _Stored(NamedTuple):
+    """Both as JSON, so that their size is known."""
+
+    input: bytes  # every item before the response, those of earlier turns too
+    response: bytes
+
+
+class Store:
+    """Any thread may use it. The least recently used response goes first."""
+
+    def __init__(self) -> None:
+        self._stored: OrderedDict[str, _Stored] = OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def saver(self, items: list[Object]) -> Save:
+        """What stores the response to these items, once it is finished."""
+        if len(history := to_json(items)) > limits.BODY_BYTES:
+            message = f"The history to store is over {limits.BODY_BYTES // 2**20} MiB. Shorten it."
+            raise ApiError(413, "body_too_large", message)
+        return lambda response_id, response: self._put(response_id, _Stored(history, response))
+
+    def response(self, response_id: str) -> bytes:
+        if not (stored := self._find(response_id)):
+            raise _not_found("Response", response_id)
+        return stored.response
+
+    def delete(self, response_id: str) -> None:
+        with self._lock:
+            if not (stored := self._stored.pop(response_id, None)):
+                raise _not_found("Response", response_id)
+            self._bytes -= sum(map(len, stored))
+
+    def history(self, response_id: str) -> list[Object]:
+        """The items of a conversation, up to the end of that response."""
+        if not (stored := self._find(response_id)):
+            raise ApiError(
+                400,
+                "previous_response_not_found",
+                f"Previous response with id {response_id!r:.100} not found. {_GONE} "
+                "Send the whole history as `input`.",
+                "previous_response_id",
+            )
+        return from_json(stored.input) + from_json(stored.response)["output"]
+
+    def resolved(self, item: Object) -> Object:
+        """The item itself, or the output item that it refers to."""
+        if item.get("type") != "item_reference" and item.keys() != {"id"}:
+            return item
+        wanted = str(item.get("id"))
+        stored = self._find(_response_of(wanted))
+        for each in from_json(stored.response)["output"] if stored else ():
+            if each["id"] == wanted:
+                return each
+        raise _not_found("Item", wanted, "input")
+
+    def _find(self, response_id: str) -> _Stored | None:
+        with self._lock:
+            if response_id in self._stored:
+                self._stored.move_to_end(response_id)
+            return self._stored.get(response_id)
+
+    def _put(self, response_id: str, stored: _Stored) -> None:
+        with self._lock:
+            self._stored[response_id] = stored
+            self._bytes += sum(map(len, stored))
+            while self._bytes > limits.STORED_BYTES or len(self._stored) > limits.STORED_RESPONSES:
+                self._bytes -= sum(map(len, self._stored.popitem(last=False)[1]))
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It holds its response's id, so that a reference to it can be looked up."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+def _response_of(item: str) -> str:
+    return "resp_" + item.partition("_")[2].rpartition("_")[0]
+
+
+def _not_found(what: str, wanted: str, param: str | None = None) -> ApiError:
+    return ApiError(404, "not_found", f"{what} with id {wanted!r:.100} not found. {_GONE}", param)

@@ -1,0 +1,88 @@
+"""A request's bytes to a JSON object, within the limits."""
+
+import asyncio
+import re
+from itertools import chain
+from math import isfinite
+from typing import Any
+
+from fastapi import Request
+from pydantic_core import from_json
+
+from .. import limits
+from ..errors import ApiError
+
+_HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
+_LONE_SURROGATE = re.compile(rb"(?i)%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+
+
+async def read_body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                _check_size(len(body))
+    except TimeoutError:
+        message = f"The body did not arrive within {limits.BODY_SECONDS:g} seconds. Send it again."
+        raise ApiError(408, "body_timeout", message) from None
+    return bytes(body)
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    """The JSON object in a request's body.
+
+    The parser itself refuses NaN, and whatever is not UTF-8.
+    """
+    if sum(map(body.count, (b",", b"[", b"{"))) > limits.JSON_VALUES:
+        message = f"The body has over {limits.JSON_VALUES:,} commas and brackets. Shorten it."
+        raise ApiError(413, "body_too_large", message)
+    try:
+        value = from_json(_surrogates_replaced(body), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise _too_deep() from None
+        raise _not_json(f"{error}. NaN and Infinity are not allowed") from None
+    if not isinstance(value, dict):
+        raise _not_json("it must be an object")
+    _check_values(value)
+    return value
+
+
+def _surrogates_replaced(body: bytes) -> bytes:
+    """Replaces lone surrogates, which no tokenizer takes.
+
+    JavaScript clients cut an emoji in half, and then send it again with every turn.
+    """
+    if b"\\ud" not in body and b"\\uD" not in body:
+        return body
+    # With escaped backslashes respelled, each one that is left starts an escape.
+    return _LONE_SURROGATE.sub("\ufffd".encode(), body.replace(b"\\\\", b"\\u005c"))
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        message = f"The body is over {limits.BODY_BYTES // 2**20} MiB. Shorten it."
+        raise ApiError(413, "body_too_large", message)
+
+
+def _check_values(root: dict[str, Any]) -> None:
+    containers: list[Any] = [root]
+    for _ in range(limits.NESTING):
+        members = (each.values() if isinstance(each, dict) else each for each in containers)
+        values = list(chain.from_iterable(members))
+        if not all(isfinite(value) for value in values if isinstance(value, float)):
+            raise _not_json("a number is too large")
+        containers = [value for value in values if isinstance(value, dict | list)]
+    if containers:
+        raise _too_deep()
+
+
+def _not_json(reason: str) -> ApiError:
+    return ApiError(400, "invalid_json", f"The body is not valid JSON for a request: {reason}.")
+
+
+def _too_deep() -> ApiError:
+    message = f"The body is nested more than {limits.NESTING} levels deep. Flatten it."
+    return ApiError(400, "nested_too_deeply", message)

@@ -1,0 +1,124 @@
+"""Who may use the server. A page in the user's browser may not, unless it is ours or allowed."""
+
+from dataclasses import dataclass
+from hmac import compare_digest
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from fastapi import Response
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..errors import ApiError
+from .listening import host_name
+
+_OPEN_PATHS = ("/", "/health", "/openapi.json")
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    origins: tuple[str, ...] = ()  # in lower case, as are the hosts; "*" is any
+    hosts: tuple[str, ...] = ()
+    on_loopback: bool = True
+
+    def check_host(self, host: str) -> None:
+        """Refuses a request for a host name that is not ours.
+
+        A page can point its own name at this machine, but its requests still carry that name.
+        """
+        if self.on_loopback and not self._is_ours(host):
+            message = f"The host {host!r:.100} is not allowed. Name it with --allowed-hosts."
+            raise ApiError(403, "host_not_allowed", message)
+
+    def check_origin(self, origin: str, host: str) -> None:
+        """Refuses a request from a web page that is not allowed.
+
+        Withholding CORS is not enough: a browser sends a simple POST without asking.
+        """
+        if self.grants(origin):
+            return
+        if origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}"):
+            message = f"The origin {origin!r:.100} is not allowed. Name it with --allowed-origins."
+            raise ApiError(403, "origin_not_allowed", message)
+        if not self._is_ours(host):
+            message = f"A browser cannot use the host {host!r:.100}. Name it with --allowed-hosts."
+            raise ApiError(403, "host_not_allowed", message)
+
+    def check_key(self, headers: Headers) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if not any(compare_digest(key.strip().encode(), self.api_key.encode()) for key in keys):
+            raise ApiError(
+                401,
+                "invalid_api_key",
+                "The API key is missing or wrong. "
+                "Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`.",
+            )
+
+    def grants(self, origin: str) -> bool:
+        return "*" in self.origins or origin.lower() in self.origins
+
+    def _is_ours(self, host: str) -> bool:
+        name = host_name(host)
+        if name == "localhost" or name in self.hosts or "*" in self.hosts:
+            return True
+        address = _address(name)
+        return address is not None and (address.is_loopback or not self.on_loopback)
+
+
+class Guarded:
+    """Raises `ApiError` for a request that `access` refuses."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        self._access.check_host(host)
+        if origin is not None:
+            self._access.check_origin(origin, host)
+            if scope["method"] == "OPTIONS" and self._access.grants(origin):
+                return await _preflight(headers)(scope, receive, send)
+        if scope["path"] not in _OPEN_PATHS:
+            self._access.check_key(headers)
+        return await self._app(scope, receive, send)
+
+
+class Granting:
+    """Lets an allowed origin read every reply, errors included."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        origin = Headers(scope=scope).get("origin")
+
+        async def granted(message: Message) -> None:
+            if message["type"] == "http.response.start" and origin and self._access.grants(origin):
+                headers = MutableHeaders(scope=message)
+                headers["Access-Control-Allow-Origin"] = origin
+                headers["Access-Control-Expose-Headers"] = "Retry-After"
+                headers["Vary"] = "Origin"
+            await send(message)
+
+        await self._app(scope, receive, granted)
+
+
+def _address(name: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(name)
+    except ValueError:
+        return None
+
+
+def _preflight(asked: Headers) -> Response:
+    granted = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": asked.get("access-control-request-headers", ""),
+        "Access-Control-Allow-Private-Network": "true",
+        "Access-Control-Max-Age": "600",
+    }
+    return Response(status_code=204, headers=granted)

@@ -1,0 +1,92 @@
+"""Sending a reply, whole or streamed, for as long as its client stays."""
+
+import asyncio
+from dataclasses import replace
+
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from .. import limits
+from ..choice import Piece
+from ..dialects.dialect import Replies
+from ..errors import as_api_error
+from ..exchange import Exchange
+from .log import note_reply
+
+STREAM_TYPE = "text/event-stream"
+_STREAM_HEADERS = [
+    (b"content-type", f"{STREAM_TYPE}; charset=utf-8".encode()),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+class Responding(Response):
+    def __init__(self, exchange: Exchange, replies: Replies, streams: bool) -> None:
+        super().__init__()
+        self._exchange, self._replies, self._streams = exchange, replies, streams
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = self._stream(send) if self._streams else self._send_whole(scope, receive, send)
+        sending, leaving = asyncio.create_task(reply), asyncio.create_task(_leaves(receive))
+        try:
+            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not sending.done():
+                raise ClientDisconnect
+            sending.result()
+        finally:
+            sending.cancel()
+            leaving.cancel()
+            self._exchange.close()
+            note_reply(scope, self._exchange)
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pieces: list[Piece] = []
+        while not self._exchange.is_finished:
+            pieces += await self._exchange.next_pieces()
+        # Off the loop: a long reply's log-probabilities take seconds.
+        body = await asyncio.to_thread(self._whole_body, pieces)
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    def _whole_body(self, pieces: list[Piece]) -> str:
+        choices = [_joined(pieces, index) for index in range(len(self._exchange.choices))]
+        return self._replies.whole(choices, self._exchange.totals())
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        exchange, replies = self._exchange, self._replies
+        try:
+            await _write(send, replies.opening(exchange.totals()))
+            while not exchange.is_finished:
+                pieces = await exchange.next_pieces()
+                await _write(send, "".join(map(replies.events, pieces)) or replies.sign_of_life())
+            closing = replies.closing(exchange.totals())
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            await _write(send, replies.failure(as_api_error(error)), last=True)
+            raise
+        await _write(send, closing, last=True)
+
+
+def _joined(pieces: list[Piece], choice: int) -> Piece:
+    own = [piece for piece in pieces if piece.choice == choice]
+    return replace(
+        own[-1],
+        events=[event for piece in own for event in piece.events],
+        scored=[token for piece in own for token in piece.scored],
+    )
+
+
+async def _write(send: Send, text: str, last: bool = False) -> None:
+    try:
+        async with asyncio.timeout(limits.STALLED_READER_SECONDS):
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+    except OSError:  # a timeout is one
+        raise ClientDisconnect from None
+
+
+async def _leaves(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
