@@ -47,7 +47,7 @@ class Health(BaseModel):
 class App:
     """The HTTP application.
 
-    Answers 503 until it is given a model, and whenever that model's engine is not running.
+    All but the page answer 503 until there is a model, and whenever its engine is not running.
     """
 
     def __init__(self, access: Access) -> None:
@@ -61,6 +61,9 @@ class App:
         await self._layers(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope["method"], scope["path"]) == ("GET", "/"):  # the page says what is not ready
+            await _page()(scope, receive, send)
+            return
         if self._loaded is None:
             raise ApiError(503, "loading", "The model is still loading. Try again shortly.")
         served, routes = self._loaded
@@ -159,7 +162,11 @@ def _add_status_routes(api: FastAPI, served: Served) -> None:
 
     @api.get("/", response_class=HTMLResponse)
     async def page() -> HTMLResponse:
-        return HTMLResponse(_PAGE.read_bytes(), headers=_PAGE_HEADERS)
+        return _page()
+
+
+def _page() -> HTMLResponse:
+    return HTMLResponse(_PAGE.read_bytes(), headers=_PAGE_HEADERS)
 
 
 async def _pass_on(http: Request, error: Exception) -> Response:

@@ -12,6 +12,7 @@ from .tool_use import ToolUse
 Object = dict[str, Any]
 RawPrompt = str | list[int]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Window = Annotated[int, Field(ge=0, le=2**31 - 1, description="Tokens; 0 for all")]
 _Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 
 
@@ -25,6 +26,11 @@ class Tuning(BaseModel):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_context_size: _Window | None = None
+    presence_context_size: _Window | None = None
+    frequency_context_size: _Window | None = None
+    xtc_probability: float | None = Field(None, ge=0, le=1)
+    xtc_threshold: float | None = Field(None, ge=0, le=0.5)
     logit_bias: _Bias | None = None
     seed: int | None = None
     block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)] | Literal["auto"] | None = None
@@ -38,6 +44,7 @@ class Chat:
     tools: ToolUse
     effort: str | None = None
     variables: Object = field(default_factory=dict)  # the template's; they beat the effort
+    reasoning_budget: int | None = None  # tokens; -1 for any number, None for the server's default
     continues: bool = True  # whether a last message of the assistant's is one to go on with
 
 

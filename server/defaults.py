@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
+from dflash2_mlx.chat.reasoning import ReasoningRules
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.sampling.processors import Processor, make_logits_processors, reply_penalties
 from dflash2_mlx.sampling.sampler import Sampler, make_sampler
@@ -23,6 +24,12 @@ class Defaults:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)  # the effort too
+    reasoning: ReasoningRules = field(default_factory=ReasoningRules)
+
+    def reasoning_for(self, budget: int | None) -> ReasoningRules:
+        if budget is None:
+            return self.reasoning
+        return replace(self.reasoning, budget=None if budget < 0 else budget)
 
     def settings_for(
         self, tuning: Tuning, max_tokens: int | None, prompt_length: int, choice: int
@@ -39,7 +46,8 @@ class Defaults:
 
     def _sampler(self, tuning: Tuning, choice: int) -> Sampler:
         values = asdict(self.sampler) | tuning.model_dump(
-            include={"top_p", "top_k", "min_p", "seed"}, exclude_none=True
+            include={"top_p", "top_k", "min_p", "xtc_probability", "xtc_threshold", "seed"},
+            exclude_none=True,
         )
         values["temp"] = _first(tuning.temperature, self.sampler.temp)
         if tuning.top_p is not None and tuning.top_p < _GREEDY_TOP_P:
@@ -56,12 +64,14 @@ class Defaults:
             *make_logits_processors(
                 tuning.logit_bias,
                 None if repetition == 1 else repetition,
-                self.repetition_context_size,
+                _first(tuning.repetition_context_size, self.repetition_context_size),
             ),
             *reply_penalties(
                 prompt_length,
                 _first(tuning.presence_penalty, self.presence_penalty),
                 _first(tuning.frequency_penalty, self.frequency_penalty),
+                tuning.presence_context_size or 0,
+                tuning.frequency_context_size or 0,
             ),
         ]
 

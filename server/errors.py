@@ -1,5 +1,6 @@
 """Every failure as an HTTP status, a code and a message. A dialect puts them in its envelope."""
 
+from dflash2_mlx.chat.length import PromptTooLong
 from dflash2_mlx.engine.job import Busy, Stopping
 from dflash2_mlx.errors import DFlashError
 
@@ -46,6 +47,8 @@ def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
+        case PromptTooLong():
+            return TooLong(error.tokens, error.max_context, error.is_exact)
         case DFlashError():
             return invalid(None, str(error))
         case Busy():

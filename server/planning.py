@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any, cast
 
+from dflash2_mlx.chat.length import check_text, check_tokens
 from dflash2_mlx.chat.template import ChatPrompt
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.engine.job import Job
@@ -13,7 +14,6 @@ from dflash2_mlx.sampling.grammar import Grammar
 from . import limits
 from .ask import Ask, Chat, Object, RawPrompt
 from .choice import Choice
-from .context import check_text, check_tokens
 from .errors import ApiError, invalid, unsupported
 from .served import Served
 from .tool_use import Tool, ToolUse
@@ -47,8 +47,10 @@ def _plan_chat(served: Served, ask: Ask, chat: Chat) -> list[Choice]:
         parameters = [tool["function"].get("parameters") for tool in tools.enforced]
         _check_schema_size("tools" if schema is None else ask.schema_field, [schema, parameters])
         grammar = _chat_grammar(served, prompt.text, schema, tools)
-    choices = []
+    rules, choices = served.defaults.reasoning_for(chat.reasoning_budget), []
     for index, job in enumerate(jobs):
+        settings = replace(job.settings, grammar=grammar)
+        job.settings = rules.applied_to(settings, served.format, prompt.text, tools.known or None)
         reader = served.format.reader(
             prompt.text,
             tools.known or None,
@@ -56,7 +58,7 @@ def _plan_chat(served: Served, ask: Ask, chat: Chat) -> list[Choice]:
             max_calls=None if tools.parallel else 1,
             answer_is_json=schema is not None,
         )
-        choices.append(Choice(index, _under(grammar, job), reader, ask.marks_drafts))
+        choices.append(Choice(index, job, reader, ask.marks_drafts))
     return choices
 
 

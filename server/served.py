@@ -6,10 +6,10 @@ from dataclasses import replace
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from dflash2_mlx.chat.reading.format import reply_format
+from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.sampling.grammar import GrammarCompiler
 
-from .context import BoundedTemplate
 from .defaults import Defaults
 
 
@@ -28,7 +28,7 @@ class Served:
         self.may_draft = engine.has_drafter or defaults.settings.proposal == "copy"
         settings = replace(defaults.settings, end_tokens=frozenset(tokenizer.eos_token_ids))
         self.defaults = replace(defaults, settings=settings)
-        self.template = BoundedTemplate(tokenizer, defaults.template_variables, max_context)
+        self.template = ChatTemplate(tokenizer, defaults.template_variables, max_context)
         self.format = reply_format(tokenizer)
         self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
         self.created = int(time.time())

@@ -79,7 +79,7 @@ def test_the_first_drafter_that_fits_is_the_only_one_downloaded(
         "a/first": retrained,
         "a/second": drafter_folder,
     }
-    pairs = [KnownPair("Tiny-1B", ["a/first", "a/second"])]
+    pairs = [KnownPair("Tiny-1B", ["a/first", "a/second"], "llama")]
     monkeypatch.setattr(pairing, "known_pairs", lambda: pairs)
     code, _, err = dflash2("generate", "--model", "x/Tiny-1B-4bit", "-p", "hi", "-m", 4)
     assert code == 0
@@ -97,3 +97,5 @@ def test_the_models_command(dflash2):
     assert code == 0
     assert out.splitlines()[1].split() == ["Qwen3.8-27B", "incoai/Qwen3.8-27B-DFlash2"]
     assert all(name in out for pair in pairing.known_pairs() for name in pair.drafters)
+    marked = {line.split()[0] for line in out.splitlines() if line.split()[1:2] == ["*"]}
+    assert marked == {"Qwen3.8-Flash-Next", "GLM-5.3-Flash", "Flint"}

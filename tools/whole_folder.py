@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -15,8 +15,9 @@ def whole_folder(destination: Path) -> Iterator[Path]:
     stem = f".{destination.name[:100]}.{secrets.token_hex(4)}"
     parent = destination if destination.exists() else destination.parent
     staged, replaced = (parent / f"{stem}.{kind}" for kind in ("partial", "old"))
-    staged.mkdir(parents=True)
+    new_parents = [folder for folder in staged.parents if not folder.exists()]  # innermost first
     try:
+        staged.mkdir(parents=True)
         yield staged
         for path in staged.iterdir():
             with path.open("rb") as file:
@@ -27,6 +28,9 @@ def whole_folder(destination: Path) -> Iterator[Path]:
             staged.rename(destination)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+        for folder in new_parents:
+            with suppress(OSError):  # after a success they are not empty
+                folder.rmdir()
 
 
 def _merge(staged: Path, destination: Path, replaced: Path) -> None:

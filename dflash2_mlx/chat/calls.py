@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from ..checks import check_utf8
 from ..errors import DFlashError
 
+_NO_NAME = "unnamed"
 _NO_RESULT = "[No result was sent for this call.]"
 
 
@@ -27,6 +28,10 @@ def plain_tools(tools: list[dict]) -> list[dict]:
 def plain_call(where: str, call: Any) -> dict:
     """A tool call in the form that templates take. Its arguments become a whole JSON object, in the
     client's own spelling if they were one."""
+    match call:
+        case {"function": dict(function)} if not function.get("name"):
+            # A client sends back what a model once wrote, and its user cannot take that out.
+            call = call | {"function": function | {"name": _NO_NAME}}
     function = _function(where, call)
     arguments = function.get("arguments", "")
     text = arguments if isinstance(arguments, str) else _json(arguments)

@@ -15,9 +15,11 @@ from ..errors import DFlashError
 from .calls import plain_tools
 from .effort import EFFORT_VARIABLES, EffortControls
 from .fitting import fitted, fitted_tools
+from .length import check_text
+from .markers import Markers
 from .messages import Message, plain_messages
 from .save_points import save_points
-from .traits import Traits
+from .traits import QUESTION, Traits
 
 # Variables travel as keyword arguments, beside these. One of them takes a template to run.
 _NOT_VARIABLES = {
@@ -36,7 +38,7 @@ class ChatPrompt(Prompt):
     Its save points lie after the system turn, and before the reply's opening.
     """
 
-    text: str
+    text: str  # with the markers in its messages escaped
     continues_answer: bool = False  # it ends inside an answer that the client began
 
 
@@ -49,6 +51,7 @@ class ChatTemplate:
 
     tokenizer: TokenizerWrapper
     variables: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
+    max_context: int | None = None  # a text far beyond it is refused before it is tokenized
 
     def prompt(
         self,
@@ -75,8 +78,11 @@ class ChatTemplate:
         if not continued:
             history = earlier = earlier or [{"role": "user", "content": ""}]
 
+        written = self._written(history)
+        if continued:  # a client that begins the reply may write its markers
+            written[-1] = fitted(history, self._traits)[-1]
         text = self._apply(
-            fitted(history, self._traits),
+            written,
             add_generation_prompt=not continued,
             continue_final_message=continued,
             **options,
@@ -85,23 +91,40 @@ class ChatTemplate:
             raise DFlashError("The conversation gives an empty prompt. Send some text.")
 
         def closed(some: list[Message]) -> str:
-            return self._try(fitted(some, self._traits), **options)
+            return self._try(self._written(some), **options)
 
         points = save_points(earlier, text, tokens, closed, self.encode)
         return ChatPrompt(tokens, points, text=text, continues_answer=continued is True)
 
     def encode(self, text: str) -> list[int]:
         check_utf8("The conversation", text)
-        # The template wrote the special tokens, and we check the length ourselves.
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        check_text(self.tokenizer, text, self.max_context)
+        return self._markers.encode(text)
 
     @cached_property
     def effort(self) -> EffortControls:
         return EffortControls.of(self._probe)
 
+    @property
+    def default_effort(self) -> str | None:
+        """The effort of a request that names none; None if the template has no such level."""
+
+        def text(effort: str | None) -> str:
+            return self._probe([QUESTION], **self._options(None, effort, {}))
+
+        return next((level for level in self.effort.distinct if text(level) == text(None)), None)
+
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.tokenizer)
+
     @cached_property
     def _traits(self) -> Traits:
         return Traits.of(self._probe)
+
+    def _written(self, messages: list[Message]) -> list[Message]:
+        """The messages as the template gets them."""
+        return list(map(self._markers.escaped_message, fitted(messages, self._traits)))
 
     def _options(self, tools: list[dict] | None, effort: str | None, variables: dict) -> dict:
         check_variables(variables, _NOT_VARIABLES)
@@ -112,7 +135,7 @@ class ChatTemplate:
                 "Send none, or use a model that was trained to call them."
             )
         if tools:
-            options["tools"] = fitted_tools(plain_tools(tools), self._traits)
+            options["tools"] = self._markers.escaped(fitted_tools(plain_tools(tools), self._traits))
         return options
 
     def _field_to_continue(self, last: Message) -> bool | str:

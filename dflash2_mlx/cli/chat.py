@@ -4,17 +4,17 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
-from ..chat.template import ChatTemplate
 from ..decoding.responses import GenerationResponse
 from ..engine.conversation import Conversation
 from ..errors import DFlashError
 from ..system.interrupts import on_interrupt
 from ..system.memory import wired_limit
+from .keyboard import typed_messages
 from .load import load_from_flags
-from .options import cache_options, check_flags, generation_settings
+from .options import cache_options, chat_template, check_flags, generation_settings, reasoning_rules
 from .output import note, print_reply, prompt_progress
 
 _HELP = "q or Ctrl-D quits, r starts over, h shows this. Ctrl-C stops a reply."
@@ -28,17 +28,18 @@ def run(args: Namespace) -> None:
     new_conversation = partial(
         Conversation,
         decoder,
-        ChatTemplate(tokenizer, args.chat_template_config or {}),
+        chat_template(args, tokenizer, files),
         generation_settings(args, decoder, tokenizer, files),
         cache_options(args),
         files.context_limit,
         args.system_prompt,
+        reasoning_rules(args),
     )
     conversation = new_conversation()
     note(args, _HELP)
     with wired_limit(decoder.model, decoder.drafter):
-        for line in _lines():
-            match line.strip():
+        for message in typed_messages(_HELP):
+            match message.strip():
                 case "q":
                     return
                 case "r":
@@ -47,25 +48,7 @@ def run(args: Namespace) -> None:
                 case "h" | "":
                     print(_HELP, file=sys.stderr)
                 case _:
-                    _answer(args, conversation, line)
-
-
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing, history and long lines)
-    while True:
-        try:
-            line = input(">> " if interactive else "")
-        except KeyboardInterrupt:
-            print(f"\n{_HELP}", file=sys.stderr)
-        except UnicodeDecodeError:
-            print("dflash2: error: That line is not UTF-8 text.", file=sys.stderr)
-        except EOFError:
-            return
-        else:
-            yield line
+                    _answer(args, conversation, message)
 
 
 def _answer(args: Namespace, conversation: Conversation, text: str) -> None:

@@ -7,16 +7,21 @@ from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..chat.template import ChatTemplate, opening_messages
+from ..chat.length import check_text
+from ..chat.reading.format import reply_format
+from ..chat.template import opening_messages
 from ..checks import check_utf8
 from ..errors import DFlashError
 from ..generation import start_alone, stream_reply
+from ..loading.target_files import TargetFiles
 from ..target.caches.file import CacheFile, read_cache_file
 from .load import load_from_flags
 from .options import (
     cache_options,
+    chat_template,
     check_flags,
     generation_settings,
+    reasoning_rules,
     refuse_typed,
     spelled_as_flags,
 )
@@ -29,6 +34,8 @@ _NEED_A_TEMPLATE = [
     "prefill_response",
     "chat_template_config",
     "use_default_chat_template",
+    "reasoning_effort",
+    "reasoning_budget",
 ]
 
 
@@ -42,10 +49,12 @@ def run(args: Namespace) -> None:
     tokenizer_config = cached.tokenizer_config if cached else None
     decoder, tokenizer, files = load_from_flags(args, caching, tokenizer_config)
 
-    prompt = _prompt_tokens(args, tokenizer, text)
+    prompt, rendered = _prompt(args, tokenizer, files, text)
     used = len(prompt) + (cached.length if cached else 0)
     settings = generation_settings(args, decoder, tokenizer, files)
     settings = settings.within(files.context_limit, used)
+    if rendered is not None:
+        settings = reasoning_rules(args).applied_to(settings, reply_format(tokenizer), rendered)
     entries = cached.entries if cached else None
     with prompt_progress(args) as progress, spelled_as_flags(args):
         sequence = start_alone(decoder, prompt, settings, caching, entries)
@@ -79,17 +88,22 @@ def _cache_file(args: Namespace) -> CacheFile | None:
     return cached
 
 
-def _prompt_tokens(args: Namespace, tokenizer: TokenizerWrapper, text: str) -> list[int]:
+def _prompt(
+    args: Namespace, tokenizer: TokenizerWrapper, files: TargetFiles, text: str
+) -> tuple[list[int], str | None]:
+    """The tokens to read, and the conversation's text if a template wrote it."""
     continues = args.prompt_cache_file is not None
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         refuse_typed(args, _NEED_A_TEMPLATE, "needs a chat template, and this model has none")
-        return tokenizer.encode(text, add_special_tokens=not continues)
+        check_text(tokenizer, text, files.context_limit)
+        return tokenizer.encode(text, add_special_tokens=not continues), None
 
     # A cache file ends inside the user's message, so the template's text before that is cut.
     marker = "<end of the cached prompt>" if continues else ""
     messages = [*opening_messages(args.system_prompt), {"role": "user", "content": marker + text}]
     if args.prefill_response is not None:
         messages.append({"role": "assistant", "content": args.prefill_response})
-    template = ChatTemplate(tokenizer, args.chat_template_config or {})
+    template = chat_template(args, tokenizer, files)
     prompt = template.prompt(messages)
-    return template.encode(prompt.text.partition(marker)[2]) if continues else prompt.tokens
+    tokens = template.encode(prompt.text.partition(marker)[2]) if continues else prompt.tokens
+    return tokens, prompt.text

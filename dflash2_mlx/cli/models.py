@@ -1,15 +1,21 @@
 """`dflash2 models`"""
 
 from argparse import Namespace
+from importlib.metadata import version
 
 from ..loading.pairing import known_pairs
+from ..loading.target_files import is_supported
 
 
 def run(_: Namespace) -> None:
     pairs = known_pairs()
-    width = max(len(pair.target) for pair in pairs)
+    names = [pair.target + ("" if is_supported(pair.model_type) else " *") for pair in pairs]
+    width = max(map(len, names))
     print(f"{'MODEL':{width}}  DRAFTERS, IN THE ORDER TRIED")
-    for pair in pairs:
+    for name, pair in zip(names, pairs, strict=True):
         for index, drafter in enumerate(pair.drafters):
-            print(f"{'' if index else pair.target:{width}}  {drafter}")
-    print("\nAny conversion of these works as --model, such as mlx-community/Qwen3.8-27B-4bit.")
+            print(f"{'' if index else name:{width}}  {drafter}")
+    print()
+    if any(name.endswith("*") for name in names):
+        print(f"* The installed mlx-lm, {version('mlx-lm')}, cannot load this model.")
+    print("Any conversion of these works as --model, such as mlx-community/Qwen3.8-27B-4bit.")

@@ -9,7 +9,9 @@ from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..chat.template import check_variables
+from ..chat.reasoning import ReasoningRules
+from ..chat.template import ChatTemplate, check_variables
+from ..checks import whole_number
 from ..decoding.decoder import Decoder
 from ..decoding.settings import Settings, requested_block_size
 from ..errors import DFlashError, warn
@@ -41,6 +43,8 @@ def check_flags(args: Namespace) -> None:
         refuse_typed(args, ["draft_model", "draft_bits"], "has no use with --proposal copy")
     check_variables(args.chat_template_config or {})
     with spelled_as_flags(args):
+        if args.reasoning_budget not in (None, -1):
+            whole_number("reasoning_budget, unless -1 for no limit,", args.reasoning_budget, 0)
         block_size = requested_block_size(args.block_size, args.num_draft_tokens)
         settings_from(_typed(args) | {"block_size": block_size})
     cache_options(args)
@@ -67,6 +71,27 @@ def cache_options(args: Namespace) -> CacheOptions:
     with spelled_as_flags(args):
         names = {field.name for field in fields(CacheOptions)}
         return CacheOptions(**{name: v for name, v in _typed(args).items() if name in names})
+
+
+def template_variables(args: Namespace) -> dict[str, Any]:
+    effort = {"reasoning_effort": args.reasoning_effort} if args.reasoning_effort else {}
+    return (args.chat_template_config or {}) | effort
+
+
+def chat_template(args: Namespace, tokenizer: TokenizerWrapper, files: TargetFiles) -> ChatTemplate:
+    template = ChatTemplate(tokenizer, template_variables(args), files.context_limit)
+    check_effort(args, template)
+    return template
+
+
+def check_effort(args: Namespace, template: ChatTemplate) -> None:
+    if args.reasoning_effort and not (template.effort.switch or template.effort.dial):
+        refuse_typed(args, ["reasoning_effort"], "needs a model whose template takes one")
+
+
+def reasoning_rules(args: Namespace) -> ReasoningRules:
+    budget = None if args.reasoning_budget == -1 else args.reasoning_budget
+    return ReasoningRules(budget, closes_at_end_token=not args.allow_end_in_reasoning)
 
 
 def generation_settings(

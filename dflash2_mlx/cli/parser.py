@@ -78,8 +78,9 @@ def _add_serve_flags(parser: Parser) -> None:
     add_server_flags(parser)
     _add_model_flags(parser)
     _add_drafting_flags(parser)
-    add = _add_reply_flags(parser)
-    add("--reasoning-effort", choices=EFFORTS, help="(default: the template's own)")
+    add = _add_reply_flags(parser, "--chat-template-args")
+    add("--chat-template", metavar="JINJA", help="a template, or its file, for the model's own")
+    add("--use-default-chat-template", action="store_true", help="insist on the model's template")
     _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES | _REPLY_PENALTIES, ["repetition"])
     # Other requests wait while one pass reads a prompt.
     _add_cache_flags(parser, prefill_step_size=512)
@@ -150,10 +151,11 @@ def _add_prompt_flags(parser: Parser) -> None:
     add("--prompt-cache-file", metavar="FILE", help="continue from mlx_lm.cache_prompt's file")
 
 
-def _add_reply_flags(parser: Parser) -> AddFlag:
+def _add_reply_flags(parser: Parser, *other_names_of_config: str) -> AddFlag:
     add = parser.add_argument_group("reply").add_argument
     add(
         "--chat-template-config",
+        *other_names_of_config,
         type=_json_object,
         metavar="JSON",
         help="the template's variables, such as '{\"enable_thinking\": false}'",
@@ -166,6 +168,18 @@ def _add_reply_flags(parser: Parser) -> AddFlag:
         help="(default: until the end token or the context limit)",
     )
     add("--extra-eos-token", nargs="+", metavar="TOKEN", help="more end tokens, as text or ids")
+    add("--reasoning-effort", choices=EFFORTS, help="(default: the template's own)")
+    add(
+        "--reasoning-budget",
+        type=int,
+        metavar="N",
+        help="close the reasoning after this many tokens, so that the model answers",
+    )
+    add(
+        "--allow-end-in-reasoning",
+        action="store_true",
+        help="let an end token inside the reasoning end the reply; by default the model answers",
+    )
     return add
 
 

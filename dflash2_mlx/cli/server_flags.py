@@ -2,7 +2,7 @@
 
 import os
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
 from ..errors import DFlashError
@@ -25,7 +25,7 @@ def add_server_flags(parser: ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="require this key (default: $DFLASH2_API_KEY)")
     add(
         "--allowed-origins",
-        type=_origin,
+        type=_origins,
         nargs="+",
         action="extend",
         metavar="ORIGIN",
@@ -52,7 +52,14 @@ def add_server_flags(parser: ArgumentParser) -> None:
         help="memory for prompts that may come again; 0 keeps none (default: from free memory)",
     )
     add(
+        "--prompt-cache-size",
+        type=_between(int, 0, 1024),
+        metavar="N",
+        help="conversations that the prefix cache holds at most (default: 64)",
+    )
+    add(
         "--max-live",
+        "--decode-concurrency",
         type=_between(int, 1, 1024),
         default=8,
         metavar="N",
@@ -65,6 +72,16 @@ def add_server_flags(parser: ArgumentParser) -> None:
         metavar="N",
         help="replies that queue behind those; more get 429 (default: %(default)s)",
     )
+    add(
+        "--log-level",
+        type=str.upper,
+        choices=["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
+        default="INFO",
+        help="WARNING logs refused and failed requests only, ERROR failed ones (default: INFO)",
+    )
+    # mlx_lm.server's.
+    add("--prompt-cache-bytes", dest="prefix_cache_gb", type=_gigabytes, help=SUPPRESS)
+    add("--prompt-concurrency", type=int, help=SUPPRESS)  # a hint: prompts take turns in chunks
 
 
 def api_key(args: Namespace) -> str | None:
@@ -84,6 +101,17 @@ def _between(kind: Callable[[str], float], low: int, high: int) -> Callable[[str
         return value
 
     return number
+
+
+def _gigabytes(text: str) -> float:
+    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([MG])B?)?", text.upper())):
+        raise ArgumentTypeError(f"{text!r} is no size: give bytes, or one like 500MB or 8GB")
+    return float(size[1]) / {None: 1e9, "M": 1e3, "G": 1}[size[2]]
+
+
+def _origins(text: str) -> list[str]:
+    """mlx_lm.server takes several with commas between them."""
+    return [_origin(each.strip()) for each in text.split(",")]
 
 
 def _origin(text: str) -> str:

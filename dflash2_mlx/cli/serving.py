@@ -7,8 +7,11 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
 from typing import Any, TextIO, cast
 
+from ..checks import check_utf8
 from ..engine.capacity import Capacity
 from ..engine.loop import Engine
 from ..errors import warn
@@ -22,18 +25,28 @@ from ..server.http.listening import base_url, is_loopback
 from ..server.http.log import logger
 from ..server.running import answering
 from ..server.served import Served
+from ..system.files import check_present
 from .load import load_from_flags
 from .options import (
     cache_options,
+    check_effort,
     check_flags,
     generation_values,
+    reasoning_rules,
     refuse_typed,
     spelled_as_flags,
+    template_variables,
 )
 from .output import note
 from .server_flags import api_key
 from .shutdown import Shutdown
 
+_NEED_A_TEMPLATE = [
+    "reasoning_effort",
+    "reasoning_budget",
+    "chat_template_config",
+    "use_default_chat_template",
+]
 _PENALTIES = [
     "repetition_penalty",
     "repetition_context_size",
@@ -54,11 +67,15 @@ def loaded_server(args: Namespace, listener: socket.socket, log: TextIO) -> Iter
     """Answers on the listener, with 503 until the caller runs the engine."""
     check_flags(args)
     app, url = App(_access(args, listener)), base_url(listener)
-    with _logged_to(log), answering(app, listener):
+    with _logged_to(log, args.log_level), answering(app, listener):
         note(args, f"Listening on {url}. Loading the model.")
         app.serve(served := _served(args))
         context = f"a context of {served.max_context:,} tokens"
         note(args, f"Serving {served.name} at {url}/v1, with {context}. To chat, open {url}/")
+        if served.tokenizer.has_chat_template and (effort := served.template.default_effort):
+            note(
+                args, f"The default reasoning effort is {effort}. --reasoning-effort sets another."
+            )
         yield served
 
 
@@ -66,13 +83,14 @@ def _access(args: Namespace, listener: socket.socket) -> Access:
     key = api_key(args)
     if key is None and not is_loopback(listener):
         warn(f"Anyone who can reach {base_url(listener)} can use the model. Set --api-key.")
+    origins = tuple(chain.from_iterable(args.allowed_origins or ()))
     hosts = (*(args.allowed_hosts or ()), args.host.lower())
-    return Access(key, tuple(args.allowed_origins or ()), hosts, is_loopback(listener))
+    return Access(key, origins, hosts, is_loopback(listener))
 
 
 def _served(args: Namespace) -> Served:
     caching = cache_options(args)
-    decoder, tokenizer, files = load_from_flags(args, caching)
+    decoder, tokenizer, files = load_from_flags(args, caching, _own_template(args))
     defaults = _defaults(args, generation_values(args, decoder, tokenizer, files))
     decoder.check(defaults.settings)
     if args.max_live > 1 and not decoder.target.verdicts.packs:
@@ -87,7 +105,9 @@ def _served(args: Namespace) -> Served:
             args.max_context,
             cache_bytes,
         )
-    engine = Engine(decoder, caching, capacity, args.max_live, args.max_waiting)
+    engine = Engine(
+        decoder, caching, capacity, args.max_live, args.max_waiting, args.prompt_cache_size
+    )
     name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
     served = Served(engine, tokenizer, capacity.max_context, name, defaults)
     _check_template(args, served)
@@ -99,11 +119,11 @@ def _defaults(args: Namespace, values: dict[str, Any]) -> Defaults:
     settings = settings_from(values)
     if args.xtc_threshold and not args.xtc_probability:  # a request can wake any other idle flag
         warn("--xtc-threshold has no effect unless --xtc-probability is above 0.")
-    effort = {"reasoning_effort": args.reasoning_effort} if args.reasoning_effort else {}
     return Defaults(
         settings,
         cast(Sampler, settings.sampler),
-        template_variables=(args.chat_template_config or {}) | effort,
+        template_variables=template_variables(args),
+        reasoning=reasoning_rules(args),
         **{name: values[name] for name in _PENALTIES if name in values},
     )
 
@@ -111,20 +131,31 @@ def _defaults(args: Namespace, values: dict[str, Any]) -> Defaults:
 def _check_template(args: Namespace, served: Served) -> None:
     """Tries the template now, or a bad flag would fail every request."""
     if not served.tokenizer.has_chat_template:
-        refuse_typed(args, ["reasoning_effort", "chat_template_config"], "needs a chat template")
+        refuse_typed(args, _NEED_A_TEMPLATE, "needs a chat template")
         warn("This model has no chat template, so only /v1/completions will work.")
-    elif served.template.variables:
+    elif served.template.variables or args.chat_template:
         served.template.prompt([{"role": "user", "content": "Hello"}])
-        if not (served.template.effort.switch or served.template.effort.dial):
-            refuse_typed(args, ["reasoning_effort"], "needs a model whose template takes one")
+        check_effort(args, served.template)
+
+
+def _own_template(args: Namespace) -> dict[str, Any] | None:
+    """`--chat-template`, as an option of the tokenizer."""
+    if not (template := args.chat_template):
+        return None
+    refuse_typed(args, ["use_default_chat_template"], "has no use with --chat-template")
+    if "{{" not in template and "{%" not in template:
+        check_present(path := Path(template).expanduser())
+        template = path.read_text("utf-8-sig", errors="surrogateescape")
+    check_utf8("The chat template", template)
+    return {"chat_template": template, "chat_template_type": None}
 
 
 @contextmanager
-def _logged_to(log: TextIO) -> Iterator[None]:
+def _logged_to(log: TextIO, level: str) -> Iterator[None]:
     handler = logging.StreamHandler(log)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level)
     try:
         yield
     finally:

@@ -218,7 +218,9 @@ class Decoder:
         """Starts the next plain step on tokens that the host has yet to read."""
         if any(block.rows > 1 for block in blocks) or not all(s.may_stay_plain for s in batch):
             return None
-        following = [Block.of(each.tokens) for each in picks if each]
+        following = [
+            Block.of(each.next_anchor(own)) for each, own in zip(batch, picks, strict=True) if own
+        ]
         # Built before the picks are queued: behind a sampler's many ops, `async_eval` waits for
         # the running step, and the device would then idle through this build.
         self._pass_over(dict(zip(batch, following, strict=True)), may_undo=True)

@@ -4,9 +4,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import mlx.core as mx
+
 from ..planning.planner import Planner
 from ..sampling.acceptance import Picks, Token, choose_rule
 from ..sampling.guide import Guide
+from ..sampling.steering import steered, steered_on_device
 from ..target.block import Block
 from .prefix import Prefix, SavedPoint
 from .prompt import Prompt
@@ -30,7 +33,11 @@ class Sequence:
         self.to_save = sorted({length for length in prompt.save_points if length in ahead})
         self.started_block: Block | None = None  # the anchor's plain step, if it is already running
 
-        self._guide = Guide(settings.grammar, settings.end_tokens) if settings.grammar else None
+        self._steering = settings.steering() if settings.steering else None
+        self._guide = None
+        if settings.grammar:
+            is_end_caught = self._steering is not None and self._steering.catches_end_token
+            self._guide = Guide(settings.grammar, settings.end_tokens, is_end_caught)
         as_drawn = settings.is_fixed_walk and not self._guide
         self.rule = choose_rule(settings.sampler, settings.processors, as_drawn, prefix.cache.start)
         temperature = self.rule.temperature
@@ -84,11 +91,20 @@ class Sequence:
                 return self.rule.pick(self.tokens, block)
         return None
 
+    def next_anchor(self, picks: Picks) -> mx.array:
+        """The token that a plain step with these picks will emit, still on the device."""
+        if self._steering:
+            return steered_on_device(self._steering, picks.tokens, self.settings.end_tokens)
+        return picks.tokens
+
     def commit(self, block: Block, picks: Picks | None) -> list[Token]:
         """Accepts drafts, keeps their rows, and gives the new tokens: none if it has failed."""
         with self._failing_alone():
             if picks is not None:
-                emitted = self._until_the_end(self.rule.accept(self.tokens, block, picks))
+                accepted = self.rule.accept(self.tokens, block, picks)
+                if self._steering:
+                    accepted = steered(self._steering, accepted, self.settings.end_tokens)
+                emitted = self._until_the_end(accepted)
                 self._record(block, emitted)
                 return emitted
         return []

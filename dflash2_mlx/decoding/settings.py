@@ -1,6 +1,6 @@
 """The options of one generation, checked once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -10,6 +10,7 @@ from ..sampling.acceptance import SamplerFunction
 from ..sampling.grammar import Grammar
 from ..sampling.processors import Processor, StatelessProcessor
 from ..sampling.sampler import Sampler
+from ..sampling.steering import Steering
 
 BlockSize = int | Literal["auto"]
 ProposalKind = Literal["walk", "tree", "auto", "copy"]
@@ -27,6 +28,7 @@ class Settings:
     end_tokens: frozenset[int] = frozenset()
     prefill_step_size: int = 2048
     grammar: Grammar | None = None
+    steering: Callable[[], Steering] | None = None  # makes each sequence its own
 
     def __post_init__(self) -> None:
         if self.proposal not in (None, *get_args(ProposalKind)):

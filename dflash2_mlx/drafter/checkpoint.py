@@ -29,10 +29,15 @@ class Checkpoint:
 
     def __init__(self, source: DrafterSource) -> None:
         self.source = source
-        self._files = source.tensors()
         empty = Drafter(source.config)
         expected = dict(tree_flatten(empty.parameters()))
-        self.stored = match_tensors(self._files, expected, source.config.copies_target)
+        _ = source.weight_paths  # a missing or damaged file has its own error
+        try:
+            self._files = source.tensors()
+            self.stored = match_tensors(self._files, expected, source.config.copies_target)
+        except DFlashError:
+            _refuse_foreign_quantization(source)
+            raise
         self.sizes = {name: array.size for name, array in expected.items()}
         self.linear_widths = {
             f"{path}.weight": module.weight.shape[1]
@@ -108,3 +113,13 @@ def _packing(stored: Packing | None, width: int, bits: Bits) -> Packing | None:
     if bits is None or (stored and stored.bits <= bits) or width % Packing(bits).group_size:
         return stored
     return Packing(bits)
+
+
+def _refuse_foreign_quantization(source: DrafterSource) -> None:
+    match source.raw_config:
+        case {"quantization_config": {"quant_method": str(method)}}:
+            raise DFlashError(
+                f"{source.config_path}: this drafter was quantized with {method!r:.60}, for "
+                "another engine, and that format is not supported. Use the unquantized drafter, "
+                "which is quantized as it loads, or an MLX or GGUF conversion."
+            ) from None

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from ..chat.reading.format import reply_format
+from ..chat.reasoning import ReasoningRules
 from ..chat.template import ChatTemplate, opening_messages
 from ..chat.transcript import Transcript
 from ..decoding.decoder import Decoder
@@ -23,7 +24,9 @@ class Conversation:
         cache_options: CacheOptions,
         context_limit: int | None = None,
         system_prompt: str | None = None,
+        reasoning: ReasoningRules | None = None,
     ) -> None:
+        self._reasoning = reasoning or ReasoningRules()
         self.messages = opening_messages(system_prompt)
         self._decoder, self._template = decoder, template
         self._format = reply_format(template.tokenizer)
@@ -44,6 +47,7 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt, tokenizer = self._template.prompt(messages), self._template.tokenizer
         settings = self._settings.within(self._context_limit, len(prompt.tokens))
+        settings = self._reasoning.applied_to(settings, self._format, prompt.text)
         entry = self._cache.take(self._cache.find(prompt.tokens, in_use=[]))
         sequence = entry.start(self._decoder, prompt, settings, fork=None)
         transcript = Transcript(self._format.reader(prompt.text))

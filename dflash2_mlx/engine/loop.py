@@ -39,13 +39,14 @@ class Engine:
         capacity: Capacity,
         max_live: int,
         max_waiting: int,
+        max_cached: int | None = None,
     ) -> None:
         self.vocab_size = decoder.target.parts.vocab_size
         self.has_drafter = decoder.lattices is not None
         self.is_running = False
         self._decoder, self._capacity = decoder, capacity
         self._max_live, self.max_jobs = max_live, max_live + max_waiting
-        self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options))
+        self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options), max_cached)
         self._cache_bytes = 0
         self._arrival = threading.Condition()  # guards the two lists
         self._waiting: list[Job] = []

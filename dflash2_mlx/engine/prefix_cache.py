@@ -28,8 +28,9 @@ class Found(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, new_prefix: Callable[[], Prefix], most_entries: int = _MOST_ENTRIES) -> None:
-        self._new_prefix, self._most_entries = new_prefix, most_entries
+    def __init__(self, new_prefix: Callable[[], Prefix], most_entries: int | None = None) -> None:
+        self._new_prefix = new_prefix
+        self._most_entries = _MOST_ENTRIES if most_entries is None else most_entries
         self._idle: dict[Entry, _Idle] = {}  # least recently used first
         self._requests = 0
 

@@ -24,7 +24,8 @@ _SIZE_KEYS = ("hidden_size", "vocab_size", "num_hidden_layers")
 class KnownPair:
     target: str  # without an owner, so that it matches anyone's conversion
     drafters: list[str]  # best first
-    shape: list[str | int] | None = None  # model type, hidden size, vocabulary, layers
+    model_type: str
+    sizes: list[int] | None = None  # hidden size, vocabulary, layers
 
 
 def known_pairs() -> list[KnownPair]:
@@ -71,14 +72,15 @@ def find_drafter(
 def _known_pair(target: Repository, config: dict[str, Any]) -> tuple[KnownPair | None, str]:
     # Parent folders count too: the hub's cache keeps the name two levels up.
     names = target.folder.absolute().parts[-3:][::-1] if target.folder else [target.name]
-    shape = [str(config.get("model_type")).removesuffix("_text"), *_stated_sizes(config)]
+    model_type, sizes = str(config.get("model_type")).removesuffix("_text"), _stated_sizes(config)
     for name in [*names, str(config.get("_name_or_path"))]:
         pair = pair_by_name(name)
-        if pair and (pair.shape is None or pair.shape[1:] == shape[1:]):
+        if pair and pair.sizes in (None, sizes):
             return pair, "name"
     if not target.folder:  # on the hub, another name means another model, whatever its shape
         return None, "name"
-    return next((pair for pair in known_pairs() if pair.shape == shape), None), "config"
+    alike = (pair for pair in known_pairs() if (pair.model_type, pair.sizes) == (model_type, sizes))
+    return next(alike, None), "config"
 
 
 def _stated_sizes(config: dict[str, Any]) -> list[int | None]:

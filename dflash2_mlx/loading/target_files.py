@@ -71,6 +71,15 @@ class TargetFiles:
         return folder
 
 
+def is_supported(model_type: str) -> bool:
+    """Whether the installed mlx-lm has this architecture."""
+    try:
+        _get_classes({"model_type": model_type})
+    except ValueError:
+        return False
+    return True
+
+
 def _read_config(repository: Repository) -> dict[str, Any]:
     """`config.json`, with the language model's keys at the top level."""
     if repository.gguf:
@@ -103,12 +112,35 @@ def open_target(
 ) -> tuple[nn.Module, TokenizerWrapper]:
     """Opens a model with `mlx_lm.load` and its options. Weights are read when evaluated."""
     # Left unsaid, transformers would ask on the terminal whether to run the checkpoint's code.
-    tokenizer_config = {"trust_remote_code": trust_remote_code} | (tokenizer_config or {})
+    defaults = {"trust_remote_code": trust_remote_code} | _template_beside(folder)
+    tokenizer_config = defaults | (tokenizer_config or {})
     with _explained(folder):
         model, tokenizer, *_ = mlx_lm.load(
             str(folder), tokenizer_config, lazy=True, trust_remote_code=trust_remote_code, **options
         )
+    _add_end_tokens(tokenizer, folder)
     return model, tokenizer
+
+
+def _add_end_tokens(tokenizer: TokenizerWrapper, folder: Path) -> None:
+    """Adds those in `text_config`, where mlx-lm does not look, if it has found none."""
+    match load_config(folder):
+        case {"eos_token_id": int() | [_, *_]}:
+            pass
+        case {"text_config": {"eos_token_id": int(token)}}:
+            tokenizer.eos_token_ids.add(token)
+        case {"text_config": {"eos_token_id": list(tokens)}}:
+            tokenizer.eos_token_ids.update(token for token in tokens if isinstance(token, int))
+
+
+def _template_beside(folder: Path) -> dict[str, Any]:
+    """The template in `chat_template.json`, where it is the only one, as a tokenizer's option."""
+    path, config = folder / "chat_template.json", folder / "tokenizer_config.json"
+    if not path.exists() or (folder / "chat_template.jinja").exists():
+        return {}
+    if config.exists() and read_json(config).get("chat_template"):
+        return {}
+    return {"chat_template": read_json(path).get("chat_template")}
 
 
 @contextmanager

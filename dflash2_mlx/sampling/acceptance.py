@@ -72,7 +72,7 @@ class Match:
         """The target's token after each of `rows`, whose logits are `logits`."""
         paths = [block.paths[row] for row in rows]
         if block.allowed is not None:
-            logits = mx.where(mx.array(block.allowed[list(rows)]), logits, -mx.inf)
+            logits = _masked(logits, mx.array(block.allowed[list(rows)]))
         logits = process_rows(self.processors, tokens, block.drafts, paths, logits)
         if self.temperature == 0:
             return Picks(mx.argmax(logits, axis=-1), logits)
@@ -152,6 +152,12 @@ def choose_rule(
     if sampling and sampling.seed is None and fixed_walk:
         return Rejection(sampling, processors, noise)
     return Match(sampler, processors, noise)
+
+
+def _masked(logits: mx.array, bits: mx.array) -> mx.array:
+    """Leaves the tokens whose bit is set. `bits` is `[rows, vocab / 8]`, lowest bit first."""
+    each = bits[..., None] & mx.array([1 << bit for bit in range(8)], mx.uint8)
+    return mx.where(each.reshape(len(bits), -1)[:, : logits.shape[1]], logits, -mx.inf)
 
 
 def _copied_rows(logits: mx.array, rows: list[int]) -> list[mx.array]:

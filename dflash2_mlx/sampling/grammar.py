@@ -2,26 +2,38 @@
 
 import re
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..errors import DFlashError
 
+# A string with a `maxLength` takes about six states and 3.5 kB for each character that is written.
+_LIMITS = LLParserLimits(max_lexer_states=1_000_000)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Tokens are free up to this one, such as `</think>`, and the grammar starts after it."""
+
+    token: int
+    is_quoted_after: Callable[[int], bool] = lambda _: False  # there it does not count
+
 
 @dataclass(frozen=True)
 class Constraint:
     lark: str
-    starts_after: int | None = None  # tokens are free up to this one, such as `</think>`
+    gate: Gate | None = None
 
 
 @dataclass(frozen=True)
 class Grammar:
     matcher: LLMatcher  # at the start; each sequence takes a copy
-    starts_after: int | None
+    gate: Gate | None
     vocab_size: int
 
 
@@ -46,11 +58,11 @@ class GrammarCompiler:
             _ = self.llg_tokenizer
 
     def compile(self, constraint: Constraint) -> Grammar:
-        matcher = LLMatcher(self.llg_tokenizer, constraint.lark, log_level=0)
+        matcher = LLMatcher(self.llg_tokenizer, constraint.lark, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some faults show only here
         if faults := [matcher.get_error()] * matcher.is_error() + matcher.get_grammar_warnings():
             raise DFlashError(f"The schema cannot be enforced: {brief(faults[0])}. Simplify it.")
-        return Grammar(matcher, constraint.starts_after, self._vocab_size)
+        return Grammar(matcher, constraint.gate, self._vocab_size)
 
     def _convert(self) -> LLTokenizer:
         width = max(self._vocab_size, len(self._tokenizer))

@@ -66,14 +66,21 @@ def make_logits_processors(
 
 
 def reply_penalties(
-    prompt_length: int, presence_penalty: float | None, frequency_penalty: float | None
+    prompt_length: int,
+    presence_penalty: float | None,
+    frequency_penalty: float | None,
+    presence_context_size: int = 0,
+    frequency_context_size: int = 0,
 ) -> list[Processor]:
-    """The two penalties as OpenAI defines them: over the whole reply, and not the prompt."""
+    """The two penalties as OpenAI defines them: over the reply, and not the prompt.
+
+    A context size of 0 covers all of the reply.
+    """
     functions = sample_utils.make_logits_processors(
         presence_penalty=number("presence_penalty", presence_penalty or 0),
-        presence_context_size=0,
+        presence_context_size=presence_context_size,
         frequency_penalty=number("frequency_penalty", frequency_penalty or 0),
-        frequency_context_size=0,
+        frequency_context_size=frequency_context_size,
     )
     return [StatelessProcessor(function, (), 0, prompt_length) for function in functions]
 

@@ -19,7 +19,7 @@ class Block:
     parents: tuple[int, ...] | None = None  # for each row, its parent's row; None for a chain
     candidates: mx.array | None = None  # [drafts, k]: what a walk chose among
     q: mx.array | None = None  # their probabilities, if it sampled; any other token's is zero
-    allowed: np.ndarray | None = None  # [rows, vocab] bool: what a grammar lets each row pick
+    allowed: np.ndarray | None = None  # [rows, vocab / 8] bits: what a grammar lets each row pick
     verified: Verified | None = None  # once the target has passed over it
     kept: list[int] = field(default_factory=list)  # rows: one path from the anchor
 

@@ -22,7 +22,6 @@ _TokenLimit = Annotated[int, Field(ge=-1, description="-1 for what the context h
 _Choice = TypeVar("_Choice")
 
 _TEXT_ONLY = "This server writes text only."
-_NO_CACHE_OPTIONS = "The prefix cache works by itself; leave it out."
 _NOT_BEGUN = Drafting(from_draft=False, tokens_per_second=0, acceptance_length=0)
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
@@ -67,14 +66,8 @@ class ChoicesRequest(Body):
         "modalities": ([[], ["text"]], _TEXT_ONLY),
         "functions": ([[]], "Send them as `tools`."),
         "function_call": (["none"], "Use `tools` and `tool_choice`."),
-        "prediction": ([], "Put the text in a message: drafts are copied from the prompt."),
         "web_search_options": ([], "Give the model a search tool instead."),
         "moderation": ([], "Leave it out."),
-        "store": ([False], "Only /v1/responses stores replies; leave it out."),
-        "verbosity": (["medium"], "Ask for the length in the prompt."),
-        "service_tier": (["auto", "default"], "There is one tier; leave it out."),
-        "prompt_cache_retention": (["in_memory", "in-memory"], _NO_CACHE_OPTIONS),
-        "prompt_cache_options": ([{}, {"mode": "implicit"}], _NO_CACHE_OPTIONS),
         "suffix": ([""], "Write the model's fill-in-the-middle markers in the prompt."),
     }
 

@@ -18,6 +18,8 @@ class ModelCard(BaseModel):
     max_model_len: int
     reasoning_efforts: list[str]  # those that the model's template tells apart, lowest first
     default_reasoning_effort: str | None  # None for the template's own
+    may_draft: bool  # whether a request can have drafts
+    drafts: bool  # whether one has them if it names no block_size
 
 
 class ModelList(BaseModel):
@@ -36,4 +38,6 @@ def model_card(served: Served) -> ModelCard:
         max_model_len=served.max_context,
         reasoning_efforts=served.template.effort.distinct,
         default_reasoning_effort=served.template.variables.get("reasoning_effort"),
+        may_draft=served.may_draft,
+        drafts=served.may_draft and served.defaults.settings.block_size != 1,
     )

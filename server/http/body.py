@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from codecs import BOM_UTF8
 from itertools import chain
 from math import isfinite
 from typing import Any
@@ -39,15 +40,24 @@ def parse_object(body: bytes) -> dict[str, Any]:
         message = f"The body has over {limits.JSON_VALUES:,} commas and brackets. Shorten it."
         raise ApiError(413, "body_too_large", message)
     try:
-        value = from_json(_surrogates_replaced(body), allow_inf_nan=False)
+        value = from_json(_surrogates_replaced(body.removeprefix(BOM_UTF8)), allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" in str(error):
             raise _too_deep() from None
-        raise _not_json(f"{error}. NaN and Infinity are not allowed") from None
+        hint = ". NaN and Infinity are not allowed" if _parses_with_nan(body) else ""
+        raise _not_json(f"{error}{hint}") from None
     if not isinstance(value, dict):
         raise _not_json("it must be an object")
     _check_values(value)
     return value
+
+
+def _parses_with_nan(body: bytes) -> bool:
+    try:
+        from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=True)
+    except ValueError:
+        return False
+    return True
 
 
 def _surrogates_replaced(body: bytes) -> bytes:

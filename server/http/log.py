@@ -49,7 +49,14 @@ class Logged:
             if status == 500:
                 notes[-1] += _indented(traceback.format_exception(cause))
         request = printable(f"{scope['method']} {scope['path']}")
-        logger.info(" | ".join([f"{request} {status} in {perf_counter() - began:.2f} s", *notes]))
+        line = " | ".join([f"{request} {status} in {perf_counter() - began:.2f} s", *notes])
+        logger.log(_level(status), line)
+
+
+def _level(status: int) -> int:
+    if status == 500:
+        return logging.ERROR
+    return logging.WARNING if status >= 400 else logging.INFO
 
 
 def note(scope: Scope, text: str) -> None:

@@ -15,6 +15,8 @@ from ..exchange import Exchange
 from .log import note_reply
 
 STREAM_TYPE = "text/event-stream"
+# What the event loop turns into events in one go: a few milliseconds of work.
+_PIECES_AT_ONCE, _SCORED_AT_ONCE = 16, 64
 _STREAM_HEADERS = [
     (b"content-type", f"{STREAM_TYPE}; charset=utf-8".encode()),
     (b"cache-control", b"no-cache"),
@@ -60,7 +62,9 @@ class Responding(Response):
             await _write(send, replies.opening(exchange.totals()))
             while not exchange.is_finished:
                 pieces = await exchange.next_pieces()
-                await _write(send, "".join(map(replies.events, pieces)) or replies.sign_of_life())
+                for start in range(0, len(pieces) or 1, _PIECES_AT_ONCE):
+                    text = await self._events(pieces[start : start + _PIECES_AT_ONCE])
+                    await _write(send, text or replies.sign_of_life())
             closing = replies.closing(exchange.totals())
         except ClientDisconnect:
             raise
@@ -68,6 +72,17 @@ class Responding(Response):
             await _write(send, replies.failure(as_api_error(error)), last=True)
             raise
         await _write(send, closing, last=True)
+
+    async def _events(self, pieces: list[Piece]) -> str:
+        """Other requests get their turn meanwhile, however much a client has let pile up."""
+
+        def events() -> str:
+            return "".join(map(self._replies.events, pieces))
+
+        if sum(len(piece.scored) for piece in pieces) > _SCORED_AT_ONCE:
+            return await asyncio.to_thread(events)
+        await asyncio.sleep(0)  # a write that finds room does not yield
+        return events()
 
 
 def _joined(pieces: list[Piece], choice: int) -> Piece:

@@ -1,5 +1,10 @@
+import os
+import pty
 import re
+import select
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -49,3 +54,31 @@ def test_a_message_past_the_context_does_not_end_the_chat(dflash2, pair_flags):
     assert code == 0
     assert "context holds 8,192" in err
     assert [generated for generated, _ in counts(err)] == [3]
+
+
+@pytest.mark.parametrize("ending", ["\n", ""])
+def test_a_paste_of_several_lines_is_one_message(ending):
+    script = "from dflash2_mlx.cli.keyboard import typed_messages as each\n"
+    script += "for message in each(''): print('got', repr(message), flush=True)"
+    terminal, its_end = pty.openpty()
+    process = subprocess.Popen([sys.executable, "-c", script], stdin=its_end, stdout=its_end)
+    shown = b""
+
+    def type_after(seen, text):
+        nonlocal shown
+        while seen not in shown:
+            assert select.select([terminal], [], [], 30)[0], shown
+            shown += os.read(terminal, 4096)
+        shown = shown.partition(seen)[2]
+        os.write(terminal, text.encode())
+
+    try:
+        type_after(b">> ", "def f():\n\n    q" + ending)
+        type_after(b"q", "" if ending else "\n")
+        type_after(rb"got 'def f():\n\n    q'", "next\n")
+        type_after(b"got 'next'", "")
+    finally:
+        process.kill()
+        process.wait()
+        os.close(terminal)
+        os.close(its_end)

@@ -23,19 +23,19 @@ pytestmark = pytest.mark.usefixtures("probed_once")
 @pytest.fixture
 def received(monkeypatch):
     """The arguments that the command hands to the library."""
-    arguments, real_prompt, real_start = {}, command._prompt_tokens, command.start_alone
+    arguments, real_prompt, real_start = {}, command._prompt, command.start_alone
 
-    def prompt_tokens(args, tokenizer, text):
-        tokens = real_prompt(args, tokenizer, text)
+    def prompt(args, tokenizer, *others):
+        tokens, rendered = real_prompt(args, tokenizer, *others)
         arguments["prompt"] = tokenizer.decode(tokens)
-        return tokens
+        return tokens, rendered
 
     def start(decoder, prompt, settings, *caches):
         arguments.update(vars(settings), draft_model=decoder.drafter)
         prompt = sized(prompt[-4:], soak=prompt)
         return real_start(decoder, prompt, replace(settings, max_tokens=2), *caches)
 
-    monkeypatch.setattr(command, "_prompt_tokens", prompt_tokens)
+    monkeypatch.setattr(command, "_prompt", prompt)
     monkeypatch.setattr(command, "start_alone", start)
     return arguments
 
@@ -262,3 +262,30 @@ def test_refused_for_this_model(dflash2, target_folder, flags, message):
     code, _, err = dflash2("generate", "--model", target_folder, "-p", "hi", *flags)
     assert code == 1
     assert message in err
+
+
+def test_the_reasoning_effort_reaches_the_template(dflash2, pair_flags, received):
+    assert dflash2("generate", *pair_flags, "-p", "a", "--reasoning-effort", "low")[0] == 0
+    assert "effort is set to low" in received["prompt"]
+
+
+@pytest.mark.parametrize("name", ["generate", "chat"])
+def test_a_reasoning_budget_closes_the_reasoning(dflash2, pair_flags, name):
+    flags = [name, *pair_flags, "-m", 5, *(["-p", "a"] if name == "generate" else [])]
+    out = dflash2(*flags, "--reasoning-budget", 0, stdin=b"a\n")[1]
+    assert out.startswith("</think>") if name == "generate" else "<think>" not in out
+    assert out != dflash2(*flags, stdin=b"a\n")[1]
+
+
+def test_a_flag_lets_an_end_token_end_the_reasoning(dflash2, pair_flags, received):
+    dflash2("generate", *pair_flags, "-p", "a")
+    assert received["steering"]().catches_end_token
+    dflash2("generate", *pair_flags, "-p", "a", "--allow-end-in-reasoning")
+    assert received["steering"] is None
+
+
+@pytest.mark.parametrize("flags", [[], ["--ignore-chat-template"]])
+def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(dflash2, pair_flags, flags):
+    code, _, err = dflash2("generate", *pair_flags, "-p", "-", *flags, stdin=b"a " * 2**20)
+    assert code == 1
+    assert "The prompt has at least 65," in err

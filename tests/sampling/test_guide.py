@@ -1,5 +1,7 @@
 import json
+import math
 from functools import cache
+from unittest.mock import Mock
 
 import mlx.core as mx
 import numpy as np
@@ -8,12 +10,12 @@ import pytest
 from dflash2_mlx import DFlashError, make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.generation import start_alone
-from dflash2_mlx.sampling.grammar import Constraint, GrammarCompiler
+from dflash2_mlx.sampling.grammar import Constraint, Gate, GrammarCompiler
 from dflash2_mlx.sampling.guide import Guide
 from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support.scripted import PLANNED, Scripted, tokens_of
-from tests.support.soak import combinations
+from tests.support.soak import combinations, sized
 from tests.support.tiny import VOCAB, random_prompt, tiny_target, tiny_tokenizer
 
 END, THINK_END = 257, 259
@@ -56,7 +58,8 @@ def token_by_token(constraint, sampler):
 
     def mask(tokens, logits):
         reply = tokens.tolist()[len(PROMPT) :]
-        if (gate := constraint.starts_after) is not None:
+        if constraint.gate:
+            gate = constraint.gate.token
             if gate not in reply:
                 return mx.where(mx.arange(VOCAB) == END, -mx.inf, logits)
             reply = reply[reply.index(gate) + 1 :]
@@ -76,7 +79,7 @@ def token_by_token(constraint, sampler):
 )
 def test_speculating_equals_masking_token_by_token(sampler, gated, planned):
     free = tokens_of(stream_generate(model(), TOKENIZER, PROMPT, 14, sampler=sampler))
-    constraint = Constraint(RECORD, free[-1] if gated else None)
+    constraint = Constraint(RECORD, Gate(free[-1]) if gated else None)
     expected = token_by_token(constraint, sampler)
     sequence = generate(constraint, expected, sampler=sampler, **planned)
     assert sequence.tokens[len(PROMPT) :] == expected
@@ -92,12 +95,12 @@ def test_forced_tokens_fill_blocks_that_a_useless_drafter_cannot():
 
 def test_a_reply_cannot_end_before_its_grammar_starts():
     eager = make_logits_processors({END: 100, THINK_END: 50})
-    sequence = generate(Constraint('start: "a"', THINK_END), block_size=4, processors=eager)
+    sequence = generate(Constraint('start: "a"', Gate(THINK_END)), block_size=4, processors=eager)
     assert sequence.tokens[len(PROMPT) :] == [THINK_END, *encode("a"), END]
 
 
-def revised(lark, paths, most=8, deepest=8, starts_after=None):
-    guide = Guide(COMPILER.compile(Constraint(lark, starts_after)), frozenset([END]))
+def revised(lark, paths, most=8, deepest=8, gate=None):
+    guide = Guide(COMPILER.compile(Constraint(lark, gate)), frozenset([END]))
     block = Block.of_paths(0, [tuple(encode(path)) for path in ["", *paths]])
     block = guide.revise(block, most, deepest)
     tokens = block.drafts.tolist()
@@ -115,7 +118,7 @@ def test_forbidden_drafts_go_and_forced_ones_take_their_rows():
 
 def test_the_grammar_may_start_inside_a_block():
     paths = ["x", "x</think>", "x</think>y", "xy"]
-    got = revised('start: "a" /[0-9]/', paths, starts_after=THINK_END)
+    got = revised('start: "a" /[0-9]/', paths, gate=Gate(THINK_END))
     assert got == ["x", "x</think>", "x</think>a", "xy"]
 
 
@@ -129,7 +132,7 @@ def test_refused_drafts_leave_no_trace_in_later_masks(small_target):
     guide.commit([opening, key])
     guide.revise(Block.of(key, [colon, opening]), 8, 8)  # inside a nested key
     guide.commit([colon, quote])  # inside a value
-    allowed = guide.revise(Block.of(quote), 8, 8).allowed[0]
+    allowed = np.unpackbits(guide.revise(Block.of(quote), 8, 8).allowed[0], bitorder="little")
     assert (allowed[comma], allowed[colon]) == (True, False)
 
 
@@ -137,3 +140,37 @@ def test_refused_drafts_leave_no_trace_in_later_masks(small_target):
 def test_a_schema_that_cannot_be_enforced_is_refused(schema):
     with pytest.raises(DFlashError, match="cannot be enforced"):
         COMPILER.compile(Constraint(f"start: %json {json.dumps(schema)}"))
+
+
+def test_masks_after_rollbacks_equal_those_of_a_fresh_matcher(small_target):
+    tokenizer, rng = small_target[1], np.random.default_rng(0)
+    any_object = Constraint('start: %json {"type": "object"}')
+    grammar = GrammarCompiler(tokenizer, len(tokenizer)).compile(any_object)
+    pieces = ['{"', "a", '":', 'Ġ"', '",', '"', "1", ",", "Ġ[", "]", "Ġ{", '"],', "},"]
+    pool = tokenizer.convert_tokens_to_ids(pieces)
+    guide, reply = Guide(grammar, frozenset()), []
+    for _ in range(sized(40, soak=400)):
+        paths = {(): None}
+        for _ in range(60):
+            parent = list(paths)[rng.integers(len(paths))]
+            path = (*parent, int(rng.choice(pool)))
+            fresh = grammar.matcher.deep_copy()
+            if fresh.consume_tokens([*reply, *path]) and not fresh.is_accepting():
+                paths[path] = None
+        block = guide.revise(Block.of_paths(0, list(paths)), 16, 16)
+        rows = [block.drafts[mx.array(path, mx.uint32)].tolist() for path in block.paths]
+        for row, bits in zip(rows, block.allowed, strict=True):
+            fresh = grammar.matcher.deep_copy()
+            fresh.consume_tokens([*reply, *row])
+            assert bits.tobytes() == fresh.compute_bitmask()[: len(bits)]
+        kept = rows[rng.integers(len(rows))]
+        guide.commit(kept)
+        reply += kept
+
+
+def test_a_cycle_copies_no_matcher_and_sends_a_bit_for_each_token():
+    guide = Guide(COMPILER.compile(Constraint("start: /[a-z]+/")), frozenset([END]))
+    guide._matcher = watched = Mock(wraps=guide._matcher)
+    block = guide.revise(Block.of_paths(0, [tuple(encode(x)) for x in ("", "a", "b", "ab")]), 8, 8)
+    assert watched.compute_bitmask.called and not watched.deep_copy.called
+    assert block.allowed.nbytes == 4 * math.ceil(VOCAB / 8)

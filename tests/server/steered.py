@@ -4,8 +4,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
-import mlx.core as mx
-
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.job import Started
 from dflash2_mlx.server.running import serve_in_background
@@ -14,6 +12,7 @@ from dflash2_mlx.target.caches.options import CacheOptions
 from tests.engine.running import running
 from tests.support.formats import family_tokenizer
 from tests.support.tiny import tiny_target
+from tests.support.writer import Writer
 
 from .scripted import clients
 
@@ -27,26 +26,22 @@ def call(name, **arguments):
 
 
 @contextmanager
-def steered_server(script, access=None):
+def steered_server(script, access=None, tokenizer=None, **options):
     """`script` gives the reply to a prompt's text. Each is recorded in `turns`."""
-    tokenizer, turns = family_tokenizer("qwen"), []
+    tokenizer, turns = tokenizer or family_tokenizer("qwen"), []
 
     def steered(job):
         turn = SimpleNamespace(prompt=job.prompt.text, length=len(job.prompt.tokens), cached=None)
-        reply = tokenizer.encode(script(turn.prompt), add_special_tokens=False)
-        reply.append(tokenizer.eos_token_id)
-        turn.written, listener = len(reply), job.listener
-
-        def force(tokens, logits):
-            wanted = reply[min(len(tokens) - turn.length, len(reply) - 1)]
-            return logits + 1000 * (mx.arange(logits.shape[-1]) == wanted)
+        writer, listener = Writer(tokenizer, script(turn.prompt), turn.length), job.listener
+        turn.written = len(writer.reply)
 
         def listen(update):
             if isinstance(update, Started):
                 turn.cached = update.cached_tokens
             listener(update)
 
-        job.settings, job.listener = replace(job.settings, processors=[force]), listen
+        processors = [writer, *job.settings.processors]
+        job.settings, job.listener = replace(job.settings, processors=processors), listen
         turns.append(turn)
         return job
 
@@ -57,7 +52,7 @@ def steered_server(script, access=None):
     with running(decoder, cache_options=CacheOptions(max_kv_size=64)) as engine:
         submit = engine.submit
         engine.submit = lambda jobs: submit(list(map(steered, jobs)))
-        served = Served(engine, tokenizer, MAX_CONTEXT, "steered")
+        served = Served(engine, tokenizer, MAX_CONTEXT, "steered", **options)
         with serve_in_background(served, access=access) as url, clients(url) as server:
             server.turns = turns
             yield server

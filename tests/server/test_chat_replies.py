@@ -1,9 +1,15 @@
 """What the official client makes of scripted chat replies, whole and streamed."""
 
+import asyncio
 import json
+import threading
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from dflash2_mlx.server.http.responding import Responding
 
 from .scripted import CHAT, HELLO, events_of, scripted_server
 
@@ -160,3 +166,33 @@ def test_the_end_token_inside_a_value_is_reported_as_a_cut(scripted):
     choice = reply_to(scripted, "</think>" + CALL.partition("7")[0], tools=TOOLS).choices[0]
     assert choice.message.tool_calls[0].function.arguments == '{"path": "00'
     assert choice.finish_reason == "length"
+
+
+@pytest.mark.parametrize("scored", [0, 500], ids=["many pieces", "many log-probabilities"])
+def test_a_backlog_does_not_hold_the_event_loop(scored):
+    """Counts the most work that the loop does between two turns of another task."""
+    backlog, work = [SimpleNamespace(scored=[None] * scored)] * 500, [0]
+    exchange = SimpleNamespace(is_finished=False, totals=lambda: None)
+
+    async def next_pieces():
+        exchange.is_finished = True
+        return backlog
+
+    def events(piece):
+        if threading.current_thread() is threading.main_thread():
+            work[-1] += 1 + len(piece.scored)
+        return "."
+
+    async def stream_beside_another_task():
+        replies = SimpleNamespace(events=events, opening=str, closing=str)
+        stream = asyncio.create_task(
+            Responding(exchange, replies, True)._stream(send := AsyncMock())
+        )
+        while not stream.done():
+            await asyncio.sleep(0)
+            work.append(0)
+        return b"".join(call.args[0].get("body", b"") for call in send.call_args_list)
+
+    exchange.next_pieces = next_pieces
+    assert asyncio.run(stream_beside_another_task()).count(b".") == len(backlog)
+    assert max(work) <= 100

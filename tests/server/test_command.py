@@ -1,22 +1,26 @@
 """`dflash2 serve` as a process: flags, the port and signals, on a tiny model."""
 
+import inspect
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 from argparse import Namespace
 
+import mlx_lm.server
 import pytest
 
+from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.cli.parser import build_parser
 from dflash2_mlx.cli.serving import _access, _served
 from dflash2_mlx.server.http.listening import listen
 from tests.support.tiny import save_target, tiny_tokenizer
 
 from .process import server_process
-from .scripted import COMPLETIONS, HELLO, plain_client, raw_post, refusal_of, strict_client
+from .scripted import CHAT, COMPLETIONS, HELLO, plain_client, raw_post, refusal_of, strict_client
 
 END = tiny_tokenizer().eos_token_id
 ENDLESS = {"prompt": "a", "logit_bias": {END: -100}, "max_tokens": -1}
@@ -47,6 +51,10 @@ def test_tokens_are_not_delayed_by_nagles_algorithm():
         (["--allowed-hosts", "http://a"], 2, "is no host"),
         (["--system-prompt", "a"], 2, "unrecognized"),
         (["--presence-context-size", "5"], 2, "unrecognized"),
+        (["--reasoning-budget", "-2"], 1, "--reasoning-budget"),
+        (["--chat-template", "nowhere.jinja"], 1, "nowhere.jinja is missing"),
+        (["--chat-template", "{% if"], 1, "template refused"),
+        (["--prompt-cache-bytes", "lots"], 2, "is no size"),
         (["--api-key", ""], 1, "is empty"),
         (["--top-p", "2"], 1, "--top-p"),
         (["--max-context", "9000"], 1, "--max-context is 9,000"),
@@ -98,6 +106,7 @@ def test_flags_are_honoured_and_sigterm_ends_open_requests(pair_flags, target_fo
         assert refusal_of(http.get("/v1/models"))[0] == 401
         client, http.headers["Authorization"] = strict_client(server.url, "key"), "Bearer key"
         assert client.models.list().data[0].max_context == 8000
+        assert "The default reasoning effort is none." in server.log
 
         def chat(**fields):
             return client.chat.completions.create(model="x", messages=HELLO, **fields)
@@ -140,3 +149,39 @@ def test_start_up_converts_the_tokenizer_and_warns_of_an_idle_flag(pair_flags):
     with pytest.warns(RuntimeWarning, match="--xtc-probability"):
         served = _served(args)
     assert served.grammars._converted is not None
+
+
+def test_we_know_every_flag_of_mlx_lms_server():
+    theirs = re.findall(r'add_argument\(\s+"(--[a-z-]+)"', inspect.getsource(mlx_lm.server.main))
+    ours = build_parser()._subparsers._group_actions[0].choices["serve"]._option_string_actions
+    assert len(theirs) > 20 and set(theirs) <= ours.keys()
+
+
+def test_mlx_lms_flags_are_honoured(target_folder, tmp_path):
+    template = tmp_path / "own.jinja"
+    template.write_text("{{ greeting }} {{ messages[0].content }}", encoding="utf-8-sig")
+    flags = ["--model", target_folder, "--chat-template", template, "--log-level", "warning"]
+    flags += [
+        "--chat-template-args",
+        '{"greeting": "Hi"}',
+        "--allowed-origins",
+        "http://a,http://b",
+    ]
+    flags += ["--prompt-cache-size", 0, "--prompt-cache-bytes", "1GB", "--decode-concurrency", 2]
+    with server_process(*flags) as server, plain_client(server.url) as http:
+        body, origin = {"messages": HELLO, "max_tokens": 1}, {"Origin": "http://b"}
+        for _ in range(2):
+            usage = http.post(CHAT, json=body, headers=origin).json()["usage"]
+            assert usage["prompt_tokens"] == len("Hi Hello")
+            assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+        http.get("/nowhere")
+        server.logged("GET /nowhere 404")
+        assert " 200 in " not in server.log
+
+
+@pytest.mark.parametrize(
+    ("variables", "effort"),
+    [({}, "xhigh"), ({"reasoning_effort": "minimal"}, "low"), ({"enable_thinking": False}, "none")],
+)
+def test_the_default_effort_is_known(variables, effort):
+    assert ChatTemplate(tiny_tokenizer(), variables).default_effort == effort

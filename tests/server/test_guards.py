@@ -83,12 +83,13 @@ def test_the_right_key_and_the_routes_that_need_none(guarded):
     assert all(guarded.http.get(path).is_success for path in ("/", "/health", "/openapi.json"))
 
 
-def test_no_route_answers_before_the_model_is_loaded():
+def test_only_the_page_answers_before_the_model_is_loaded():
     with (
         listen("127.0.0.1", 0) as listener,
         answering(App(Access()), listener),
         plain_client(base_url(listener)) as http,
     ):
-        replies = [http.get(path) for path in ("/", "/health", "/v1/models", "/openapi.json")]
+        replies = [http.get(path) for path in ("/health", "/v1/models", "/openapi.json")]
         replies.append(http.post(CHAT, json=BODY))
+        assert http.get("/").headers["content-type"].startswith("text/html")
     assert {refusal_of(reply) for reply in replies} == {(503, "loading")}

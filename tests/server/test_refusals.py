@@ -4,9 +4,8 @@ import json
 
 import pytest
 
+from dflash2_mlx.chat.length import PromptTooLong, check_text
 from dflash2_mlx.server import limits
-from dflash2_mlx.server.context import check_text
-from dflash2_mlx.server.errors import ApiError
 
 from .scripted import CHAT, HELLO, MAX_CONTEXT, raw_post, refusal_of
 
@@ -54,9 +53,8 @@ def nested(depth):
         (with_schema({"description": "a" * limits.SCHEMA_BYTES}), "256 KiB"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"functions": [{"name": "f"}]}, "`tools`"),
-        ({"prediction": {"type": "content", "content": "a"}}, "prediction"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"store": True}, "store"),
+        ({"thinking_budget": "some"}, "thinking_budget"),
         (BEGUN | with_schema({}), "cannot be continued"),
         (BEGUN | {"tools": [TOOL], "tool_choice": "required"}, "cannot be continued"),
         (BEGUN | {"continue_final_message": False}, "continue_final_message"),
@@ -90,6 +88,12 @@ def test_a_bad_field_is_named(scripted, fields, named):
 )
 def test_a_bad_body(scripted, body, code):
     assert refusal_of(scripted.http.post(CHAT, content=body)) == (400, code)
+
+
+def test_only_a_body_with_nan_is_told_of_nan(scripted):
+    assert "NaN" in scripted.http.post(CHAT, content=b'{"a": NaN}').text
+    error = scripted.http.post(CHAT, content=b'{"a": 1,}').text
+    assert "trailing comma" in error and "NaN" not in error
 
 
 def test_the_deepest_body_is_accepted_without_a_content_type(scripted):
@@ -127,7 +131,7 @@ def test_a_prompt_beyond_the_context_is_not_tokenized_whole(scripted, length):
 def test_a_long_text_of_few_tokens_passes(scripted):
     text = "<|endoftext|>" * 20_000
     check_text(scripted.engine.tokenizer, text, max_context=20_001)
-    with pytest.raises(ApiError):
+    with pytest.raises(PromptTooLong):
         check_text(scripted.engine.tokenizer, text, max_context=19_000)
 
 

@@ -6,12 +6,22 @@ import mlx.core as mx
 import pytest
 
 from dflash2_mlx import make_sampler
+from dflash2_mlx.chat.reasoning import ReasoningRules
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.sampling.processors import process_rows
 from dflash2_mlx.server.defaults import Defaults
 from dflash2_mlx.server.dialects.chat.request import ChatRequest
 
-from .scripted import CHAT, COMPLETIONS, HELLO, MAX_CONTEXT, refusal_of, scripted_server
+from .scripted import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    MAX_CONTEXT,
+    MESSAGES,
+    RESPONSES,
+    refusal_of,
+    scripted_server,
+)
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
 NAMED = {"type": "function", "function": {"name": "second"}}
@@ -229,3 +239,103 @@ def test_a_continued_answer_may_go_on_to_a_strict_call(scripted):
     )
     assert allows_call(scripted, job, "f", 1, " look.\n")
     assert not allows_call(scripted, job, "f", "a", " look.\n")
+
+
+BODIES = {CHAT: {"messages": HELLO}, RESPONSES: {"input": "a"}, MESSAGES: {"messages": HELLO}}
+each_chat_route = pytest.mark.parametrize("path", BODIES)
+
+
+def job_on(server, path, **fields):
+    server.engine.jobs.clear()
+    response = server.http.post(path, json=BODIES[path] | fields)
+    assert response.status_code == 200, response.text
+    return server.engine.jobs[0]
+
+
+def budget_of(job):
+    """How many tokens of reasoning it may write; None if over 20."""
+    steering = job.settings.steering()
+    for count in range(20):
+        if steering.forced is not None:
+            return count
+        steering.advance(64, False)
+    return None
+
+
+@each_chat_route
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_budget": 7},
+        {"thinking_token_budget": 7},
+        {"reasoning_budget": 7, "thinking_budget": 9},
+        {"reasoning": {"max_tokens": 7}},
+        {"thinking": {"type": "enabled", "budget_tokens": 7}},
+        {"chat_template_kwargs": {"thinking_budget": 7}},
+    ],
+)
+def test_a_budget_in_any_spelling(scripted, path, fields):
+    assert budget_of(job_on(scripted, path, **{"thinking": {"type": "enabled"}} | fields)) == 7
+
+
+def test_a_request_beats_the_servers_budget_and_a_completion_has_none():
+    with scripted_server(defaults=Defaults(reasoning=ReasoningRules(5))) as server:
+        budgets = [budget_of(job_on(server, CHAT, thinking_budget=n)) for n in (None, 9, -1)]
+        assert budgets == [5, 9, None]
+        server.http.post(COMPLETIONS, json={"prompt": "<think>"})
+        assert server.engine.jobs[-1].settings.steering is None
+        refused = server.http.post(COMPLETIONS, json={"prompt": "a", "thinking_budget": 3})
+        assert refusal_of(refused) == (400, "unsupported_parameter")
+
+
+@each_chat_route
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"think": False}, False),
+        ({"think": True}, True),
+        ({"think": "low"}, True),
+        ({"thinking": True}, True),
+    ],
+)
+def test_a_switch_in_any_spelling(scripted, with_defaults, path, fields, thinks):
+    for server in (scripted, with_defaults):
+        assert job_on(server, path, **fields).prompt.text.endswith("<think>\n") == thinks
+
+
+@each_chat_route
+def test_hints_and_a_byte_order_mark_change_nothing(scripted, path):
+    hints = {
+        "verbosity": "low",
+        "service_tier": "flex",
+        "store": True,
+        "prompt_cache_retention": "24h",
+        "prompt_cache_options": {"mode": "explicit"},
+        "prediction": {"type": "content", "content": "a"},
+    }
+    plain = job_on(scripted, path).prompt
+    body = json.dumps(BODIES[path] | hints).encode("utf-8-sig")
+    assert scripted.http.post(path, content=body).status_code == 200
+    assert scripted.engine.jobs[-1].prompt == plain
+
+
+@pytest.mark.parametrize("name", ["", None])
+def test_a_call_without_a_name_in_the_history_is_answered(scripted, name):
+    used = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": name}]}
+    item = {"type": "function_call", "call_id": "c", "name": name, "arguments": "{}"}
+    for job in (
+        job_on(scripted, MESSAGES, messages=[*HELLO, used, *HELLO]),
+        job_on(scripted, RESPONSES, input=[*HELLO, item, *HELLO]),
+    ):
+        assert "<function=unnamed>" in job.prompt.text
+
+
+def test_mlx_lms_other_sampling_fields(scripted):
+    fields = {"xtc_probability": 0.5, "xtc_threshold": 0.2, "temperature": 1}
+    penalties = {"presence_penalty": 1, "presence_context_size": 1}
+    job = job_on(scripted, CHAT, **fields, **penalties)
+    assert job.settings.sampler == make_sampler(1, xtc_probability=0.5, xtc_threshold=0.2)
+    tokens, logits = [*job.prompt.tokens, 1, 2], mx.zeros((1, 4))
+    row = process_rows(job.settings.processors, tokens, mx.array([]), [[]], logits)
+    assert row.tolist() == [[0, 0, -1, 0]]

@@ -179,11 +179,12 @@ def test_a_full_disk_leaves_nothing(drafter_folder, output):
         "import resource; from dflash2_mlx.cli.main import main;"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); raise SystemExit(main())"
     )
-    flags = ["quantize", "--hf-path", drafter_folder, "--mlx-path", output]
+    flags = ["quantize", "--hf-path", drafter_folder, "--mlx-path", output / "a" / "b"]
     result = subprocess.run(
         [sys.executable, "-B", "-c", script, *flags], capture_output=True, text=True
     )
     assert (result.returncode, contents(output.parent)) == (1, {})
+    assert not output.exists()
     assert "nothing was changed" in result.stderr
     assert "Traceback" not in result.stderr
 

@@ -2,10 +2,9 @@
 
 import json
 import re
+from collections.abc import Callable
 from re import Match
 from typing import Any
-
-from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .output import Output
 from .scanner import SPACE, Reading, Scanner
@@ -16,11 +15,16 @@ NAME_WITHIN = 400  # characters from a block's start
 
 
 class Blocks:
-    def __init__(self, tokenizer: TokenizerWrapper, spelling: Spelling) -> None:
-        self.start, self.end = tokenizer.tool_call_start, tokenizer.tool_call_end
-        self.opening = f"(?P<space>{SPACE}){spelling.pattern(self.start)}"
+    def __init__(
+        self, spelling: Spelling, start: str, end: str, parser: Callable[..., Any], lead: str = ""
+    ) -> None:
+        """`lead` is a pattern for what a block in this format begins with."""
+        self.start, self.end, self._parser = start, end, parser
+        self.opening = f"(?P<space>{SPACE}){spelling.pattern(start)}(?={lead})"
         self._closing = spelling.any_of([self.end] if self.end else [])  # Mistral has none
-        self._parser = tokenizer.tool_parser
+
+    def accepts(self, opening: Match[str], out: Output) -> bool:
+        return True
 
     def read(self, scan: Scanner, out: Output, opening: Match[str]) -> Reading[None]:
         pieces: list[str] = []
@@ -34,7 +38,6 @@ class Blocks:
                 out.end_call()
         if not calls:
             out.text(opening["space"] + self.start + body + self.end * is_closed)
-            yield from scan.before(r"\S", out.text)
 
     def _parsed(self, body: str, out: Output, is_closed: bool) -> list[Call]:
         tools = [

@@ -19,7 +19,7 @@ START, MESSAGE, CHANNEL = "<|start|>", "<|message|>", "<|channel|>"
 
 
 class Channels(ABC):
-    parses_tools = True
+    parses_tools = reasons = True
     end: str  # of a message that is not the last
     reasoning_header: str
     answer_header: str
@@ -72,6 +72,11 @@ class Channels(ABC):
                 return
             yield from scan.take(self._ends)
             header, is_tools_turn = None, boundary[0].lstrip(FLAG) == self.call_end
+
+    def closing(self, last: str, is_repeated: bool) -> str:
+        """What ends a message of reasoning. A model that only opens another is made to answer."""
+        following = f"{self.end}{START}assistant"
+        return following + self.answer_header + MESSAGE if is_repeated else following
 
     def constraint(
         self, lark: Lark, prompt: str, answer: str | None, tools: dict[str, Schema], parallel: bool

@@ -16,7 +16,7 @@ from .muse import Muse
 from .output import Output
 from .reader import ReplyReader
 from .scanner import Scanner
-from .schemas import Schema, tool_schemas
+from .schemas import Schema, strict_names, tool_schemas
 from .spelling import Spelling
 
 
@@ -28,6 +28,10 @@ class ReplyFormat:
     @property
     def parses_tools(self) -> bool:
         return self.layout.parses_tools
+
+    @property
+    def reasons(self) -> bool:
+        return self.layout.reasons
 
     def reader(
         self,
@@ -42,7 +46,7 @@ class ReplyFormat:
 
         Without tools nothing is taken for a call. Only the answer is searched for `stop`.
         """
-        out = Output(tool_schemas(tools), stop, max_calls)
+        out = Output(tool_schemas(tools), stop, max_calls, strict_names(tools))
         scanner = Scanner(lambda scan: self.layout.read(scan, out, prompt_text, answer_is_json))
         return ReplyReader(self.spelling.stream(), scanner, out)
 

@@ -3,6 +3,7 @@
 import re
 
 from .channels import CHANNEL, MESSAGE, START, Channels, recipient
+from .json_grammar import json_arguments
 from .lark import Lark, either
 from .schemas import Schema
 from .spelling import Spelling
@@ -38,5 +39,5 @@ class Harmony(Channels):
             to = lark.marker(f" to=functions.{name}")
             # The model writes the first order, and its template the second.
             header = f"({channel} {to} | {to} {channel}) {content_type}"
-            options.append(f"{header} {lark.json(parameters)}")
+            options.append(f"{header} {json_arguments(lark, parameters)}")
         return either(options) + ("" if self._call_ends_reply else f" {lark.marker(_CALL)}")

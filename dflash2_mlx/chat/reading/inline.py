@@ -1,21 +1,21 @@
 """Replies in one run of text: perhaps reasoning between two markers, then an answer with calls."""
 
-import json
-
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...errors import DFlashError
-from ...sampling.grammar import Constraint
-from .blocks import Blocks
+from ...sampling.grammar import Constraint, Gate
+from .inline_calls import InlineCalls
+from .json_grammar import json_arguments
 from .lark import ANY_TEXT, Lark, either, literal
 from .output import Output
 from .scanner import SPACE, Reading, Scanner, discard
 from .schemas import Schema
 from .spelling import Spelling
 from .tag_grammar import tagged_call
-from .tags import QWEN, Tags
+from .tags import QWEN
 
 _LINE_BREAKS = r"/\n{1,2}/?"
+_QUOTES = "\"'`\u201c\u2018"
 
 
 class Inline:
@@ -25,34 +25,37 @@ class Inline:
         self._opening, self._closing = spelling.pattern(self._start), spelling.pattern(self._end)
         self._framing = spelling.any_of(tokenizer.structural_markers)
         self._end_tokens = list(tokenizer.think_end_tokens or ())
-        self._parser = _parser_name(tokenizer)
-        self._calls: Tags | Blocks | None = None
-        if self._parser:
-            self._calls = QWEN if self._parser == "qwen3_coder" else Blocks(tokenizer, spelling)
+        template = str(tokenizer.chat_template)
+        # Only a model that closes its reasoning on a new line is known to quote the marker when
+        # it follows a quotation mark. The others end reasoning that way.
+        self._closes_on_a_new_line = any(n + self._end in template for n in ("\n", r"\n"))
+        self._parser = _parser_name(tokenizer, template)
+        self._calls = InlineCalls(tokenizer, spelling, self._parser) if self._parser else None
         self.parses_tools = self._calls is not None
+        self.reasons = bool(self._start)
 
     def read(self, scan: Scanner, out: Output, prompt: str, is_json: bool) -> Reading[None]:
+        calls = self._calls if out.tools else None
         if self._is_reasoning(prompt) or (
             self._may_reason(prompt) and (yield from scan.take(SPACE + self._opening))
         ):
             out.is_reasoning = True
             if not self._is_reasoning(prompt) or prompt.rstrip().endswith(self._start):
                 yield from scan.before(r"[^\n]", discard)
-            yield from scan.until(r"\n{0,32}" + self._closing, out.reasoning)
-            out.is_reasoning = False
-            yield from scan.before(r"[^\n]", discard)
+            # No grammar checks the reasoning, so a strict tool gets no call from there.
+            yield from self._read_reasoning(scan, out, None if out.strict else calls)
 
-        calls = self._calls if out.tools else None
         if calls and is_json and not (yield from scan.peek(calls.opening)):
             calls = None  # a string in the JSON may quote a call
-        markers = f"(?P<call>{calls.opening})|{self._framing}" if calls else self._framing
-        while marker := (yield from scan.until(markers, out.text)):
-            if calls and marker["call"]:
-                earlier = out.calls
-                yield from calls.read(scan, out, marker)
-                if out.calls > earlier:
-                    out.end_passage()
-                    yield from scan.before(r"\S", discard)
+        if calls:
+            yield from calls.read_answer(scan, out)
+        while (yield from scan.until(self._framing, out.text)):
+            pass
+
+    def closing(self, last: str, is_repeated: bool) -> str:
+        """What ends reasoning whose latest text is `last`."""
+        needs_break = self._closes_on_a_new_line and not last.endswith("\n")
+        return "\n" + self._end if needs_break else self._end
 
     def constraint(
         self, lark: Lark, prompt: str, answer: str | None, tools: dict[str, Schema], parallel: bool
@@ -64,21 +67,46 @@ class Inline:
         # Calls may follow free text, but not JSON.
         reply = f"{answer} ({options[-1]})?" if answer == ANY_TEXT else either(options)
         if self._is_reasoning(prompt) and len(self._end_tokens) == 1:
-            return Constraint(lark.source(f"{_LINE_BREAKS} {reply}"), self._end_tokens[0])
-        reasoning = f"{ANY_TEXT} {lark.marker(self._end)} {_LINE_BREAKS}"
+            gate = Gate(self._end_tokens[0], self._is_quotation_mark)
+            return Constraint(lark.source(f"{_LINE_BREAKS} {reply}"), gate)
+        end = lark.marker(self._end)
+        reasoning = f"{ANY_TEXT} {end} {_LINE_BREAKS}"
+        if self._closes_on_a_new_line:
+            quoted, closed = (f"/(?s:.*)[{sign}{_QUOTES}]/" for sign in ("", "^"))
+            reasoning = f"({quoted} {end})* {closed}? {end} {_LINE_BREAKS}"
         if self._is_reasoning(prompt):
             reply = f"{reasoning} {reply}"
         elif self._may_reason(prompt) and self._closing != self._end:  # it has a token of its own
             reply = f"({lark.marker(self._start)} {reasoning})? {reply}"
         return Constraint(lark.source(reply))
 
+    def _read_reasoning(
+        self, scan: Scanner, out: Output, calls: InlineCalls | None
+    ) -> Reading[None]:
+        thoughts = Scanner(
+            lambda inner: calls.read_reasoning(inner, out) if calls else inner.rest(out.reasoning)
+        )
+        quote = f"[{_QUOTES}]" if self._closes_on_a_new_line else "(?!)"
+        closing = rf"(?:(?P<quote>{quote})|\n{{0,32}}){self._closing}"
+        while found := (yield from scan.before(closing, thoughts.feed, flags=True)):
+            scan.skip(found[0])
+            if not found["quote"]:
+                out.is_reasoning = False
+                break
+            thoughts.feed(found[0])
+        goes_on = yield from scan.before(r"[^\n]", discard)
+        thoughts.finish(cut_off=bool(goes_on) or scan.is_cut_off)
+
+    def _is_quotation_mark(self, token: int) -> bool:
+        return self._closes_on_a_new_line and self._spelling.text(token).endswith(tuple(_QUOTES))
+
     def _call(self, lark: Lark, name: str, parameters: Schema) -> str:
-        if isinstance(self._calls, Tags):
-            return tagged_call(lark, self._calls, name, parameters)
-        if self._calls and self._parser == "json_tools":
-            head = literal(f'\n{{"name": {json.dumps(name)}, "arguments": ')
-            start, end = lark.marker(self._calls.start), lark.marker("}\n" + self._calls.end)
-            return f"{start} {head} {lark.json(parameters)} {end}"
+        if self._parser == "qwen3_coder":
+            return tagged_call(lark, QWEN, name, parameters)
+        if self._parser == "json_tools":
+            head = literal(f'\n{{"name": {literal(name)}, "arguments": ')
+            start, end = lark.marker(QWEN.block), lark.marker("}\n" + QWEN.block_end)
+            return f"{start} {head} {json_arguments(lark, parameters)} {end}"
         raise DFlashError(
             f"This model's tool calls ({self._parser or 'none known'}) cannot be held to a "
             'grammar. Use tool_choice "auto", no `strict`, and no response_format beside tools.'
@@ -95,8 +123,8 @@ class Inline:
         return bool(self._start) and not prompt.rstrip().endswith(self._end)
 
 
-def _parser_name(tokenizer: TokenizerWrapper) -> str | None:
-    if tokenizer.tool_parser:
-        return tokenizer.tool_parser.__module__.rpartition(".")[2]
-    template = str(tokenizer.chat_template)  # of a tokenizer that mlx-lm's loader did not wrap
-    return "qwen3_coder" if QWEN.block in template and QWEN.function in template else None
+def _parser_name(tokenizer: TokenizerWrapper, template: str) -> str | None:
+    """mlx-lm's name for the format of calls. A template that shows Qwen's tags beats the folder."""
+    if QWEN.block in template and QWEN.function in template:
+        return "qwen3_coder"
+    return tokenizer.tool_parser.__module__.rpartition(".")[2] if tokenizer.tool_parser else None

@@ -6,13 +6,16 @@ from ...checks import check_utf8
 from ...errors import DFlashError
 from .schemas import Schema
 from .spelling import Spelling
+from .standard_schema import standard_schema
 
 ANY_TEXT = "/(?s:.*)/"  # but no marker's token, and no end token
+JSON_SPACE = r"[ \t]{1,4}|\n{1,2}[ \t]{0,64}"
 MAX_CHARACTERS = 8_000_000
+MAX_UNORDERED = 64  # llguidance gives a rule this many bits of state
 
 # Replaces a schema's own options, which could lift the bound or have keywords ignored.
 _JSON_OPTIONS = {
-    "whitespace_pattern": r"[ \t]{1,4}|\n{1,2}[ \t]{0,64}",
+    "whitespace_pattern": JSON_SPACE,
     "json_allow_general_unicode_escapes": True,
 }
 
@@ -34,6 +37,18 @@ class Lark:
         """A lexeme that ends as soon as it can."""
         return self._define("rule", definition, "[lazy]")
 
+    def any_order(self, required: list[str], optional: list[str], between: str = "") -> str:
+        """A rule for items in any order, each at most once, with `between` between them."""
+        items, name = required + optional, f"unordered_{len(self._names)}"
+        done = f" %if is_ones([0:{len(required)}])" if required else ""
+        options = [f'""{done}']
+        for bit, item in enumerate(items):
+            rest, is_new = f"{item} {name}::set_bit({bit})", f"bit_clear({bit})"
+            options.append(f"{rest} %if is_zeros([0:{len(items)}])")
+            options.append(f"{between} {rest} %if and({is_new}, not(is_zeros([0:{len(items)}])))")
+        self._names[self._counted(f"::_ : {' | '.join(options)}")] = name
+        return f"{name}::0x0"
+
     def json(self, schema: Schema) -> str:
         return self.rule(json_rule(schema))
 
@@ -53,14 +68,18 @@ class Lark:
         return source
 
     def _define(self, kind: str, definition: str, options: str = "") -> str:
-        self._size += len(definition)
+        line = self._counted(f"{options}: {definition}")
+        return self._names.setdefault(line, f"{kind}_{len(self._names)}")
+
+    def _counted(self, line: str) -> str:
+        self._size += len(line)
         if self._size > MAX_CHARACTERS:
             raise DFlashError("The schemas make too large a grammar. Send fewer or simpler ones.")
-        return self._names.setdefault(f"{options}: {definition}", f"{kind}_{len(self._names)}")
+        return line
 
 
 def json_rule(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+    return "%json " + json.dumps({**standard_schema(schema), "x-guidance": _JSON_OPTIONS})
 
 
 def literal(text: str) -> str:

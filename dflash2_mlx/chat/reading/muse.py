@@ -3,10 +3,14 @@
 from .channels import MESSAGE, START, Channels, recipient
 from .lark import Lark, either
 from .output import Output
-from .scanner import Reading, Scanner, discard
+from .scanner import SPACE, Reading, Scanner, discard
 from .schemas import Schema
 from .tag_grammar import tagged_call
+from .tagged_calls import TaggedCalls
 from .tags import ATEM
+
+_CALLS = TaggedCalls(ATEM)
+_OPENING = f"{ATEM.opening}|{SPACE}{ATEM.any_function}"
 
 
 class Muse(Channels):
@@ -26,10 +30,10 @@ class Muse(Channels):
 
         The header has named the function, so it is a call even without its block.
         """
-        if not (yield from scan.peek(ATEM.opening, whole=False)):
+        if not (yield from scan.peek(_OPENING, whole=False)):
             yield from super().read_call(scan, out, name)
-        while opening := (yield from scan.until(ATEM.opening, discard)):
-            yield from ATEM.read(scan, out, opening)
+        while opening := (yield from scan.until(_OPENING, discard)):
+            yield from _CALLS.read(scan, out, opening)
 
     def calls_rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
         options = [

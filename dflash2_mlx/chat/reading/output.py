@@ -1,6 +1,6 @@
 """Where parsers write: it numbers the calls, and ends the reply at a stop string or a last call."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from ..events import Event, Reasoning, Text, ToolArguments, ToolCall
 from .schemas import Schema
@@ -9,11 +9,16 @@ from .stops import StopFilter
 
 class Output:
     def __init__(
-        self, tools: dict[str, Schema], stop: Sequence[str], max_calls: int | None = None
+        self,
+        tools: dict[str, Schema],
+        stop: Sequence[str] = (),
+        max_calls: int | None = None,
+        strict: Set[str] = frozenset(),
     ) -> None:
-        self.tools = tools
+        self.tools, self.strict = tools, strict  # the second has the names of the strict tools
         self.calls = 0
         self.stopped = self.is_reasoning = self.has_open_call = False
+        self.trial: Output | None = None  # has the calls that may yet turn out to be quoted
         self._stops, self._max_calls = StopFilter(stop), max_calls
         self._events: list[Event] = []
         self._gaps: dict[type, str] = {}  # before the next piece of each kind that has begun
@@ -21,6 +26,10 @@ class Output:
     @property
     def stop_string(self) -> str | None:
         return self._stops.matched
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return self.calls > 0 and not self.has_open_call
 
     def reasoning(self, text: str) -> None:
         self._add(Reasoning(self._gap(Reasoning) + text))
@@ -48,6 +57,10 @@ class Output:
     def end_call(self) -> None:
         self.has_open_call &= self.stopped
         self.stopped |= self.calls == self._max_calls
+
+    def abandon_call(self) -> None:
+        """Ends the reply with its last call unfinished, so that no client runs it."""
+        self.stopped = True
 
     def flush(self) -> None:
         self._add(Text(self._stops.flush()))

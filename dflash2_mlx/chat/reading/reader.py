@@ -1,14 +1,13 @@
 """Reads one reply, a token at a time."""
 
-from collections.abc import Callable
-
 from ..events import Event
 from .output import Output
 from .scanner import Scanner
+from .spelling import Speller
 
 
 class ReplyReader:
-    def __init__(self, spell: Callable[[int], str], scanner: Scanner, output: Output) -> None:
+    def __init__(self, spell: Speller, scanner: Scanner, output: Output) -> None:
         self.reasoning_tokens = 0  # with the markers that open and close the reasoning
         self._spell, self._scanner, self._output = spell, scanner, output
 
@@ -30,6 +29,19 @@ class ReplyReader:
     def has_open_call(self) -> bool:
         """Whether the last call's arguments are unfinished."""
         return self._output.has_open_call
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._output.is_reasoning
+
+    @property
+    def is_inside_a_character(self) -> bool:
+        return self._spell.is_inside_a_character
+
+    @property
+    def holds_whole_calls(self) -> bool:
+        """Whether the reasoning so far ends with whole calls, which an end token would make."""
+        return self._output.trial is not None and self._output.trial.has_whole_calls
 
     def feed(self, token: int) -> list[Event]:
         """Takes any token but the end token, and gives the events that it completes."""

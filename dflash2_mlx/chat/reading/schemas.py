@@ -1,10 +1,12 @@
 """What a tool's JSON schema says of its parameters. The schema itself may be malformed."""
 
+import json
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 from ...errors import DFlashError
+from .standard_schema import standard_schema
 
 Schema = dict[str, Any]
 Case = list[Schema]  # one way to satisfy a schema: all of these hold, their combinators aside
@@ -26,7 +28,25 @@ def tool_schemas(tools: list[dict[str, Any]] | None) -> dict[str, Schema]:
     """Each function's parameters, by its name."""
     functions = [tool.get("function", tool) for tool in tools or []]
     nothing = {"properties": {}, "additionalProperties": False}
-    return {f["name"]: {"type": "object", **(f.get("parameters") or nothing)} for f in functions}
+    return {
+        each["name"]: {"type": "object", **standard_schema(each.get("parameters") or nothing)}
+        for each in functions
+    }
+
+
+def strict_names(tools: list[dict[str, Any]] | None) -> set[str]:
+    functions = [tool.get("function", tool) for tool in tools or []]
+    return {each["name"] for each in functions if each.get("strict") is True}
+
+
+def declared_parameters(parameters: Schema) -> dict[str, bool]:
+    """Each parameter that the schema names, and whether it is always required."""
+    with suppress(DFlashError):
+        found = cases(parameters, parameters)
+        required = [[k for part in case for k in _members(part, "required")] for case in found]
+        keys = (key for case in found for part in case for key in properties(part))
+        return {key: all(key in each for each in required) for key in keys}
+    return {}
 
 
 def kind_of(value: Any) -> str:
@@ -86,6 +106,14 @@ def cases(schema: Any, root: Schema) -> list[Case]:
         return found
 
     return expand(schema, 0)
+
+
+def standalone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root`, with what it refers to."""
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = {**schema, "$defs": {"root": {key: root[key] for key in root if key != "$id"}}}
+    return json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
 
 def _members(schema: Schema, key: str) -> list[Any]:

@@ -18,6 +18,21 @@ FLAG = "\ud800"
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
+class Speller:
+    """Gives the characters that each token completes. Bytes that form none are dropped."""
+
+    def __init__(self, bytes_of: Callable[[int], bytes], flagged: set[int]) -> None:
+        self._bytes_of, self._flagged = bytes_of, flagged
+        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+
+    def __call__(self, token: int) -> str:
+        return FLAG * (token in self._flagged) + self._decoder.decode(self._bytes_of(token))
+
+    @property
+    def is_inside_a_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+
 class Spelling:
     def __init__(self, tokenizer: TokenizerWrapper) -> None:
         self.added: dict[str, int] = tokenizer.get_added_vocab()
@@ -25,6 +40,7 @@ class Spelling:
         self._lead = tokenizer.encode("a", add_special_tokens=False)
         self._flagged: set[int] = set()
         self._known: dict[int, bytes] = {}
+        self._encoded: dict[str, tuple[int, ...]] = {}
 
     def tokens_in(self, text: str) -> list[str]:
         """The added tokens of the form <…> or […]."""
@@ -48,10 +64,17 @@ class Spelling:
     def any_of(self, markers: Iterable[str]) -> str:
         return f"(?:{'|'.join(map(self.pattern, markers)) or '(?!)'})"
 
-    def stream(self) -> Callable[[int], str]:
-        """Gives the characters that each token completes. Bytes that form none are dropped."""
-        decode = codecs.getincrementaldecoder("utf-8")("ignore").decode
-        return lambda token: FLAG * (token in self._flagged) + decode(self._bytes(token))
+    def stream(self) -> "Speller":
+        return Speller(self._bytes, self._flagged)
+
+    def text(self, token: int) -> str:
+        """The whole characters in one token."""
+        return self._bytes(token).decode(errors="ignore")
+
+    def encode(self, marker: str) -> tuple[int, ...]:
+        if marker not in self._encoded:
+            self._encoded[marker] = tuple(self._tokenizer.encode(marker, add_special_tokens=False))
+        return self._encoded[marker]
 
     def _bytes(self, token: int) -> bytes:
         if token not in self._known:

@@ -1,6 +1,5 @@
 """The grammar of a call in tags. llguidance knows JSON only, so bare strings are defined here."""
 
-import json
 import re
 from typing import Any
 
@@ -8,8 +7,9 @@ from llguidance import LLMatcher, regex_to_lark
 
 from ...errors import DFlashError
 from ...sampling.grammar import brief
-from .lark import ANY_TEXT, Lark, either, json_rule, literal
-from .schemas import Case, Schema, case_kinds, cases, listed_values, properties
+from .anchors import anchored_branches
+from .lark import ANY_TEXT, MAX_UNORDERED, Lark, either, json_rule, literal
+from .schemas import Case, Schema, case_kinds, cases, listed_values, properties, standalone
 from .tags import NAME, Tags
 
 # They tie parameters to each other, which a row of tags cannot follow.
@@ -18,19 +18,21 @@ _SHAPING = {"properties", "required", "additionalProperties"}
 
 
 def tagged_call(lark: Lark, tags: Tags, name: str, parameters: Schema) -> str:
-    """The grammar for one call in tags.
-
-    Parameters come in the schema's order, as they do in llguidance's JSON.
-    """
+    """The grammar for one call in tags. The parameters that its schema lists come in any order."""
     shape = _shape(name, parameters)
     required, others = shape.get("required", []), shape.get("additionalProperties")
     listed = properties(shape)
     listed = listed | {key: others for key in required if key not in listed}
-    rows = []
+    values = {}
     for key, schema in listed.items():
         if value := _value(lark, tags, schema, parameters):
             tag = literal(tags.parameter + _checked(key) + tags.name_end + tags.padding)
-            rows.append(f"({tag} {value})" + "?" * (key not in required))
+            values[key] = lark.rule(f"{tag} {value}")
+    if 1 < len(values) <= MAX_UNORDERED:
+        needed = [rule for key, rule in values.items() if key in required]
+        rows = [lark.any_order(needed, [rule for rule in values.values() if rule not in needed])]
+    else:
+        rows = [rule if key in required else f"{rule}?" for key, rule in values.items()]
     takes_others = others is not None or "properties" not in shape
     if takes_others and (value := _value(lark, tags, others, parameters)):
         key = "/[A-Za-z0-9_.-]{1,64}/" + "".join(f" & ~{literal(key)}" for key in listed)
@@ -71,7 +73,7 @@ def _value(lark: Lark, tags: Tags, schema: Any, root: Schema) -> str | None:
     options = [_string(lark, tags, case, others) for case in found if "string" in case_kinds(case)]
     if others:
         typed = {"allOf": [True if schema is None else schema, {"type": others}]}
-        options.append(f"{lark.json(_standalone(typed, root))} {literal(closing)}")
+        options.append(f"{lark.json(standalone(typed, root))} {literal(closing)}")
     return either(options) if options else None
 
 
@@ -87,7 +89,7 @@ def _string(lark: Lark, tags: Tags, case: Case, other_kinds: list[str]) -> str:
         # A count of characters beside the exclusions below exhausts the lexer in a long value.
         return lark.shortest(f"{text} {_regex(closing)}")
     # What the reader would take for the value's end, or for another type.
-    refused = [f".*{closing}.+", f".*{tags.value_end}.*"]
+    refused = [f".*{closing}.+", f".*{tags.closing_sequence}.*"]
     refused += [rf"\{b}.*" for kind, b in (("array", "["), ("object", "{")) if kind in other_kinds]
     return lark.terminal(f"({text} {_regex(closing)}) & ~{_regex('(?s)' + '|'.join(refused))}")
 
@@ -104,20 +106,14 @@ def _string_rules(schema: Schema) -> list[str]:
         most = int(schema["maxLength"]) if "maxLength" in schema else ""
         rules.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{most}}})/")
     if pattern := schema.get("pattern"):
-        body = pattern.removeprefix("^")
-        inner = re.sub(r"(?<!\\)\$\Z", "", body)
-        before, after = ANY_TEXT * (body == pattern), ANY_TEXT * (inner == body)
-        rules.append(f"({before} {_regex(inner) if inner else literal('')} {after})")
+        rules.append(either([_search(*branch) for branch in anchored_branches(pattern)]))
     return rules
+
+
+def _search(from_start: bool, pattern: str, to_end: bool) -> str:
+    before, after = ("" if is_anchored else ANY_TEXT for is_anchored in (from_start, to_end))
+    return f"{before} {_regex(pattern) if pattern else literal('')} {after}"
 
 
 def _regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
-
-
-def _standalone(schema: Schema, root: Schema) -> Schema:
-    """A part of `root`, with what it refers to."""
-    if '"$ref"' not in json.dumps(schema):
-        return schema
-    whole = {**schema, "$defs": {"root": {key: root[key] for key in root if key != "$id"}}}
-    return json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))

@@ -1,15 +1,21 @@
-"""Calls written as tags around bare values, as Qwen and Muse write them."""
+"""The tags that Qwen and Muse write around a call's bare values, and the patterns that find them.
+
+The patterns also find the damaged forms that `tagged_calls` recovers from.
+"""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from re import Match
 
-from .output import Output
-from .scanner import SPACE, Reading, Scanner, discard
-from .schemas import parameter_kinds
-from .values import ValueWriter
+from .scanner import SPACE
+from .spelling import FLAG
 
-NAME = r'[^<>"\n]{1,256}'
+NAME = r'(?!=)[^<>"\n]{1,256}'
+# A tag counts whether it is a token of its own or spelled out.
+ANY_CLOSING = rf"{FLAG}?</[\w:.-]{{1,32}}>"
+# Any closing tag, or a line with what is left of a tag.
+_STRAY = rf"(?:{SPACE}{ANY_CLOSING}|\n(?=[^\n]{{0,32}}[<>])[^\n=]{{1,32}}+(?=\n))"
+_STRAYS = _STRAY + "{0,6}?"
 
 
 @dataclass(frozen=True)
@@ -27,67 +33,52 @@ class Tags:
     def opening(self) -> str:
         """A pattern for a call's start, up to the end of its first name. A call that breaks before
         that is text."""
-        return SPACE + re.escape(self.block) + SPACE + self._named(self.function, "name")
+        return f"(?:{SPACE}{FLAG}?{re.escape(self.block)}){{1,2}}{SPACE}{self.any_function}"
 
     @property
-    def value_end(self) -> str:
-        """A pattern for the end of a value.
+    def any_function(self) -> str:
+        """A pattern with the group `name`, and the group `unclosed` if its bracket is missing."""
+        end = rf"(?:{re.escape(self.name_end)}|(?P<unclosed>)(?=\n))"
+        return f"{re.escape(self.function)}(?P<name>{NAME}){end}"
+
+    @property
+    def after_call(self) -> str:
+        return f"{FLAG}?{_either([self.block_end, self.function, self.block])}"
+
+    def any_parameter(self, declared: Iterable[str]) -> str:
+        """A pattern with the group `key`. The tag of a declared parameter may be misspelled."""
+        exact = f"{re.escape(self.parameter)}(?P<key>{NAME}){re.escape(self.name_end)}"
+        return f"(?:{self._loose_parameter(declared)}|{exact})"
+
+    def value_end(self, awaited: list[str]) -> str:
+        """A pattern for the end of a value, up to the next tag. The group `tail` stops before that.
 
         Nothing in a value is escaped, so a closing tag counts only before what may follow it.
+        `awaited` are the declared parameters that have not been given yet.
         """
-        after_value = _either(self.parameter, self.block_end)
-        after_function = _either(self.block_end, self.function, self.block)
-        closing = re.escape(self.parameter_end) + SPACE
-        function_end = re.escape(self.function_end) + SPACE + after_function
-        return f"(?:{closing}{after_value}|(?:{closing})?{function_end})"
+        closing, other = re.escape(self.parameter_end), rf"(?:\n?{ANY_CLOSING})?"
+        later = f"{re.escape(self.parameter)}|{self.after_call}|{self._loose_parameter(awaited)}"
+        opened = rf"{re.escape(self.parameter)}{_either(awaited)}(?:{re.escape(self.name_end)}|\n)"
+        endings = [
+            (f"(?:{self.padding})?{closing}{_STRAYS}{SPACE}", later),
+            (f"{other}\n?{re.escape(self.function_end)}{_STRAYS}{SPACE}", self.after_call),
+            (f"{other}\n", opened),
+        ]
+        return "|".join(f"(?P<tail>{tail})(?:{following})" for tail, following in endings)
 
-    def read(self, scan: Scanner, out: Output, opening: Match[str]) -> Reading[None]:
-        """Reads the rest of a block, which may hold several calls."""
-        function: Match[str] | None = opening
-        while function:
-            yield from self._read_call(scan, out, _listed_name(function["name"].strip(), out))
-            function = yield from scan.take(SPACE + self._named(self.function, "name"))
-        yield from scan.take(SPACE + re.escape(self.block_end), whole=False)
+    @property
+    def closing_sequence(self) -> str:
+        """What a grammar keeps out of a value: `value_end` at its plainest, for another engine."""
+        ends = _either([self.parameter_end, self.function_end])
+        following = _either([self.parameter, self.block_end, self.function, self.block])
+        return f"{ends}(?:{SPACE}</[a-z_:]+>)*{SPACE}{following}"
 
-    def _read_call(self, scan: Scanner, out: Output, name: str) -> Reading[None]:
-        out.start_call(name)
-        out.arguments("{")
-        ends = _either(self.function_end, self.block_end)
-        any_tag, comma = f"{self._named(self.parameter, 'key')}|{ends}", ""
-        while (tag := (yield from scan.until(any_tag, discard))) and tag["key"]:
-            out.arguments(comma)
-            kinds = parameter_kinds(out.tools.get(name, {}), tag["key"])
-            value = ValueWriter(tag["key"], kinds, out.arguments)
-            if not (yield from self._read_value(scan, value)):
-                return
-            value.close()
-            comma = ", "
-        if tag or not scan.is_cut_off:
-            out.arguments("}")
-            out.end_call()
-
-    def _read_value(self, scan: Scanner, value: ValueWriter) -> Reading[bool]:
-        """Reads a value, and gives whether it is whole. A model that quotes its end token ends the
-        reply inside a value."""
-        yield from scan.take(self.padding)
-        end = yield from scan.before(f"(?:{self.padding})?{self.value_end}", value.feed, False)
-        return bool(end) or (self.parameter_end in scan.dropped and not scan.is_cut_off)
-
-    def _named(self, tag: str, group: str) -> str:
-        return f"{re.escape(tag)}(?P<{group}>{NAME}){re.escape(self.name_end)}"
+    def _loose_parameter(self, keys: Iterable[str]) -> str:
+        return rf'<[\w:]{{1,24}}(?: \w{{1,8}})?= ?"?(?P<key>{_either(keys)})"?(?:>|(?=\n))'
 
 
-def _either(*tags: str) -> str:
-    return f"(?:{'|'.join(map(re.escape, tags))})"
-
-
-def _listed_name(name: str, out: Output) -> str:
-    """The declared tool that a name stands for.
-
-    Models put a namespace before a function that has none.
-    """
-    bare = name.partition(".")[2]
-    return bare if name not in out.tools and bare in out.tools else name
+def _either(texts: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, texts)) or '(?!)'})"
 
 
 QWEN = Tags(

@@ -14,6 +14,8 @@ from .schemas import kind_of
 # Unless it can only be a string, a value is held for this many characters to see what it is.
 LOOK_AHEAD = 128
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_PYTHON_TOKEN = re.compile(r"""(?s)(["'])((?:(?!\1)[^\\]|\\.)*+)(\1?)|\b(?:True|False|None)\b""")
+_PYTHON_ESCAPES = {"\\'": "'", '"': '\\"', "\\x": "\\u00"}
 
 
 class ValueWriter:
@@ -27,22 +29,27 @@ class ValueWriter:
         if kinds == {"string"}:
             self._stream("string")
 
+    @property
+    def text(self) -> str:
+        """The value so far, as it was written."""
+        return "".join(self._pieces)
+
     def feed(self, text: str) -> None:
         self._pieces.append(text)
         self._length += len(text)
         if self._streams:
             self._pass_on(text)
         elif self._length - len(text) <= LOOK_AHEAD < self._length:
-            self._settle("".join(self._pieces)[:LOOK_AHEAD])
+            self._settle(self.text[:LOOK_AHEAD])
 
     def close(self) -> None:
         if self._streams == "string":
             self._write('"')
         elif not self._streams:
-            self._write(_typed("".join(self._pieces), self._kinds))
+            self._write(_typed(self.text, self._kinds))
         elif not self._json.is_whole:
             # What was sent cannot be taken back, but of a repeated key parsers keep the last.
-            whole = _typed("".join(self._pieces), self._kinds)
+            whole = _typed(self.text, self._kinds)
             self._write(f"{self._json.closing}, {self._key}: {whole}")
 
     def _settle(self, start: str) -> None:
@@ -57,7 +64,7 @@ class ValueWriter:
     def _stream(self, kind: str) -> None:
         self._streams = kind
         self._write('"' if kind == "string" else "")
-        self._pass_on("".join(self._pieces))
+        self._pass_on(self.text)
 
     def _pass_on(self, text: str) -> None:
         self._write(_quoted(text)[1:-1] if self._streams == "string" else self._json.feed(text))
@@ -78,10 +85,18 @@ def _typed(text: str, kinds: frozenset[str]) -> str:
     bare = text.strip(" \t\r\n")
     with suppress(ValueError, RecursionError):
         if "string" not in kinds:
-            return _checked(_PYTHON_WORDS.get(bare, bare))
+            return _checked(_PYTHON_TOKEN.sub(_as_json, bare))
         if bare == text and kind_of(json.loads(text)) in kinds - {"string"}:
             return _checked(text)
     return _quoted(text)
+
+
+def _as_json(token: re.Match[str]) -> str:
+    """One of Python's words or strings, in JSON. A JSON string stays as it is."""
+    if not token[1]:
+        return _PYTHON_WORDS[token[0]]
+    text = re.sub(r'(?s)\\.|"', lambda found: _PYTHON_ESCAPES.get(found[0], found[0]), token[2])
+    return f'"{text}"' if token[3] else token[0]
 
 
 def _checked(text: str) -> str:

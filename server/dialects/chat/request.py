@@ -10,7 +10,8 @@ from ...errors import invalid, unsupported
 from ...served import Served
 from ...tool_use import ToolUse
 from ..choices import ChoicesRequest, TopLogprobs
-from ..fields import Effort, Items, ToolName, Tools, Turns
+from ..fields import Items, ToolName, Tools, Turns
+from ..reasoning import ReasoningFields
 from .replies import ChatReplies
 
 
@@ -42,22 +43,13 @@ class AllowedToolsChoice(BaseModel):
     allowed_tools: AllowedTools
 
 
-class ReasoningOptions(BaseModel):
-    effort: Effort | None = None
-    enabled: bool | None = None
-
-
-class ChatRequest(ChoicesRequest):
+class ChatRequest(ChoicesRequest, ReasoningFields):
     messages: Turns[SentMessage]
     tools: Tools[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
-    reasoning_effort: Effort | None = None
-    reasoning: ReasoningOptions | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: Object | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
@@ -65,14 +57,8 @@ class ChatRequest(ChoicesRequest):
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs `logprobs: true`.")
         self._check_continuation()
-        reasoning = self.reasoning or ReasoningOptions()
-        thinks = reasoning.enabled if self.enable_thinking is None else self.enable_thinking
-        chat = Chat(
-            self.sent["messages"],
-            self._tool_use(),
-            self.reasoning_effort or reasoning.effort,
-            {"enable_thinking": thinks} | (self.chat_template_kwargs or {}),  # None is left out
-        )
+        messages, tools = self.sent["messages"], self._tool_use()
+        chat = Chat(messages, tools, self.effort, self.variables(), self.budget)
         return self._ask(chat, (self.top_logprobs or 0) if self.logprobs else None)
 
     def replies(self, served: Served) -> ChatReplies:

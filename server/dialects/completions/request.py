@@ -10,6 +10,7 @@ from ...errors import unsupported
 from ...served import Served
 from ..choices import ChoicesRequest, TopLogprobs
 from ..fields import Items
+from ..reasoning import BUDGET_NAMES
 from .replies import CompletionReplies
 
 TokenIds = Items[Annotated[StrictInt, Field(ge=0)]]
@@ -29,6 +30,9 @@ class CompletionRequest(ChoicesRequest):
     def ask(self) -> Ask:
         if self.echo and self.logprobs is not None:
             raise unsupported("echo", "The prompt is not scored: drop either `echo` or `logprobs`.")
+        for name in BUDGET_NAMES:
+            if self.sent.get(name) not in (None, -1):
+                raise unsupported(name, "A completion is raw text. Use /v1/chat/completions.")
         return self._ask(self._prompts(), self.logprobs)
 
     def replies(self, served: Served) -> CompletionReplies:

@@ -71,8 +71,8 @@ def _reply(blocks: _Placed) -> Object:
                 thoughts.append(text)
             case {"type": "redacted_thinking"}:
                 pass  # another model's, and encrypted
-            case {"type": "tool_use", "name": str(name)} if name:
-                function = {"name": name, "arguments": _arguments(block.get("input"))}
+            case {"type": "tool_use"}:
+                function = {"name": block.get("name"), "arguments": _arguments(block.get("input"))}
                 calls.append({"id": block.get("id"), "function": function})
             case _:
                 texts.append(_text(where, block))

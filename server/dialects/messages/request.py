@@ -8,16 +8,13 @@ from ...ask import Ask, Chat, Object
 from ...errors import ApiError
 from ...served import Served
 from ..fields import Body, Refusals, Stops, Tools, Turns
+from ..reasoning import ReasoningFields
 from .history import Content, Turn, TurnConfig, messages_of
 from .replies import MessageReplies
 from .tools import MessagesTool, MessagesToolChoice, Toolbox
 
 _KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _SHORTEN = "Shorten the history in the client."
-
-
-class Thinking(BaseModel):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputFormat(BaseModel):
@@ -29,12 +26,11 @@ class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
-class MessagesRequest(Body):
+class MessagesRequest(Body, ReasoningFields):
     messages: Turns[Turn]
     system: Content | None = None
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Stops | None = None
-    thinking: Thinking | None = None
     tools: Tools[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
     output_config: OutputConfig | None = None
@@ -62,8 +58,9 @@ class MessagesRequest(Body):
         chat = Chat(
             messages,
             toolbox.use(self.tool_choice),
-            efforts[-1] if efforts else None,
-            {"enable_thinking": self._thinks},
+            efforts[-1] if efforts else self.effort,
+            self.variables(thinks_unasked=None if self.effort else False),
+            self.budget,
         )
         wanted = config.format or self.output_format
         return Ask(
@@ -78,9 +75,5 @@ class MessagesRequest(Body):
 
     def replies(self, served: Served) -> MessageReplies:
         is_prefilled = self.messages[-1].role == "assistant"
-        reasons_first = self._thinks and not is_prefilled
+        reasons_first = bool(self.thinks) and not is_prefilled
         return MessageReplies(served.name, "reasoning" if reasons_first else "text")
-
-    @property
-    def _thinks(self) -> bool:
-        return self.thinking is not None and self.thinking.type != "disabled"

@@ -77,9 +77,9 @@ def _add(turns: list[_Turn], where: str, item: Object) -> None:
         case {"type": "reasoning"}:
             name = "content" if item.get("content") else "summary"
             _reply(turns).thoughts.append(_text(f"{where}.{name}", item.get(name)))
-        case {"type": "function_call", "name": str(name)} if name:
+        case {"type": "function_call"}:
             function = {
-                "name": flat_name(name, item.get("namespace")),
+                "name": flat_name(str(item.get("name") or ""), item.get("namespace")),
                 "arguments": item.get("arguments"),
             }
             call = {"id": item.get("call_id"), "function": function}
@@ -93,7 +93,7 @@ def _add(turns: list[_Turn], where: str, item: Object) -> None:
             raise invalid(
                 where,
                 f"{where} is not an item that this server reads: {item!r:.80}. Send messages with "
-                "a role, reasoning, function calls with a name, and their outputs.",
+                "a role, reasoning, function calls, and their outputs.",
             )
 
 

@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 from ...ask import Ask, Chat, Object
 from ...errors import invalid, unsupported
 from ...served import Served
-from ..fields import Body, Effort, Items, Refusals, Tools
+from ..fields import Body, Items, Refusals, Tools
+from ..reasoning import ReasoningFields, ReasoningOptions
 from .history import messages_of
 from .replies import ResponseReplies
 from .store import Store
@@ -42,12 +43,7 @@ class TextOptions(BaseModel):
     format: TextFormat | None = None
 
 
-class ResponseReasoning(BaseModel):
-    effort: Effort | None = None
-    context: Literal["auto", "current_turn", "all_turns"] | None = None
-
-
-class ResponsesRequest(Body):
+class ResponsesRequest(Body, ReasoningFields):
     input: str | Items[Object] | None = Field(None, examples=["Hello"])
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -57,7 +53,6 @@ class ResponsesRequest(Body):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
-    reasoning: ResponseReasoning | None = None
     include: Items[str] | None = None
     metadata: Object | None = None
     refusals: ClassVar[Refusals] = {
@@ -88,7 +83,7 @@ class ResponsesTurn:
     request: ResponsesRequest
 
     def ask(self) -> Ask:
-        request, reasoning = self.request, self.request.reasoning or ResponseReasoning()
+        request, reasoning = self.request, self.request.reasoning or ReasoningOptions()
         if "message.output_text.logprobs" in (request.include or ()):
             raise unsupported("include: message.output_text.logprobs", _NO_LOGPROBS)
         tools = self._functions.use(request.tool_choice, request.parallel_tool_calls is not False)
@@ -100,7 +95,14 @@ class ResponsesTurn:
         )
         return Ask(
             # After a broken stream, Codex sends the finished part of the reply as the last item.
-            Chat(messages, tools, reasoning.effort, continues=False),
+            Chat(
+                messages,
+                tools,
+                request.effort,
+                request.variables(),
+                request.budget,
+                continues=False,
+            ),
             request,
             max_tokens=request.max_output_tokens,
             schema=request.answer_schema(),

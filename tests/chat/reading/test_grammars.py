@@ -2,6 +2,8 @@
 
 import json
 from functools import cache
+from itertools import permutations
+from sys import float_info
 
 import jsonschema_rs
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from dflash2_mlx import DFlashError
 from dflash2_mlx.sampling.grammar import GrammarCompiler
 from tests.support.formats import Family, family_tokenizer
+from tests.support.soak import sized
 
 from .replies import (
     ANSWER,
@@ -68,8 +71,8 @@ def required(family, *tools, **options):
 
 def accepts(family, compiled, *pieces):
     tokens, matcher = encode(family, *pieces), compiled.matcher.deep_copy()
-    if compiled.starts_after is not None:
-        tokens = tokens[tokens.index(compiled.starts_after) + 1 :]
+    if compiled.gate:
+        tokens = tokens[tokens.index(compiled.gate.token) + 1 :]
     return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
 
@@ -88,7 +91,7 @@ def walk(family, compiled, rng):
             step = [int(rng.choice(markers if len(markers) and rng.random() < 0.2 else allowed))]
         assert not matcher.is_error(), matcher.get_error()
         if step[0] in ends:
-            return [compiled.starts_after] * (compiled.starts_after is not None) + tokens
+            return [compiled.gate.token, *tokens] if compiled.gate else tokens
         matcher.consume_tokens(step)
         tokens += step
     pytest.fail("The walk did not end.")
@@ -101,7 +104,7 @@ def test_json_follows_the_reasoning(family):
         assert accepts(family, compiled, answer(family, json.dumps(value, **style)))
     for bad in ('{"x": "1"}', '{"x": 1', '{"x": 1}\n', 'Sure: {"x": 1}', '\n\n\n{"x": 1}'):
         assert not accepts(family, compiled, answer(family, bad))
-    assert (compiled.starts_after is not None) == (family == "qwen")
+    assert (compiled.gate is not None) == (family == "qwen")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "muse", "gpt-oss"])
@@ -225,11 +228,13 @@ def test_parameters_that_the_schema_does_not_list(family):
         assert not accepts(family, compiled, start + CALL[family]("f", **bad))
 
 
-def test_a_long_string_with_a_limit_does_not_exhaust_the_lexer():
-    matcher = required("qwen", tool("f", x={"type": "string", "maxLength": 9999})).matcher
-    for token in encode("qwen", CALL["qwen"]("f", x="word " * 400)):
-        matcher.compute_bitmask()
-        assert matcher.consume_token(token), matcher.get_error()
+@pytest.mark.parametrize("family", sized(["qwen"], soak=list(REASONED)))
+def test_a_long_string_with_a_limit_does_not_exhaust_the_lexer(family):
+    compiled = required(family, tool("f", x={"type": "string", "maxLength": 65535}))
+    start = "" if compiled.gate else REASONED[family]
+    for token in encode(family, start + CALL[family]("f", x="x = [1];\n" * 6_700)):
+        compiled.matcher.compute_bitmask()
+        assert compiled.matcher.consume_token(token), compiled.matcher.get_error()
 
 
 def test_gpt_oss_may_write_its_usual_header():
@@ -249,3 +254,62 @@ def test_random_walks_read_back_as_valid_json_or_calls(family):
             jsonschema_rs.validate(schemas[name], value)
             seen.add(name)
     assert seen == set(schemas)
+
+
+@each_family
+def test_parameters_come_in_any_order_and_each_once(family):
+    number = {"type": "integer"}
+    compiled = required(family, tool("f", ["b", "c"], a=number, b=number, c=number, dd=number))
+
+    def allows(keys):
+        call = CALL[family]("f", **dict.fromkeys(keys, 1)).replace("twice", "b")
+        return accepts(family, compiled, REASONED[family] + call)
+
+    assert all(map(allows, [*permutations("abc"), "cb", ["dd", "c", "a", "b"]]))
+    assert not any(map(allows, ["", "ab", "c", ["b", "c", "twice"]]))
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^src/|\.md$", ["src/a.py", "a.md"], ["a/src/b", "a.mdx"]),
+        (r"(^|/)a(b$|[$|])", ["ab", "x/ab", "a$x", "a|"], ["xab", "abx"]),
+        (r"^(?:a|b)+\\$", ["ab\\"], ["ab", "a\\b"]),
+    ],
+)
+def test_anchors_bind_to_their_own_alternative(family, pattern, good, bad):
+    compiled = required(family, tool("f", x={"type": "string", "pattern": pattern}))
+    for text in good + bad:
+        reply = REASONED[family] + CALL[family]("f", x=text)
+        assert accepts(family, compiled, reply) == (text in good), text
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(2**62), 0.5),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, 2**62, -1),
+        ({"type": "integer", "exclusiveMaximum": 2**63, "minimum": 1 - 2**53}, 7, -(2**53) - 9),
+        ({"type": "number", "minimum": -float_info.max, "maximum": float_info.max}, 1.5, [1]),
+        ({"type": "number", "minimum": 0, "maximum": float_info.max}, 1.5, -1),
+        ({"type": "number", "minimum": float_info.min, "maximum": 2**63 - 1}, 0.001, 0),
+        ({"type": "array", "items": {"type": "string", "maxLength": 2**53 - 1}}, ["a"], [1]),
+        ({"type": "array", "items": {"type": "STRING", "format": "path"}}, ["a"], [1]),
+        ({"type": "dict", "properties": {"format": {"const": {"type": "A"}}}}, {}, {"format": 1}),
+    ],
+)
+def test_schemas_as_generators_write_them(family, schema, good, bad):
+    as_call, as_answer = required(family, tool("f", x=schema)), grammar(family, schema=schema)
+    for value in (good, bad):
+        written = json.dumps(value) if family in ("qwen", "muse") else value
+        call = REASONED[family] + CALL[family]("f", x=written)
+        assert accepts(family, as_call, call) == (value is good)
+        assert accepts(family, as_answer, answer(family, json.dumps(value))) == (value is good)
+
+
+def test_a_quoted_marker_does_not_start_the_grammar():
+    reply = '<think>\nIt has `</think>` in it.\n</think>\n\n{"x": 1}'
+    assert accepts("qwen3", grammar("qwen3", schema=POINT), reply)
+    assert not accepts("qwen3", grammar("qwen3", schema=POINT), '<think>\n`</think>{"x": 1}')

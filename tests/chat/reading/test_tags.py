@@ -14,6 +14,7 @@ from .replies import CALL, REASONED, TOOLS, calls, prompt_of, qwen_call, raw_cal
 
 STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
 LONG_LIST = list(range(100))
+PYTHON = {"it's": 'a "b"\n\0\\x', "both": "'\"", "True": [False, None]}
 DEFINITIONS = {
     "text": STRING,
     "a/b": {"allOf": [{"$ref": "#/$defs/text"}]},
@@ -34,7 +35,12 @@ VALUES = [
     ({"type": "array"}, '["a\nb"]', ["a\nb"]),
     ({"type": "array"}, str(LONG_LIST), LONG_LIST),
     ({"type": ["string", "array"]}, "[" * 3000, "[" * 3000),
-    ({"type": "array"}, str(["a"] * 99), str(["a"] * 99)),
+    ({"type": "array"}, str(["a"] * 99), ["a"] * 99),
+    ({"type": "object"}, str(PYTHON), PYTHON),
+    ({"type": "array"}, "['a' 'b']", "['a' 'b']"),
+    ({"type": ["string", "array"]}, "['a']", "['a']"),
+    ({"type": "STRING"}, "12", "12"),
+    ({"type": ["str", "None"]}, "12", "12"),
     ({"type": ["string", "null"]}, "null", None),
     ({"type": ["string", "null"]}, "12", "12"),
     ({"type": ["string", "null"]}, '"quoted"', '"quoted"'),
@@ -112,9 +118,8 @@ def test_text_around_calls():
     assert message["content"] == "I will.\n\nDone."
 
 
-def test_a_call_inside_the_reasoning_or_a_json_answer_is_not_made():
+def test_a_call_inside_a_json_answer_is_not_made():
     call = "<tool_call><function=wait></function></tool_call>"
-    assert read("qwen", call)["reasoning_content"] == call
     assert read("qwen", f'</think>["{call}"]', answer_is_json=True)["content"] == f'["{call}"]'
     assert calls(read("qwen", f"</think>\n\n{call}", answer_is_json=True)) == [("wait", {})]
 
@@ -142,8 +147,8 @@ def test_no_call_follows_an_unfinished_one():
     assert raw_calls(read("muse", reply)) == [("write", '{"text": "a')]
 
 
-def test_a_value_may_hold_the_opening_tag_of_another():
-    values = {"text": "a\n<parameter=lines>\nb"}
+def test_a_value_may_hold_the_opening_tag_of_one_that_was_given():
+    values = {"lines": [], "text": "a\n<parameter=lines>\nb"}
     assert calls(read("qwen", "</think>" + qwen_call("write", **values))) == [("write", values)]
 
 
@@ -164,7 +169,7 @@ def test_a_long_array_with_raw_line_breaks_streams():
     assert early == f'"x": {json.dumps(value)}'.replace("-1500.0", "-1.5e3")
 
 
-@pytest.mark.parametrize("ending", ['"},]', '"}}]', '"}', '", "all": True}]', '"}] ok', '\\d"}]'])
+@pytest.mark.parametrize("ending", ['"},]', '"}}]', '"}', '", "all": Yes}]', '"}] ok', '\\d"}]'])
 def test_a_long_array_that_breaks_arrives_as_a_string_like_a_short_one(ending):
     for length in (5, 150):
         text = '[{"old": "' + "x" * length + ending

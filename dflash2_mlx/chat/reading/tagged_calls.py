@@ -1,0 +1,190 @@
+"""Reads calls in tags, whole or damaged. A damaged one comes out as meant, or visibly unfinished.
+
+The rules of recovery:
+
+1. A value ends at its closing tag, if the next tag follows. Stray tags between the two are passed
+   over, and a tag that is doubled counts once.
+2. Without its closing tag, a value ends where the call does, or at a line that opens a declared
+   parameter that has not been given yet.
+3. The tag that opens a declared parameter, or an offered function, may be spelled wrongly.
+4. Where those rules would lose text or have to guess, the call is left unfinished.
+"""
+
+import re
+from collections.abc import Iterator
+from re import Match
+
+import regex  # type: ignore[import-untyped]  # unlike `re`, it finds near misses
+
+from .output import Output
+from .scanner import SPACE, Reading, Scanner, discard
+from .schemas import declared_parameters, parameter_kinds
+from .spelling import FLAG
+from .tags import ANY_CLOSING, NAME, Tags
+from .values import ValueWriter
+
+
+class TaggedCalls:
+    def __init__(self, tags: Tags) -> None:
+        self.tags, self.opening = tags, tags.opening
+
+    def accepts(self, opening: Match[str], out: Output) -> bool:
+        """Whether a match of `opening` starts a call."""
+        return opening["unclosed"] is None or _listed_name(opening, out) in out.tools
+
+    def read(self, scan: Scanner, out: Output, opening: Match[str]) -> Reading[None]:
+        """Reads the rest of a block, which may hold several calls."""
+        function: Match[str] | None = opening
+        while function:
+            yield from scan.take(SPACE + re.escape(self._tag_of(function)))
+            yield from _Call(self.tags, scan, out, _listed_name(function, out)).read()
+            function = yield from scan.take(SPACE + self.tags.any_function)
+        while (yield from scan.take(SPACE + ANY_CLOSING, whole=False)):
+            pass
+
+    def _tag_of(self, function: Match[str]) -> str:
+        return self.tags.function + function["name"] + self.tags.name_end
+
+
+class _Call:
+    def __init__(self, tags: Tags, scan: Scanner, out: Output, name: str) -> None:
+        self._tags, self._scan, self._out, self._name = tags, scan, out, name
+        self._schema = out.tools.get(name, {})
+        self._declared = declared_parameters(self._schema)
+        self._values: dict[str, str] = {}  # as they were written
+
+    def read(self) -> Reading[None]:
+        self._out.start_call(self._name)
+        yield from self._scan.before(r"\S", discard)
+        has_json = yield from self._scan.peek(r"\{")
+        if (yield from self._read_json() if has_json else self._read_parameters()):
+            self._out.end_call()
+        else:
+            self._out.abandon_call()
+
+    def _read_json(self) -> Reading[bool]:
+        """Passes on arguments that the model wrote as JSON. Gives whether they are whole."""
+        end = f"{SPACE}{re.escape(self._tags.function_end)}(?={SPACE}{self._tags.after_call})"
+        found = yield from self._scan.before(end, self._out.arguments, whole=False)
+        yield from self._scan.take(end)
+        return bool(found) or not self._scan.is_cut_off
+
+    def _read_parameters(self) -> Reading[bool]:
+        """Gives whether they are whole."""
+        scan, tags = self._scan, self._tags
+        self._out.arguments("{")
+        while tag := (yield from scan.take(tags.any_parameter(self._writable), whole=False)):
+            yield from scan.take(tags.padding)
+            yield from scan.take(rf"\n?{re.escape(tag[0])}{tags.padding}")
+            if not (yield from self._read_value(tag["key"])):
+                return False
+        if not (yield from self._read_end()) or self._has_swallowed_a_parameter():
+            return False
+        self._out.arguments("}")
+        return True
+
+    def _read_end(self) -> Reading[bool]:
+        """Gives whether the call ends here, and not with text that belongs to no parameter."""
+        scan, tags = self._scan, self._tags
+        while not (yield from scan.peek(SPACE + tags.after_call, whole=False)):
+            if not (closing := (yield from scan.take(SPACE + ANY_CLOSING, whole=False))):
+                return not ((yield from scan.peek(r"(?s).")) or scan.is_cut_off)
+            if tags.function_end in closing[0]:
+                break
+            if tags.parameter_end in closing[0] and self._declared:
+                return False
+        return True
+
+    def _read_value(self, key: str) -> Reading[bool]:
+        """Gives whether it is whole. A model that quotes its end token ends inside a value."""
+        scan, tags = self._scan, self._tags
+        self._out.arguments(", " if self._values else "")
+        value = ValueWriter(key, parameter_kinds(self._schema, key), self._out.arguments)
+        awaited = [each for each in self._writable if each != key and each not in self._values]
+        end = yield from scan.before(tags.value_end(awaited), value.feed, whole=False)
+        tail = end["tail"] if end else scan.dropped
+        if end:
+            scan.skip(tail)
+        elif scan.is_cut_off or tags.parameter_end not in tail or not tail.rstrip().endswith(">"):
+            return False
+        tail = tail.replace(FLAG, "")
+        if tags.parameter_end in tail:
+            rest: str | None = self._before_closing(value.text, tail)
+        else:
+            rest = self._without_closing(value.text, tail)
+        if rest is None:
+            return False
+        value.feed(rest)
+        value.close()
+        self._values[key] = value.text
+        return True
+
+    def _before_closing(self, text: str, tail: str) -> str:
+        """The part of `tail` that still belongs to the value, which has `text` so far.
+
+        Of several closing tags the first is the value's own, unless the value quotes it.
+        """
+        tags = self._tags
+        *earlier, last = _places(tags.parameter_end, tail)
+        ours = f"{re.escape(tags.parameter_end)}|{re.escape(tags.function_end)}"
+        opener = tags.parameter.rstrip('="').removesuffix(" name")
+
+        def is_quoted(place: int) -> bool:
+            before, after = text + tail[:place], tail[place + len(tags.parameter_end) :]
+            is_in_place = before.endswith(tags.padding) and (before or after.startswith("\n"))
+            closes_a_quoted_tag = before.count(opener) > before.count(tags.parameter_end)
+            has_text_after = re.sub(ours, "", tail[place:last]).strip()
+            return bool(not is_in_place or closes_a_quoted_tag or has_text_after)
+
+        place = next((place for place in earlier if not is_quoted(place)), last)
+        return tail[:place].removesuffix(tags.padding)
+
+    def _without_closing(self, text: str, tail: str) -> str | None:
+        """The same for a value that lacks its closing tag. None if its end is in doubt."""
+        closing = self._tags.parameter_end
+        last = tail.partition(self._tags.function_end)[0].removesuffix("\n")
+        if last and (_resembles(closing, last) or "<" not in text):
+            return last.partition("<")[0].removesuffix(self._tags.padding)  # it stands in its place
+        if last and "<" + last.strip("\n</>") not in text:
+            return None
+        ending = (text + last)[-len(closing) - 2 :]
+        # A blank last line may be the value's, or the one that the tag stood on.
+        return None if ending.endswith("\n") or _resembles(closing, ending) else last
+
+    def _has_swallowed_a_parameter(self) -> bool:
+        """Whether a closing tag inside a value was a real one, after which a tag was lost."""
+        tags = self._tags
+        missing = [key for key in self._writable if key not in self._values]
+        for text in self._values.values():
+            for place in _places(tags.parameter_end, text):
+                following = text[place + len(tags.parameter_end) :].lstrip()
+                for key in missing:
+                    tag = tags.parameter + key + tags.name_end
+                    if self._declared[key] or _resembles(tag, following[: len(tag) + 2], key):
+                        return True
+        return False
+
+    @property
+    def _writable(self) -> list[str]:
+        return [key for key in self._declared if re.fullmatch(NAME, key)]
+
+
+def _places(tag: str, text: str) -> Iterator[int]:
+    return (found.start() for found in re.finditer(re.escape(tag), text))
+
+
+def _resembles(tag: str, text: str, key: str = "") -> bool:
+    """Whether the text holds a bracket and the tag, with at most two slips outside its `key`."""
+    has_bracket = "<" in text or ">" in text
+    near_miss = f"(?:{regex.escape(tag)}){{e<=2}}"
+    return has_bracket and key in text and regex.search(near_miss, text) is not None
+
+
+def _listed_name(function: Match[str], out: Output) -> str:
+    """The declared tool that a name stands for.
+
+    Models put a namespace before a function that has none.
+    """
+    name = function["name"].strip()
+    bare = name.partition(".")[2]
+    return bare if name not in out.tools and bare in out.tools else name

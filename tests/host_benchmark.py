@@ -1,0 +1,80 @@
+"""Host work that must not grow with a reply. Run with `python -m tests.host_benchmark`."""
+
+import json
+import statistics
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from dflash2_mlx import load
+from dflash2_mlx.chat.reading.format import reply_format
+from dflash2_mlx.engine.job import Decoded
+from dflash2_mlx.sampling.grammar import GrammarCompiler
+from dflash2_mlx.sampling.guide import Guide
+from dflash2_mlx.target.block import Block
+from tests.server.scripted import CHAT, HELLO, raw_post, scripted_server
+
+LENGTHS, CYCLES, ACCEPTED = (300, 30_000), 60, 4
+PAUSED_TOKENS = 15_000
+RECORD = {"name": "A red kite", "sizes": [12, 7], "tags": ["bird", "wild"]}
+RECORDS = {"type": "array", "items": {"type": "object"}}
+
+
+def cycle_under_a_schema():
+    """The median seconds of a tree of 8 rows, at each length. The lengths take turns."""
+    tokenizer = load(draft_model=False)[1]
+    constraint = reply_format(tokenizer).constraint(None, schema=RECORDS)
+    grammar = GrammarCompiler(tokenizer, len(tokenizer)).compile(constraint)
+    opening, record = (
+        tokenizer.encode(text) for text in (f"[{json.dumps(RECORD)},", f" {json.dumps(RECORD)},")
+    )
+    coming, others = record * CYCLES, tokenizer.encode("1 2")
+    guides = [Guide(grammar, frozenset()) for _ in LENGTHS]
+    for guide, length in zip(guides, LENGTHS, strict=True):
+        guide.commit(opening + record * (length // len(record)))
+    seconds = [[] for _ in LENGTHS]
+    for start in range(0, CYCLES * ACCEPTED, ACCEPTED):
+        right = tuple(coming[start : start + ACCEPTED])
+        paths = [right[:depth] for depth in range(ACCEPTED + 1)]
+        paths += [(*right[:depth], other) for depth, other in enumerate(others)]
+        for guide, samples in zip(guides, seconds, strict=True):
+            began = time.perf_counter()
+            guide.revise(Block.of_paths(0, list(dict.fromkeys(paths))), 7, 7)
+            guide.commit(list(right))
+            samples.append(time.perf_counter() - began)
+    return list(map(statistics.median, seconds))
+
+
+def health_beside_a_paused_stream():
+    """The most CPU seconds that the process spends while one `/health` waits."""
+    body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20}
+    with scripted_server(max_context=2 * PAUSED_TOKENS) as server:
+        server.engine.reply, waits = None, []
+        with raw_post(server.url, CHAT, body) as stream:
+            job = server.engine.next_job()
+            listener = job.listener
+            job.listener = lambda update: listener(_with_twenty_alternatives(update))
+            server.engine.play(job, "a" * PAUSED_TOKENS)
+            stream.setblocking(False)
+            last = b""
+            while b"[DONE]" not in last:
+                with suppress(BlockingIOError):
+                    while data := stream.recv(2**20):
+                        last = (last + data)[-64:]
+                began = time.process_time()
+                server.http.get("/health").raise_for_status()
+                waits.append(time.process_time() - began)
+    return max(waits)
+
+
+def _with_twenty_alternatives(update):
+    if not isinstance(update, Decoded):
+        return update
+    top = tuple((token, -1.0) for token in range(20))
+    return replace(update, tokens=[replace(each, top_logprobs=top) for each in update.tokens])
+
+
+if __name__ == "__main__":
+    for length, seconds in zip(LENGTHS, cycle_under_a_schema(), strict=True):
+        print(f"A drafted cycle under a schema, at {length:,} tokens: {1000 * seconds:.2f} ms")
+    print(f"/health while a paused stream drains: {health_beside_a_paused_stream():.3f} s of CPU")
