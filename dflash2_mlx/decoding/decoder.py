@@ -79,13 +79,16 @@ class Decoder:
         self.check(settings)
         return Sequence(prefix, prompt, settings, self.planner)
 
-    def read(self, sequence: Sequence) -> None:
-        """Reads the prompt's next chunk, in a pass of its own, and saves a point if one is due."""
+    def read(self, sequence: Sequence, most_tokens: int | None = None) -> None:
+        """Reads the prompt's next chunk, in a pass of its own, and saves a point if one is due.
+
+        A chunk has up to `most_tokens` tokens, by default the sequence's `prefill_step_size`.
+        """
         prefix = sequence.prefix
         with self._lock:
             prefix.close_block()
             start, stop = len(prefix.tokens), min([*sequence.to_save, len(sequence.tokens) - 1])
-            end = min(start + sequence.settings.prefill_step_size, stop)
+            end = min(start + (most_tokens or sequence.settings.prefill_step_size), stop)
             if chunk := sequence.tokens[start:end]:
                 # A saved point needs the drafter's whole window, so none is skipped past `stop`.
                 prefix.extend(chunk, self.target.read(prefix.cache, mx.array(chunk)), stop - end)
