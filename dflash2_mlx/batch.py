@@ -117,6 +117,7 @@ def batch_generate(
                 decoder.complete(sequence)
                 replies[index].cache = sequence.prefix.cache.entries
         logprobs = [[float(x) for part in each.logprobs for x in part] for each in replies]
+    decoder.save_costs()
     if verbose:
         print(_summary(stats))
     return BatchResponse(

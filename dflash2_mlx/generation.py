@@ -136,6 +136,7 @@ def stream_reply(
             if sequence.prefix.cache.is_callers:
                 with mx.stream(stream or mx.default_device()):
                     decoder.complete(sequence)
+            decoder.save_costs()
     # After the cache is complete, for callers who stop reading at the finish reason.
     yield response
 

@@ -6,6 +6,8 @@ import io
 import os
 import shutil
 import signal
+from pathlib import Path
+from uuid import uuid4
 
 import mlx.core as mx
 import pytest
@@ -37,6 +39,14 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that was imported
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(monkeypatch):
+    """So that no test starts from what another has measured. It is made when first written to."""
+    folder = Path(os.environ["DFLASH2_CACHE_DIR"], uuid4().hex)
+    monkeypatch.setenv("DFLASH2_CACHE_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture

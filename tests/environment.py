@@ -9,6 +9,10 @@ from pathlib import Path
 # Recent Apple GPUs otherwise round float32 products, and the tests compare them closely.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
+# Nothing is read from or written to a user's own folder. Each test also gets an empty one.
+_cache = tempfile.TemporaryDirectory(prefix="dflash2-mlx-cache-")
+os.environ["DFLASH2_CACHE_DIR"] = _cache.name
+
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     # On a CPU, MLX builds compiled functions in the temporary folder, and workers would collide.
     own = Path(tempfile.gettempdir(), f"dflash2-mlx-{os.getuid()}-{worker}")

@@ -1,17 +1,24 @@
-"""Host work that must not grow with a reply. Run with `python -m tests.host_benchmark`."""
+"""What the host does beside the device. Run with `python -m tests.host_benchmark`."""
 
 import json
 import statistics
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from unittest.mock import patch
 
-from dflash2_mlx import load
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+from dflash2_mlx import generate, load
 from dflash2_mlx.chat.reading.format import reply_format
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.job import Decoded
 from dflash2_mlx.sampling.grammar import GrammarCompiler
 from dflash2_mlx.sampling.guide import Guide
 from dflash2_mlx.target.block import Block
+from dflash2_mlx.tools.bench.prompts import bundled_texts, encode_cases
 from tests.server.scripted import CHAT, HELLO, raw_post, scripted_server
 
 LENGTHS, CYCLES, ACCEPTED = (300, 30_000), 60, 4
@@ -67,6 +74,68 @@ def health_beside_a_paused_stream():
     return max(waits)
 
 
+class IdleClock:
+    """Adds up this thread's CPU time from each wait until the device next has weights to read."""
+
+    def __init__(self):
+        self.cycles = []  # for each, its idle seconds and its waits
+        self._since, self._has_product = None, False
+
+    def patches(self):
+        start, wait, step = mx.async_eval, mx.eval, Decoder.step
+
+        def noted(product):
+            def multiplying(layer, x):
+                self._has_product = True
+                return product(layer, x)
+
+            return multiplying
+
+        def starting(*arrays):
+            if self._since and self._has_product:
+                self.cycles[-1][0] += time.thread_time() - self._since
+                self._since = None
+            start(*arrays)
+
+        def waiting(*arrays):
+            wait(*arrays)
+            if self.cycles:
+                self.cycles[-1][1] += 1
+                self._since, self._has_product = time.thread_time(), False
+
+        def stepping(*args, **kwargs):
+            self.cycles.append([0.0, 0])
+            return step(*args, **kwargs)
+
+        layers = (nn.Linear, nn.QuantizedLinear)
+        return [
+            *(patch.object(layer, "__call__", noted(layer.__call__)) for layer in layers),
+            patch.multiple(mx, async_eval=starting, eval=waiting),
+            patch.object(Decoder, "step", stepping),
+        ]
+
+
+def idle_device():
+    """The median seconds that a drafted cycle on auto leaves the device idle, and that a plain
+    step's graph takes to build. The two take turns."""
+    model, tokenizer, drafter = load()
+    idle, building = [], []
+    for case in encode_cases({"": bundled_texts()["code"][:4]}, tokenizer):
+        (prompt,), clock, cache = case.prompts, IdleClock(), make_prompt_cache(model)
+        with ExitStack() as stack:
+            for each in clock.patches():
+                stack.enter_context(each)
+            generate(model, tokenizer, prompt, max_tokens=150, draft_model=drafter)
+        idle += [seconds for seconds, waits in clock.cycles[1:] if waits == 2]
+        mx.eval(model(mx.array([prompt]), cache=cache))
+        for _ in range(20):
+            began = time.thread_time()
+            logits = model(mx.array([[1]]), cache=cache)
+            building.append(time.thread_time() - began)
+            mx.eval(logits)
+    return statistics.median(idle), statistics.median(building)
+
+
 def _with_twenty_alternatives(update):
     if not isinstance(update, Decoded):
         return update
@@ -75,6 +144,8 @@ def _with_twenty_alternatives(update):
 
 
 if __name__ == "__main__":
+    idle, building = idle_device()
+    print(f"Idle device in a cycle: {1000 * idle:.2f} ms, {idle / building:.2f} of a step's build")
     for length, seconds in zip(LENGTHS, cycle_under_a_schema(), strict=True):
         print(f"A drafted cycle under a schema, at {length:,} tokens: {1000 * seconds:.2f} ms")
     print(f"/health while a paused stream drains: {health_beside_a_paused_stream():.3f} s of CPU")

@@ -17,19 +17,22 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
+from dflash2_mlx.kernels.keep_rows import keep_rows
 from dflash2_mlx.kernels.tree_delta import tree_delta
 from dflash2_mlx.planning.planner import Claim, Outcome
 from dflash2_mlx.proposers import dflash
 from dflash2_mlx.proposers.lattice import NoisyLattice, walk
 from dflash2_mlx.proposers.protocol import DraftRequest
-from dflash2_mlx.target import target, tree_mixer
+from dflash2_mlx.target import delta_mixer, routed_attention, target
 from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.caches.options import CacheOptions
 from dflash2_mlx.target.probe import Verdicts
 from dflash2_mlx.tools.bench.official import with_our_weights
 from tests.support import CHECKPOINTS, read_config
 from tests.support.graphs import primitives, traced
+from tests.support.soak import sized
 
 CONTEXT, KEPT = 4000, 5
 # Of z-lab's drafter in `dflash` 0.1.0, on a CPU's graph. The last test checks it.
@@ -56,7 +59,8 @@ def decoder():
     with (
         patch.object(target, "probe", return_value=Verdicts(None, True, True)),
         patch.object(dflash, "choose_kernels", return_value=METAL),
-        patch.object(tree_mixer, "choose_tree_delta", return_value=tree_delta),
+        patch.object(delta_mixer, "choose_tree_delta", return_value=tree_delta),
+        patch.object(delta_mixer, "choose_keep_rows", return_value=keep_rows),
     ):
         yield Decoder(model, drafter)
 
@@ -116,14 +120,17 @@ def weight_reads(graph):
     return sorted((shape, count) for (_, shape), count in by_matrix.items())
 
 
-def sequence_at_context(decoder, **options):
+def sequence_at_context(decoder, context=CONTEXT, **options):
     """One token into its reply."""
     settings = Settings(**options)
     prefix = decoder.new_prefix(CacheOptions(), only_for=settings)
     decoder.target.read(prefix.cache, mx.array([1]))
     for entry in prefix.cache.entries:
         if hasattr(entry, "offset"):
-            entry.state = (*(mx.zeros((1, 4, 4096, 256), mx.bfloat16) for _ in "kv"), CONTEXT)
+            entry.state = (
+                *(mx.zeros((1, 4, context + 96, 256), mx.bfloat16) for _ in "kv"),
+                context,
+            )
     for state in prefix.states.values():
         state.observe([], mx.zeros((CONTEXT, 25600), mx.bfloat16))
         state.catch_up()
@@ -145,7 +152,7 @@ def walked(decoder, sequence):
     return walk([NoisyLattice.of(lattice, None, 0)], [1], METAL)[0]
 
 
-def traced_cycle(decoder, batch):
+def traced_cycle(decoder, batch, cycles=1):
     """The graph of the real cycle. The host gets made-up values for what it has waited for."""
     real_array, awaited = np.array, []
 
@@ -156,7 +163,8 @@ def traced_cycle(decoder, batch):
         return (np.arange(array.size) % 16 * 9).reshape(array.shape)
 
     def cycle():
-        decoder.step(batch)
+        for _ in range(cycles):
+            decoder.step(batch)
         assert [sequence.error for sequence in batch] == [None] * len(batch)
         for sequence in batch:
             sequence.prefix.close_block()
@@ -188,12 +196,74 @@ def test_a_cycle_reads_little_more_than_a_plain_step(decoder):
     assert 1.1 < ratio <= 1.15
 
 
+def fused_on_metal(queries, keys, mask):
+    """MLX 0.32.5's choice for heads of 256: the vector kernel, or `attention_split`."""
+    rows, group = queries.shape[2], queries.shape[1] // keys.shape[1]
+    if rows > 8:
+        return False
+    splits = not isinstance(mask, mx.array) and rows * group <= 128 and keys.shape[2] >= 128
+    return rows * group <= 32 or splits
+
+
+@pytest.mark.parametrize("way", ["kernel", "twin", "mlx"])
+def test_attention_at_32k_is_never_left_unfused(decoder, monkeypatch, way):
+    monkeypatch.setattr(routed_attention, "choose_routes", lambda _: Routes.all_by(way))
+    sequence = sequence_at_context(decoder, 32_768, block_size=1)
+    cache, real, calls = sequence.prefix.cache, mx.fast.scaled_dot_product_attention, {}
+    sizes = sized([2, 5, 6, 8, 9, 16, 32], soak=range(2, 33))
+
+    def watched(queries, keys, values, mask, **options):
+        calls[queries.shape[2], isinstance(mask, mx.array)] = fused_on_metal(queries, keys, mask)
+        return real(queries, keys, values, mask=mask, **options)
+
+    def passes():
+        for rows in sizes:
+            for parents in (None, [-1, *[0] * (rows - 1)]):
+                before = cache.save()
+                decoder.target.verify([(cache, mx.array([1] * rows), parents)])
+                cache.restore(before)
+        return mx.array(0)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", watched)
+    trace_from_memory(passes, *owners(decoder, [sequence]))
+    by_mlx = {(n, True) for n in sizes if n > 5} | {(n, False) for n in sizes if n > 8}
+    unfused = {size for size, is_fused in calls.items() if not is_fused}
+    assert unfused == (by_mlx if way == "mlx" else set())
+    assert bool(calls) == (way != "kernel")
+
+
+@pytest.mark.parametrize(("parents", "path"), [(None, [0, 1, 2]), ([-1, 0, 0, 1, 2], [0, 2, 4])])
+def test_one_primitive_keeps_a_recurrent_layers_rows(decoder, parents, path):
+    sequence = sequence_at_context(decoder, block_size=1)
+    cache, added = sequence.prefix.cache, Counter()
+
+    def cycle():
+        (verified,) = decoder.target.verify([(cache, mx.array([1] * 5), parents)])
+        verified.keep(path)
+        states = [entry.state for entry in cache.entries if not hasattr(entry, "offset")]
+        added.update(primitives(verified.logits, states) - primitives(verified.logits))
+        return mx.array(0)
+
+    trace_from_memory(cycle, *owners(decoder, [sequence]))
+    assert added == {"CustomKernel": 48}
+
+
+def test_no_kv_buffer_is_named_when_work_is_started(decoder):
+    teach_cheap_rows(decoder)
+    batch = [sequence_at_context(decoder, **options) for options in (TREE, AUTO)]
+    traced_cycle(decoder, batch, cycles=2)
+    named = [leaf for call in mx.async_eval.mock_calls for _, leaf in tree_flatten(call.args)]
+    shapes = {leaf.shape for leaf in named if isinstance(leaf, mx.array)}
+    assert (1, 48, 128, 128) in shapes  # the recurrent states are started early
+    assert not [shape for shape in shapes if len(shape) == 4 and shape[1] in (4, 8)]
+
+
 def teach_cheap_rows(decoder):
     """Without timings, `auto` begins with plain steps."""
     sequence = sequence_at_context(decoder, block_size="auto")
     copies = decoder.copies.new_state().copies(1)
     for _ in range(9):
-        plan = decoder.planner.plan([Claim(sequence.member, CONTEXT, 0, copies)])
+        plan = sequence.planner.plan([Claim(sequence.member, CONTEXT, 0, copies)])
         plan.choose([None])
         plan.learn([Outcome(1, False, [1])], None, 1.0)
 

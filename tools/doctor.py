@@ -2,7 +2,6 @@
 
 import platform
 import re
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,20 +23,26 @@ import dflash2_mlx
 from dflash2_mlx.decoding.known_decoders import decoder_for
 from dflash2_mlx.drafter.config import parse_config
 from dflash2_mlx.drafter.model import Drafter
-from dflash2_mlx.kernels.choice import METAL, TWINS, fault_of
+from dflash2_mlx.kernels import attention_routes
+from dflash2_mlx.kernels.choice import METAL, TWINS
 from dflash2_mlx.kernels.examples import (
+    AttentionShapes,
     DeltaShapes,
     Shapes,
     examples,
+    keep_rows_examples,
     top_k_examples,
     tree_delta_examples,
 )
+from dflash2_mlx.kernels.keep_rows import keep_rows, keep_rows_twin
 from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.kernels.tree_delta import tree_delta, tree_delta_twin
+from dflash2_mlx.kernels.trials import best_seconds, compiled_if_sound, fault_of
 
 # Qwen3.8-27B and its published drafter.
 _DRAFTER_SHAPES = Shapes(8, 5120, 2, 16, 248_320, 16, 256, mx.bfloat16, mx.bfloat16)
 _DELTA_SHAPES = DeltaShapes(16, 128, 48, 128, mx.bfloat16)
+_ATTENTION_SHAPES = AttentionShapes(24, 4, 256, mx.bfloat16)
 _SAMPLER_TOP_K = 20
 
 # So few tokens that random drafts are often right, and rows are kept as well as dropped.
@@ -106,16 +111,31 @@ def machine() -> dict[str, str]:
 
 def kernel_checks() -> Iterator[Check]:
     """Compares and times each kernel and its twin. Without Metal only the twins are timed."""
-    prepared: Callable[[Callable], Callable] = mx.compile if on_metal() else lambda twin: twin
     cases = {
-        name: (vars(METAL)[name], prepared(vars(TWINS)[name]), calls)
+        name: (vars(METAL)[name], vars(TWINS)[name], calls, True)
         for name, calls in examples(_DRAFTER_SHAPES).items()
     }
     for_sampler = top_k_examples(_DRAFTER_SHAPES.vocab, _SAMPLER_TOP_K)
-    cases["top_k, sampler"] = METAL.top_k, prepared(TWINS.top_k), for_sampler
-    cases["tree_delta"] = tree_delta, tree_delta_twin, tree_delta_examples(_DELTA_SHAPES)
+    cases["top_k, sampler"] = METAL.top_k, TWINS.top_k, for_sampler, True
+    cases["tree_delta"] = tree_delta, tree_delta_twin, tree_delta_examples(_DELTA_SHAPES), False
+    cases["keep_rows"] = keep_rows, keep_rows_twin, keep_rows_examples(_DELTA_SHAPES), False
     for name, case in cases.items():
         yield _attempt(name, _check_kernel, *case)
+    if on_metal():
+        yield _attempt("tree_attention", _check_attention)
+
+
+def attention_table(with_kernel: bool) -> Iterator[str]:
+    """What each way of attention takes at a long context, by rows, as lines of text."""
+    names = [name for name in attention_routes.WAYS if with_kernel or name != "kernel"]
+    context = attention_routes.timed_context(_ATTENTION_SHAPES)
+    yield f"Milliseconds for one layer at {context:,} tokens. The fastest way serves each size."
+    yield f"{'block':12}" + "".join(f"{name:>9}" for name in names) + "  fastest"
+    timings = attention_routes.timings(_ATTENTION_SHAPES, names)
+    for rows, branches in sorted(timings, key=lambda size: size[::-1]):
+        seconds, block = timings[rows, branches], f"{'tree' if branches else 'chain'} of {rows}"
+        figures = "".join(f"{1000 * seconds[name]:9.2f}" for name in names)
+        yield f"{block:12}{figures}  {attention_routes.fastest(seconds)}"
 
 
 def decoding_checks() -> Iterator[Check]:
@@ -140,8 +160,11 @@ def _attempt(name: str, check: Callable[..., tuple[bool, str]], *arguments: Any)
     return Check(name, passed, " ".join(detail.split())[:300])
 
 
-def _check_kernel(kernel: Callable, twin: Callable, calls: list[tuple]) -> tuple[bool, str]:
-    twin_time = f"twin {_milliseconds(twin, calls):.3f} ms"
+def _check_kernel(
+    kernel: Callable, twin: Callable, calls: list[tuple], compiles: bool
+) -> tuple[bool, str]:
+    serving = compiled_if_sound(twin, calls) if compiles and on_metal() else twin
+    twin_time = f"twin {_milliseconds(serving, calls):.3f} ms"
     if not on_metal():
         return True, twin_time
     if fault := fault_of(kernel, twin, calls):
@@ -152,12 +175,13 @@ def _check_kernel(kernel: Callable, twin: Callable, calls: list[tuple]) -> tuple
 def _milliseconds(function: Callable, calls: list[tuple]) -> float:
     """The best time of one call. The first round also builds the kernel, so it is never that."""
     calls = calls * (16 if on_metal() else 1)  # a GPU's round trip takes longer than a kernel
-    rounds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        mx.eval([function(*call) for call in calls])
-        rounds.append(time.perf_counter() - start)
-    return 1000 * min(rounds) / len(calls)
+    return 1000 * best_seconds([function], calls, rounds=3)[0]
+
+
+def _check_attention() -> tuple[bool, str]:
+    if fault := attention_routes.kernel_fault(_ATTENTION_SHAPES):
+        return False, f"the kernel {fault}"
+    return True, "the kernel agrees with its twin, on chains and trees of each size"
 
 
 def _check_loop(model: nn.Module, tokenizer: Any, options: dict[str, Any]) -> tuple[bool, str]:

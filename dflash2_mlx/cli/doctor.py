@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..errors import DFlashError
 from ..kernels.launch import on_metal
-from ..tools.doctor import Check, decoding_checks, kernel_checks, machine
+from ..tools.doctor import Check, attention_table, decoding_checks, kernel_checks, machine
 
 
 def run(_: Namespace) -> None:
@@ -15,6 +15,11 @@ def run(_: Namespace) -> None:
     if not on_metal():
         print("There is no Metal GPU, so no kernel runs. Only their twins in plain ops are timed.")
     failed = _report(kernel_checks())
+    print("\nAttention, at Qwen3.8-27B's shapes")
+    if on_metal():
+        print(*attention_table(with_kernel="tree_attention" not in failed), sep="\n", flush=True)
+    else:
+        print("Without Metal, MLX's own attention serves every size.")
     print("\nDecoding, with a tiny random hybrid model")
     failed += _report(decoding_checks())
     if failed:

@@ -1,6 +1,8 @@
 """One loaded model, and the cycle that advances a batch of its sequences."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -26,6 +28,7 @@ from .prompt import Prompt
 from .sequence import Sequence
 from .settings import Settings
 from .stopwatch import Stopwatch
+from .stored_planners import StoredPlanners
 
 # Attention's buffers change size as the context grows, and MLX would keep the old ones.
 _CLEAR_CACHE_EVERY = 256  # tokens of a sequence
@@ -45,9 +48,12 @@ class Decoder:
         self.target = Target(model, self.lattices.layer_ids if self.lattices else ())
         if self.lattices:
             self._check_drafts()
-            self.planner = Planner(self.lattices.trained_depth, self.target.verdicts.takes_trees)
+            planner = partial(
+                Planner, self.lattices.trained_depth, self.target.verdicts.takes_trees
+            )
         else:  # copies are chains, and plain steps must not wait for the probe
-            self.planner = Planner(0, takes_trees=False)
+            planner = partial(Planner, 0, takes_trees=False)
+        self.planners = StoredPlanners(planner, model, drafter)
         self.stopwatch = Stopwatch()
         self._mismatch = MismatchWatch()
         self._lock = threading.RLock()
@@ -77,7 +83,8 @@ class Decoder:
 
     def start(self, prefix: Prefix, prompt: Prompt, settings: Settings) -> Sequence:
         self.check(settings)
-        return Sequence(prefix, prompt, settings, self.planner)
+        with self._lock:
+            return Sequence(prefix, prompt, settings, self.planners.of(prefix.cache.options))
 
     def read(self, sequence: Sequence, most_tokens: int | None = None) -> None:
         """Reads the prompt's next chunk, in a pass of its own, and saves a point if one is due.
@@ -97,15 +104,19 @@ class Decoder:
                 sequence.saved.append(prefix.save())
                 del sequence.to_save[0]
 
-    def step(self, batch: Batch, look_ahead: bool = True) -> list[list[Token]]:
+    def step(
+        self, batch: Batch, look_ahead: bool = True, meanwhile: Callable[[], None] = lambda: None
+    ) -> list[list[Token]]:
         """One cycle: each sequence's new tokens, or none if it has failed with its own `error`.
 
-        With `look_ahead`, a run of plain steps is pipelined, so work is left running.
+        The sequences have the same cache options. With `look_ahead`, a run of plain steps is
+        pipelined, so work is left running. `meanwhile` is called while the device verifies, when
+        the caller's own work costs no time.
         """
         with self._lock:
             if len(batch) > 1 and not self.target.verdicts.packs:
-                return [self._cycle([sequence], look_ahead=False)[0] for sequence in batch]
-            return self._cycle(batch, look_ahead)
+                return [self._cycle([sequence], False, meanwhile)[0] for sequence in batch]
+            return self._cycle(batch, look_ahead, meanwhile)
 
     def complete(self, sequence: Sequence) -> None:
         """Reads the last token too, which leaves the caches ready for whatever follows it."""
@@ -116,14 +127,22 @@ class Decoder:
                 self.verify([sequence], [sequence.started_block or Block.of(sequence.tokens[-1])])
             sequence.prefix.settle()
 
-    def _cycle(self, batch: Batch, look_ahead: bool) -> list[list[Token]]:
+    def save_costs(self) -> None:
+        """Stores what has been measured, so that the next process need not try it again."""
+        with self._lock:
+            self.planners.save()
+
+    def _cycle(
+        self, batch: Batch, look_ahead: bool, meanwhile: Callable[[], None]
+    ) -> list[list[Token]]:
         self.stopwatch.start()
-        plan = self.planner.plan(list(map(self._claim, batch)))
+        plan = batch[0].planner.plan(list(map(self._claim, batch)))
         walks, lattices = self.draft(batch, plan)  # waits, if a lattice must reach the host
         blocks = self.propose(batch, plan, walks, lattices)
         self.verify(batch, blocks)
         picks = self.pick(batch, blocks)
         following = self._start_next(batch, blocks, picks) if look_ahead and plan.rests else None
+        meanwhile()
         mx.eval(picks, [block.drafts for block in blocks])  # the cycle's wait
         emitted = self.commit(batch, blocks, picks, following)
         self._learn(batch, plan, blocks, lattices, emitted)
@@ -146,10 +165,8 @@ class Decoder:
                 (walked if each.settings.is_fixed_walk else read)[each] = noisy
             anchors = [each.tokens[-1] for each in walked]
             walks = walk(list(walked.values()), anchors, proposer.kernels) if walked else []
-            if read:
-                _await_lattices(batch, list(read.values()))
-            on_host = {each: lattice.on_host() for each, lattice in read.items()}
-        return dict(zip(walked, walks, strict=True)), on_host
+            on_host = _await_lattices(batch, plan, list(read.values())) if read else []
+        return dict(zip(walked, walks, strict=True)), dict(zip(read, on_host, strict=True))
 
     def propose(
         self,
@@ -284,10 +301,14 @@ def _request(proposer: Proposer[Any], sequence: Sequence, depth: int) -> DraftRe
     return DraftRequest(sequence.prefix.state_of(proposer), sequence.tokens[-1], depth)
 
 
-def _await_lattices(batch: Batch, lattices: list[NoisyLattice]) -> None:
-    mx.async_eval(lattices)
+def _await_lattices(batch: Batch, plan: Plan, lattices: list[NoisyLattice]) -> list[HostLattice]:
+    arrays = [(lattice.candidates, lattice.probabilities()) for lattice in lattices]
+    mx.async_eval(arrays)
+    # The host works while the device drafts, and then the device while the host grows trees.
     prefixes = [sequence.prefix for sequence in batch if not sequence.started_block]
     for prefix in prefixes:
-        prefix.close_block()  # host work, while the device drafts
-    mx.async_eval([prefix.cache.arrays for prefix in prefixes])  # and its, while the host plans
-    mx.eval(lattices)
+        prefix.close_block()
+    mx.async_eval([prefix.cache.recurrent_states for prefix in prefixes])
+    plan.review()
+    mx.eval(arrays)
+    return [HostLattice.read(*each) for each in arrays]

@@ -21,7 +21,7 @@ class Sequence:
         self, prefix: Prefix, prompt: Prompt, settings: Settings, planner: Planner
     ) -> None:
         """Starts at `prefix`, whose tokens `prompt` must extend."""
-        self.prefix, self.settings = prefix, settings
+        self.prefix, self.settings, self.planner = prefix, settings, planner
         self.tokens = list(prompt.tokens)  # then the reply; between cycles the last is the anchor
         self.prompt_length = len(prompt.tokens)
         self.cycles = 0

@@ -59,6 +59,7 @@ class Drafter(nn.Module):
         )
         x = blocks.astype(self.dtype)
         for index, layer in enumerate(self.layers):
+            mx.async_eval(x, packed.new_contexts)  # or the device idles until all are built
             x = layer(x, packed, [context.layers[index] for context in contexts], kernels)
         for context, rows in zip(contexts, new_rows, strict=True):
             context.position += rows

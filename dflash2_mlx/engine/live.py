@@ -1,5 +1,8 @@
 """A job while it runs: its sequence, and its entry in the prefix cache."""
 
+from collections.abc import Callable
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 
@@ -18,6 +21,7 @@ class LiveJob:
     def __init__(self, job: Job, entry: Entry, sequence: Sequence, seconds: float) -> None:
         self.job, self.entry, self.sequence = job, entry, sequence
         self.seconds = seconds  # of the engine's time that it has had
+        self._unreported: Callable[[], Decoded] | None = None
 
     @property
     def is_done(self) -> bool:
@@ -40,14 +44,29 @@ class LiveJob:
         self.entry.add(self.sequence.saved)
         self.sequence.saved.clear()
 
-    def report(self, tokens: list[Token]) -> None:
-        """Tells the listener of a cycle's tokens, or raises the sequence's own error."""
+    def take(self, tokens: list[Token]) -> None:
+        """Takes a cycle's tokens, or raises the sequence's own error.
+
+        Turning them into text would keep the device waiting, so as a rule they are reported during
+        the next cycle.
+        """
         sequence = self.sequence
         if sequence.error:
             raise sequence.error
-        if not self.job.cancelled:
-            emitted = _emitted(tokens, self.job.top_logprobs)
-            self.job.listener(Decoded(emitted, sequence.refused, sequence.finish_reason))
+        if self.job.cancelled:  # perhaps by a stop string in the report of the cycle before
+            sequence.stop_after(sequence.generated - len(tokens))
+            return
+        emitted = _start_scoring(tokens, self.job.top_logprobs)
+        refused, finish_reason = sequence.refused, sequence.finish_reason
+        self._unreported = lambda: Decoded(emitted(), refused, finish_reason)
+        if finish_reason or sequence.cycles == 0 or sequence.started_block:
+            self.report()
+
+    def report(self) -> None:
+        """Tells the listener of the tokens that it has not had yet."""
+        decoded, self._unreported = self._unreported, None
+        if decoded and not self.job.cancelled:
+            self.job.listener(decoded())
 
     def will_save_for(self, prompt: list[int], beyond: int) -> bool:
         """Whether it is on its way to a point that `prompt` extends, past `beyond` tokens."""
@@ -55,16 +74,21 @@ class LiveJob:
         return bool(coming) and coming[0] <= common_length(self.job.prompt.tokens, prompt)
 
 
-def _emitted(tokens: list[Token], top: int | None) -> list[Emitted]:
+def _start_scoring(tokens: list[Token], top: int | None) -> Callable[[], list[Emitted]]:
+    """Queues the work for the `top` log-probabilities, if any are wanted, and gives its reader."""
     if top is None:
-        return [Emitted(token.id, token.row is not None) for token in tokens]
+        emitted = [Emitted(token.id, token.row is not None) for token in tokens]
+        return lambda: emitted
     logprobs = normalised(mx.stack([token.logits for token in tokens]))
     own = mx.take_along_axis(logprobs, mx.array([[token.id] for token in tokens]), axis=1)
     count = min(max(top, 1), logprobs.shape[1])
     values, ids = choose_top_k(logprobs.shape[1], count)(logprobs, count)
-    mx.eval(own, values, ids)
-    emitted = []
-    rows = (np.array(each).tolist() for each in (own, ids, values))
+    mx.async_eval(own, ids, values)
+    return partial(_scored, tokens, top, own, ids, values)
+
+
+def _scored(tokens: list[Token], top: int, *arrays: mx.array) -> list[Emitted]:
+    emitted, rows = [], (np.array(each).tolist() for each in arrays)
     for token, (logprob,), *best in zip(tokens, *rows, strict=True):
         possible = tuple(pair for pair in zip(*best, strict=True) if pair[1] > -mx.inf)
         emitted.append(Emitted(token.id, token.row is not None, logprob, possible[:top]))

@@ -125,6 +125,7 @@ class Engine:
             return
         turn, started = [min(ready, key=lambda live: live.seconds)], perf_counter()
         if turn[0].sequence.is_reading:
+            self._report()  # a chunk can take seconds
             self._read(turn[0])
         else:
             turn = [live for live in ready if live.shares_cycles_with(turn[0])]
@@ -142,10 +143,16 @@ class Engine:
         with self._failure_reported([live.job for live in batch]):
             # A step that is started ahead would run in the time of a job outside the batch.
             look_ahead = len(batch) == len(self._live)
-            emitted = self._decoder.step([live.sequence for live in batch], look_ahead)
+            sequences = [live.sequence for live in batch]
+            emitted = self._decoder.step(sequences, look_ahead, meanwhile=self._report)
             for live, tokens in zip(batch, emitted, strict=True):
                 with self._failure_reported([live.job]):
-                    live.report(tokens)
+                    live.take(tokens)
+
+    def _report(self) -> None:
+        for live in list(self._live):
+            with self._failure_reported([live.job]):
+                live.report()
 
     def _retire_finished(self) -> None:
         for live in [live for live in self._live if live.is_done]:
@@ -158,6 +165,8 @@ class Engine:
             self._live = [live for live in self._live if live.job not in jobs]
         self._trim_cache()
         mx.clear_cache()
+        if not self._live:
+            self._decoder.save_costs()
 
     @contextmanager
     def _failure_reported(self, jobs: list[Job]) -> Iterator[None]:

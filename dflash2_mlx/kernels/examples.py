@@ -36,10 +36,20 @@ class DeltaShapes(NamedTuple):
     heads: int
     width: int
     dtype: mx.Dtype
+    taps: int = 4  # of its convolution
 
     @property
-    def state(self) -> tuple[int, int, int]:
-        return self.heads, self.width, self.key_width
+    def state(self) -> tuple[int, int, int, int]:
+        return 1, self.heads, self.width, self.key_width
+
+
+class AttentionShapes(NamedTuple):
+    """The sizes of a target's attention layer."""
+
+    heads: int
+    kv_heads: int
+    width: int
+    dtype: mx.Dtype
 
 
 def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
@@ -91,6 +101,42 @@ def tree_delta_examples(
     call += [mx.array(g, mx.float32), mx.array(beta, shapes.dtype), mx.array(state, mx.float32)]
     mx.eval(call)
     return [(*call, mx.array(list(parents), mx.int32))]
+
+
+def keep_rows_examples(shapes: DeltaShapes, rows: int = 16) -> list[tuple[Any, ...]]:
+    """Paths shorter and longer than the convolution's memory, and than MLX's constant inputs."""
+    ((_, k, v, g, beta, state, _),) = tree_delta_examples(shapes, range(-1, rows - 1))
+    size = (1, shapes.taps - 1 + rows, 2 * k[0].size + v[0].size)
+    inputs = mx.array(np.random.default_rng(0).standard_normal(size), shapes.dtype)
+    paths = [0, 3], [0, 1, 4, 6, 7], [0, *range(2, rows, 2), rows - 1]
+    return [(k, v, g, beta, inputs, state, mx.array(path, mx.int32)) for path in paths]
+
+
+def attention_examples(
+    shapes: AttentionShapes, context: int, sizes: Sequence[int]
+) -> dict[tuple[int, bool], tuple[Any, ...]]:
+    """A call for each number of rows and whether they branch, all on slices of one cache."""
+    heads, kv_heads, width, dtype = shapes
+
+    def normal(seed: int, *shape: int) -> mx.array:
+        return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+
+    buffers = [normal(seed, 1, kv_heads, context + max(sizes) + 1, width) for seed in (0, 1)]
+    calls: dict[tuple[int, bool], tuple[Any, ...]] = {}
+    for rows in sizes:
+        keys, values = (buffer[:, :, : context + rows] for buffer in buffers)
+        # Each query leans to one of the block's keys, or the context would drown a wrong mask.
+        favourites = context + mx.arange(heads * rows).reshape(kv_heads, -1, 1) * 7 // 3 % rows
+        leaning = mx.take_along_axis(keys[0], favourites, axis=1).reshape(1, heads, rows, width)
+        queries = normal(rows, 1, rows, heads, width).swapaxes(1, 2) + 8 * width**-0.5 * leaning
+        mask = np.ones((rows, context + rows), bool)
+        mask[:, context:] = np.eye(rows)
+        for row in range(1, rows):
+            mask[row] |= mask[(row - 1) // 2]  # a binary tree
+        calls[rows, False] = (queries, keys, values, width**-0.5, "causal")
+        calls[rows, True] = (queries, keys, values, width**-0.5, mx.array(mask))
+    mx.eval(list(calls.values()))
+    return calls
 
 
 def _logits(random: np.random.Generator, rows: int, vocab: int, k: int) -> mx.array:

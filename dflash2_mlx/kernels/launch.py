@@ -17,13 +17,19 @@ def on_metal() -> bool:
 
 
 @cache
-def metal_kernel(name: str, inputs: str, outputs: str) -> Callable[..., list[mx.array]]:
-    """The kernel whose body is `<name>.metal`; argument names are separated by spaces."""
+def metal_kernel(
+    name: str, inputs: str, outputs: str, takes_strides: bool = False
+) -> Callable[..., list[mx.array]]:
+    """The kernel whose body is `<name>.metal`; argument names are separated by spaces.
+
+    Unless it `takes_strides`, MLX first copies each input that is not row-contiguous.
+    """
     source = files(__package__).joinpath(f"{name}.metal").read_text(encoding="utf-8")
     kernel: Any = mx.fast.metal_kernel(
         name=f"dflash2_{name}",
         input_names=inputs.split(),
         output_names=outputs.split(),
         source=source,
+        ensure_row_contiguous=not takes_strides,
     )
     return kernel

@@ -4,7 +4,7 @@
 //   q, k     [rows, KEY_HEADS, KEY_WIDTH]
 //   v, out   [rows, HEADS, WIDTH]
 //   g, beta  [rows, HEADS]
-//   state    [HEADS, WIDTH, KEY_WIDTH]
+//   state    [1, HEADS, WIDTH, KEY_WIDTH]
 //   parents  [rows], at most 64
 constexpr int HELD = (KEY_WIDTH + 31) / 32;
 const int lane = thread_position_in_grid.x;

@@ -3,7 +3,7 @@
 q, k       [rows, key heads, key width], normalised
 v, result  [rows, heads, width]
 g, beta    [rows, heads], the decay and the strength of the write
-state      [heads, width, key width], before row 0; it is only read
+state      [1, heads, width, key width], before row 0; it is only read
 parents    [rows] int32, made on the host; each is below its own row, and the first is -1
 """
 

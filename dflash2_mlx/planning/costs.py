@@ -8,7 +8,7 @@ batches and other contexts, and heat or a busy machine moves all prices alike.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ _NOISE = 0.1  # of one timing
 _DRIFT = 0.02  # of the machine's speed, from one timing to the next
 _STALL_DOUBT = 0.3  # the share of an unexpected delay that counts as more noise
 _MEMORY = 2000  # in timings
+_RESTART_DOUBT = 0.3  # of the machine's speed, since the prices were stored
 _OPTIMISM = 0.07  # the discount on a part that has not been timed
 
 
@@ -54,6 +55,23 @@ class Costs:
         # The machine's speed is unknown, and that error is the same in every part.
         self._covariance = self._first_covariance + 100.0
         self._timings = np.zeros(_PARTS)  # how many recent ones included each part
+
+    def learned(self) -> dict[str, Any]:
+        """All that the timings have taught, as JSON can hold it."""
+        arrays = {"logs": self._logs, "covariance": self._covariance, "timings": self._timings}
+        return {"widest": self.widest} | {name: each.tolist() for name, each in arrays.items()}
+
+    @classmethod
+    def resumed(cls, learned: dict[str, Any]) -> "Costs":
+        """Goes on from what `learned` gave. Raises ValueError if that has other parts."""
+        costs = cls()
+        costs.widest = int(learned["widest"])
+        costs._logs = np.array(learned["logs"], float).reshape(_PARTS)
+        costs._timings = np.array(learned["timings"], float).reshape(_PARTS)
+        costs._covariance = np.array(learned["covariance"], float).reshape(_PARTS, _PARTS)
+        costs._covariance += _RESTART_DOUBT**2
+        costs._reprice()
+        return costs
 
     def shared(self, rows: int | np.ndarray) -> np.ndarray:
         """What a pass takes for each total of `rows`, whichever sequences they belong to."""
@@ -121,6 +139,9 @@ class Costs:
         self._logs = self._logs + gain * surprise
         self._covariance -= gain[:, None] * blame
         self._timings += amounts > 0
+        self._reprice()
+
+    def _reprice(self) -> None:
         self._prices = np.exp(self._logs - _OPTIMISM / np.sqrt(1 + self._timings))
 
     def _forget(self) -> None:

@@ -41,6 +41,7 @@ class Member:
 
     def __init__(self, costs: Costs, depth: int) -> None:
         self._costs, self._depth = costs, depth
+        self.streak = 0  # how many cycles in a row have found that drafting for it pays
 
     @property
     def is_plain(self) -> bool:

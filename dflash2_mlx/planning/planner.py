@@ -1,9 +1,10 @@
 """Decides, for each cycle of a batch, whom the drafter runs for and which rows are verified."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from ..proposers.lattice import HostLattice
 from .costs import Costs, Shape
@@ -20,6 +21,8 @@ _BRANCHINGS = {"walk": (False,), "copy": (False,), "tree": (True,), "auto": (Fal
 _LEAST_REPAID = 0.3
 # The share of tokens that may be lost on timing plain steps: after one timing, and in the long run.
 _FIRST_TRIAL_SHARE, _LASTING_TRIAL_SHARE = 0.05, 0.002
+# A drafter that was chosen this often in a row starts unasked. Once may have been only a trial.
+_STEADY_DRAFTS = 2
 
 
 class Outcome(NamedTuple):
@@ -41,6 +44,20 @@ class _PlainTimings:
         return self.tokens_since * max(_FIRST_TRIAL_SHARE / self.count**2, _LASTING_TRIAL_SHARE)
 
 
+class _Verdict(NamedTuple):
+    drafted: list[bool]  # for each claim, whether the drafter runs for it
+    rests: bool
+    steps_plainly: bool
+
+
+class _Backlog(list[Callable[[], None]]):
+    """Timings that the costs have yet to learn from. They wait until the costs are next used."""
+
+    def work_off(self) -> None:
+        while self:
+            self.pop(0)()
+
+
 class Planner:
     """One for a loaded model. What it learns from one reply serves all later ones.
 
@@ -51,6 +68,17 @@ class Planner:
         self._trained_depth, self._takes_trees = trained_depth, takes_trees
         self._experience: dict[Sampling, Experience] = defaultdict(Experience)
         self._costs, self._plain_timings = Costs(), _PlainTimings()
+        self._backlog = _Backlog()
+
+    def measured(self) -> dict[str, Any]:
+        """What it knows of the machine, as JSON can hold it. That says nothing of any text."""
+        self._backlog.work_off()
+        return {"costs": self._costs.learned(), "plain_timings": asdict(self._plain_timings)}
+
+    def resume(self, measured: dict[str, Any]) -> None:
+        """Takes over what an earlier planner has `measured`. Call it before any reply joins."""
+        costs, timings = Costs.resumed(measured["costs"]), measured["plain_timings"]
+        self._costs, self._plain_timings = costs, _PlainTimings(**timings)
 
     def join(
         self,
@@ -68,11 +96,11 @@ class Planner:
         return FixedMember(self._costs, depth, branchings, block_size - 1)
 
     def plan(self, claims: Sequence[Claim]) -> "Plan":
-        return Plan(claims, self._costs, self._plain_timings)
+        return Plan(claims, self._costs, self._plain_timings, self._backlog)
 
 
 class Plan:
-    """One cycle: run the drafter to `depths`, `choose`, verify, and then `learn`.
+    """One cycle: start the drafter to `depths`, `review`, `choose`, verify, and then `learn`.
 
     Attributes:
         depths: For each claim, how deep the drafter drafts for it; 0 if it does not.
@@ -80,16 +108,36 @@ class Plan:
             the next step may start before the host has read this one's tokens.
     """
 
-    def __init__(self, claims: Sequence[Claim], costs: Costs, plain_timings: _PlainTimings) -> None:
-        self._claims, self._costs, self._plain_timings = claims, costs, plain_timings
-        self.depths = [0] * len(claims)
-        self._is_idle = all(claim.member.is_plain for claim in claims)
-        self.rests = self._steps_plainly = True
-        if not self._is_idle:
-            self._decide()
+    def __init__(
+        self, claims: Sequence[Claim], costs: Costs, timings: _PlainTimings, backlog: _Backlog
+    ) -> None:
+        self._claims, self._costs = claims, costs
+        self._plain_timings, self._backlog = timings, backlog
+        members = [claim.member for claim in claims if not claim.member.is_plain]
+        self._is_idle = not members
+        self._is_unreviewed = bool(members) and all(m.streak >= _STEADY_DRAFTS for m in members)
+        if self._is_idle:
+            verdict = _Verdict([False] * len(claims), rests=True, steps_plainly=True)
+        elif self._is_unreviewed:
+            verdict = _Verdict([True] * len(claims), rests=False, steps_plainly=False)
+        else:
+            verdict = self._weigh()
+        drafted, self.rests, self._steps_plainly = verdict
+        each = zip(claims, drafted, strict=True)
+        self.depths = [claim.member.depth(claim.deepest) if own else 0 for claim, own in each]
+
+    def review(self) -> None:
+        """Does the weighing that was put off so that a drafter which keeps paying starts at once.
+
+        Call it while the drafter runs. If that no longer pays, the next cycle will weigh first.
+        """
+        if self._is_unreviewed:
+            self._is_unreviewed = False
+            self._weigh()
 
     def choose(self, lattices: Sequence[HostLattice | None]) -> list[Drafts]:
         """For each claim, the drafts to verify. A fixed walk has neither a lattice nor drafts."""
+        self.review()
         if self._steps_plainly:
             return [Drafts([]) for _ in self._claims]
         bids = [
@@ -113,29 +161,32 @@ class Plan:
             shapes.append(Shape(rows, branches, claim.context))
             self._plain_timings.tokens_since += len(emitted)
         if draft_seconds is not None:
-            self._costs.learn_draft(self._drafted_contexts(), draft_seconds)
+            contexts = self._drafted_contexts()
+            self._backlog.append(partial(self._costs.learn_draft, contexts, draft_seconds))
         if pass_seconds is not None:
-            self._costs.learn_pass(shapes, pass_seconds)
+            self._backlog.append(partial(self._costs.learn_pass, shapes, pass_seconds))
             if not any(self.depths) and all(shape.rows == 1 for shape in shapes):
                 self._plain_timings.count += 1
                 self._plain_timings.tokens_since = 0
 
-    def _decide(self) -> None:
+    def _weigh(self) -> _Verdict:
+        """Finds what is expected to be fastest, and the rate by which `choose` then judges rows."""
+        self._backlog.work_off()
         claims, costs = self._claims, self._costs
         plain_rate = len(claims) / costs.plain_step([claim.context for claim in claims])
         self._least_chance = _LEAST_REPAID * costs.usual_row * plain_rate
         bids = [claim.member.expect(claim, self._least_chance) for claim in claims]
         awards, self._rate = self._with_or_without_drafter(bids, plain_rate)
-        self.rests = self._steps_plainly = all(map(_is_plain, awards))
-        if self._should_time_plain(bids, plain_rate):
+        rests = all(map(_is_plain, awards))
+        verdict = _Verdict([award.bid.needs_drafter for award in awards], rests, rests)
+        if self._should_time_plain(bids, plain_rate, rests):
             # It must not be pipelined, or it might come with no timing.
-            self.rests, self._steps_plainly = False, True
-            return
-        for index, (claim, award) in enumerate(zip(claims, awards, strict=True)):
-            if award.bid.needs_drafter:
-                self.depths[index] = claim.member.depth(claim.deepest)
+            verdict = _Verdict([False] * len(claims), rests=False, steps_plainly=True)
+        for claim, is_drafted in zip(claims, verdict.drafted, strict=True):
+            claim.member.streak = claim.member.streak + 1 if is_drafted else 0
+        return verdict
 
-    def _should_time_plain(self, bids: list[list[Bid]], plain_rate: float) -> bool:
+    def _should_time_plain(self, bids: list[list[Bid]], plain_rate: float, rests: bool) -> bool:
         """Whether to take a plain step only for its timing: at first, and then now and again.
 
         The closer plain steps are to being the best choice, the sooner that is.
@@ -147,7 +198,7 @@ class Plan:
         if not self._plain_timings.count:
             return True
         tokens = len(bids) + self._plain_timings.worth_of_another
-        return not self.rests and plain_rate * tokens / len(bids) > self._rate
+        return not rests and plain_rate * tokens / len(bids) > self._rate
 
     def _with_or_without_drafter(self, bids: list[list[Bid]], rate: float) -> Sharing:
         """The drafter has a cost that no one sequence bears, so both cases are worked out."""

@@ -19,6 +19,11 @@ class HostLattice:
     candidates: list[list[int]]  # [depth][k]
     probabilities: np.ndarray  # [depth, predecessor, candidate]; each last axis sums to 1
 
+    @classmethod
+    def read(cls, candidates: mx.array, probabilities: mx.array) -> "HostLattice":
+        """From arrays that have been evaluated."""
+        return cls(np.array(candidates).tolist(), np.array(probabilities))
+
     @property
     def best_first_token(self) -> int:
         return self.candidates[0][self.probabilities[0, 0].argmax()]
@@ -43,15 +48,13 @@ class NoisyLattice(NamedTuple):
             return cls(candidates, scores, rule.draft_noise(candidates, position), rule.temperature)
         return cls(candidates, scores, mx.array(np.zeros(candidates.shape, np.float32)), 0.0)
 
-    def on_host(self) -> HostLattice:
-        """The lattice as probabilities. Its arrays must have been evaluated."""
-        candidates, scores, noise = map(np.array, (self.candidates, self.scores, self.noise))
+    def probabilities(self) -> mx.array:
+        """`[depth, predecessor, candidate]`, float32; each last axis sums to 1."""
         # A drafter that overflows must cost speed alone.
-        scores = np.clip(np.nan_to_num(scores.astype(np.float64)), -1e9, 1e9)
+        scores = mx.clip(mx.nan_to_num(self.scores.astype(mx.float32)), -1e9, 1e9)
         if self.temperature:
-            scores = scores / self.temperature + noise[:, None]
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return HostLattice(candidates.tolist(), weights / weights.sum(axis=-1, keepdims=True))
+            scores = scores / self.temperature + self.noise[:, None]
+        return mx.softmax(scores, axis=-1)
 
 
 def walk(lattices: Sequence[NoisyLattice], anchors: Sequence[int], kernels: Kernels) -> list[Block]:

@@ -1,12 +1,14 @@
 """One sequence's random numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from hashlib import blake2b
 
 import mlx.core as mx
 import numpy as np
 
 from ..kernels.launch import on_metal
+from ..kernels.trials import compiled_if_sound
 
 
 class Noise:
@@ -29,7 +31,7 @@ class Noise:
             for p in positions
         )
         keys = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
-        gumbel = _fused_gumbel if on_metal() else hashed_gumbel
+        gumbel = _fused_gumbel() if on_metal() else hashed_gumbel
         return gumbel(tokens, mx.array(keys[:, :1].copy()), mx.array(keys[:, 1:].copy()))
 
     # The rest is drawn on the host, which costs the GPU no dispatch. Every number is used once.
@@ -61,4 +63,9 @@ def _scramble(x: mx.array) -> mx.array:
     return x ^ (x >> 15)
 
 
-_fused_gumbel = mx.compile(hashed_gumbel)
+@cache
+def _fused_gumbel() -> Callable[..., mx.array]:
+    keys = mx.array([[1], [2]], mx.uint32)
+    # A row of ids for all positions, and one for each: MLX builds a kernel for either.
+    calls = [(mx.arange(32, dtype=mx.uint32).reshape(n, -1), keys, keys + 2) for n in (1, 2)]
+    return compiled_if_sound(hashed_gumbel, calls)

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -18,6 +18,9 @@ from .tree_attention import TreeRope, rotates_by_position
 from .view import view_of
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj")
+
+# From a module to what stands in for it, which is often the module itself.
+Adapt = Callable[[Any], Any]
 
 
 class Layout(NamedTuple):
@@ -57,11 +60,13 @@ class PackedMixer:
     sequence's share. What a replica builds on the way to them is never evaluated.
     """
 
-    def __init__(self, mixer: Any, output_name: str, for_trees: Callable[[Any], Any]) -> None:
-        self._mixer, self._output_name, self._for_trees = mixer, output_name, for_trees
+    def __init__(self, mixer: Any, output_name: str, for_chains: Adapt, for_trees: Adapt) -> None:
+        self._mixer, self._output_name = mixer, output_name
         self._shares_rope = rotates_by_position(mixer.get("rope"))
         self._for_all = self._replica(self._project_all, self._rotate_all)
-        self._for_one = self._replica(self._share_of_projection, self._share_of_rotation)
+        for_one = self._replica(self._share_of_projection, self._share_of_rotation)
+        self._for_one_chain = view_of(for_one, lambda _, module: for_chains(module))
+        self._for_one_tree = view_of(for_one, lambda _, module: for_trees(module))
         self._call: _MixerCall
 
     def __call__(self, x: mx.array, mask: _Masks, cache: PackedCache) -> mx.array:
@@ -74,7 +79,7 @@ class PackedMixer:
             each = zip(layout.split(x), mask.of_each, cache.entries, layout.branches, strict=True)
             for sequence, (rows, own_mask, entry, branches) in enumerate(each):
                 call.sequence, call.own_input, call.rotations = sequence, rows, 0
-                replica = self._for_one_tree if branches else self._for_one
+                replica = self._for_one_tree if branches else self._for_one_chain
                 mixed.append(replica(rows, own_mask, entry))
         finally:
             del self._call
@@ -92,10 +97,6 @@ class PackedMixer:
         if self._shares_rope:
             replica["rope"] = rotate
         return replica
-
-    @cached_property
-    def _for_one_tree(self) -> Any:
-        return view_of(self._for_one, lambda _, module: self._for_trees(module))
 
     def _project_all(self, name: str, rows: mx.array) -> mx.array:
         projected, call = self._mixer[name](rows), self._call
@@ -148,16 +149,16 @@ class _Positions(NamedTuple):
         raise _ReachedTheCache
 
 
-def packed(module: Any, for_trees: Callable[[Any], Any]) -> Any:
+def packed(module: Any, for_chains: Adapt, for_trees: Adapt) -> Any:
     """A stand-in if `module` is a mixer, and else the module itself."""
     if isinstance(module, nn.Module):
         for name in _OUTPUT_PROJECTIONS:
             if name in module:
-                return PackedMixer(module, name, for_trees)
+                return PackedMixer(module, name, for_chains, for_trees)
     return module
 
 
 def _is_linear(child: Any) -> bool:
-    """Whether it is a linear layer, or an adapter or a recorder around one."""
+    """Whether it is a linear layer, or an adapter around one."""
     parts = child.modules() if hasattr(child, "modules") else ()
     return any(isinstance(part, nn.Linear | nn.QuantizedLinear | nn.QQLinear) for part in parts)

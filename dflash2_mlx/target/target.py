@@ -11,16 +11,18 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .caches.cache import TargetCache
-from .caches.recurrent import is_gated_delta, replayed_projections
+from .caches.recurrent import is_gated_delta
+from .delta_mixer import DeltaMixer
 from .packing import Layout, PackedCache, packed
 from .parts import find_parts
 from .probe import Verdicts, probe
+from .routed_attention import routed
 from .tree import Kept, Tree
 from .tree_attention import TreeRope, rotates_by_position
-from .tree_mixer import TreeMixer
 from .view import RecordingView, Tape
 
-# A packed pass takes long to build, so the device is started after this many layers each time.
+# After a wait the device idles while a graph is built. So it is started after the first layer, the
+# second, and then after this many each time.
 _LAYERS_PER_START = 4
 
 
@@ -70,15 +72,15 @@ class Target:
         A tree has at most 64 rows. Trees, and more than one block, need the probe's verdict.
         """
         batch = [_rows_of(*block) for block in blocks]
-        # After a wait the device is idle while the graph is built. Plain steps are pipelined.
-        starts_early = any(len(rows.tokens) > 1 for rows in batch)
+        is_plain = all(len(rows.tokens) == 1 for rows in batch)
+        start_at = () if is_plain else self._starts  # plain steps are pipelined instead
         if len(batch) > 1:
-            return self._verify_packed(batch, self._packed_starts if starts_early else ())
+            return self._verify_packed(batch, start_at)
         (rows,) = batch
         with _restored_on_failure(batch):
             view = self._branching if rows.tree else self._chaining
-            logits, tape = view(rows.tokens, rows.given, self._layer_ids if starts_early else ())
-        return [Verified(logits, self._features(tape, len(logits)), self._keeper(tape, rows, 0))]
+            logits, tape = view(rows.tokens, rows.given, start_at)
+        return [Verified(logits, self._features(tape, len(logits)), self._keeper(rows))]
 
     def _verify_packed(self, batch: list[_Rows], start_at: Collection[int]) -> list[Verified]:
         layout, tokens = _layout_of(batch), mx.concatenate([rows.tokens for rows in batch])
@@ -87,23 +89,22 @@ class Target:
         with _restored_on_failure(batch):
             logits, tape = self._packing(tokens, given, start_at)
         features = layout.split(self._features(tape, len(tokens)))
-        keeps = map(partial(self._keeper, tape), batch, [0, *layout.bounds])
-        return list(map(Verified, layout.split(logits), features, keeps))
+        return list(map(Verified, layout.split(logits), features, map(self._keeper, batch)))
 
-    def _keeper(self, tape: Tape, rows: _Rows, start: int) -> Callable[[Sequence[int]], None]:
+    def _keeper(self, rows: _Rows) -> Callable[[Sequence[int]], None]:
         cache, tokens, tree, given, saved = rows
-        if len(tokens) == 1:
-            saved = []  # the row is always kept, and a snapshot would stop its write in place
+        if len(tokens) == 1 or cache.drops_rows:
+            saved = []  # not needed, and a snapshot would stop a write in place
 
         def keep(path: Sequence[int]) -> None:
-            kept = Kept(path, len(tokens), start)
+            kept = Kept(path, len(tokens))
             if not path or kept.dropped < 0 or (not tree.is_path(path) if tree else kept.moved):
                 raise ValueError(f"rows {list(path)} are not a path from the root")
-            if kept.dropped and cache.drops_rows:
-                cache.keep(given, saved, tape, kept)
+            if len(tokens) > 1 and cache.drops_rows:
+                cache.keep(given, kept)
             elif kept.dropped:
                 cache.restore(saved)
-                self._reading(tokens[: kept.count], cache.for_block())
+                self._reading(tokens[: kept.count], cache.for_chain(kept.count))
             cache.quantize_when_due()
 
         return keep
@@ -111,40 +112,41 @@ class Target:
     def _features(self, tape: Tape, rows: int) -> mx.array:
         if not self._layer_ids:
             return mx.zeros((rows, 0))
-        return mx.concatenate([tape[index].output for index in self._layer_ids], -1).squeeze(0)
+        return mx.concatenate([tape[index] for index in self._layer_ids], -1).squeeze(0)
 
     @cached_property
     def _reading(self) -> RecordingView:
-        # It records nothing for `keep`, which would hold gigabytes through a long chunk.
         return RecordingView(self.model, self._layers(self._layer_ids))
 
     @cached_property
     def _chaining(self) -> RecordingView:
-        return RecordingView(self.model, self._recorded(self._layer_ids))
+        return RecordingView(self.model, self._verifying_layers, _for_chains)
 
     @cached_property
     def _branching(self) -> RecordingView:
-        return RecordingView(self.model, self._recorded(self._layer_ids), _for_trees)
+        return RecordingView(self.model, self._verifying_layers, _for_trees)
 
     @cached_property
     def _packing(self) -> RecordingView:
-        recorded = self._recorded({*self._layer_ids, *self._packed_starts})
-        return RecordingView(self.model, recorded, partial(packed, for_trees=_for_trees))
+        adapt = partial(packed, for_chains=_for_chains, for_trees=_for_trees)
+        return RecordingView(self.model, self._verifying_layers, adapt)
+
+    @cached_property
+    def _starts(self) -> Collection[int]:
+        return {0, *range(1, self.parts.layers - 1, _LAYERS_PER_START)}
 
     @property
-    def _packed_starts(self) -> Collection[int]:
-        return range(0, self.parts.layers, _LAYERS_PER_START)
+    def _verifying_layers(self) -> dict[Any, nn.Module]:
+        return self._layers({*self._layer_ids, *self._starts})
 
     def _layers(self, indices: Collection[int]) -> dict[Any, nn.Module]:
         return {index: self.model.layers[index] for index in indices}
 
-    def _recorded(self, indices: Collection[int]) -> dict[Any, nn.Module]:
-        return self._layers(indices) | replayed_projections(self.model)
-
 
 def _rows_of(cache: TargetCache, tokens: mx.array, parents: Sequence[int] | None) -> _Rows:
     if parents is None or list(parents) == list(range(-1, len(tokens) - 1)):
-        return _Rows(cache, tokens, None, cache.for_block(), cache.save())  # needs no mask array
+        # A chain needs no mask array.
+        return _Rows(cache, tokens, None, cache.for_chain(len(tokens)), cache.save())
     if len(parents) != len(tokens):
         raise ValueError(f"{len(tokens)} rows need as many parents, not {len(parents)}")
     tree = Tree(parents)
@@ -170,7 +172,9 @@ def _restored_on_failure(batch: list[_Rows]) -> Iterator[None]:
         raise
 
 
+def _for_chains(module: Any) -> Any:
+    return DeltaMixer(module) if is_gated_delta(module) else routed(module)
+
+
 def _for_trees(module: Any) -> Any:
-    if rotates_by_position(module):
-        return TreeRope(module)
-    return TreeMixer(module) if is_gated_delta(module) else module
+    return TreeRope(module) if rotates_by_position(module) else _for_chains(module)

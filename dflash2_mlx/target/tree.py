@@ -71,22 +71,19 @@ class Tree:
 class Kept:
     """The rows that stay after a pass: one path from the root."""
 
-    def __init__(self, rows: Sequence[int], verified: int, start: int = 0) -> None:
-        """`rows` are among `verified` rows, which begin at `start` in a packed pass."""
-        self.count, self._start = len(rows), start
+    def __init__(self, rows: Sequence[int], verified: int) -> None:
+        """`rows` are among `verified` rows."""
+        self.count, self._rows = len(rows), list(rows)
         self.dropped = verified - len(rows)
         # Rows only increase, so those that are where they belong come first.
         self.in_place = sum(row == place for place, row in enumerate(rows))
         self.moved = self.count - self.in_place
         if self.moved:
-            self._rows = mx.array([start + row for row in rows], mx.uint32)
-            self._moved_rows = mx.array(list(rows[self.in_place :]), mx.uint32)
+            self._moved_rows = mx.array(self._rows[self.in_place :], mx.uint32)
 
-    def of(self, x: mx.array) -> mx.array:
-        """The kept rows of `[1, all rows of the pass, width]`."""
-        if self.moved:
-            return mx.take(x, self._rows, axis=1)
-        return x[:, self._start : self._start + self.count]
+    @cached_property
+    def path(self) -> mx.array:
+        return mx.array(self._rows, mx.int32)
 
     def moved_of(self, x: mx.array) -> mx.array:
         """The kept rows of `[1, heads, own rows, width]` that are out of place, if any are."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.cache import KVCache
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
 from .tree import Tree
@@ -32,6 +33,10 @@ class TreeKV:
     def make_mask(self, _: int, window_size: int | None = None, **__: Any) -> mx.array:
         window = min(filter(None, (window_size, self._window)), default=None)
         return self._tree.mask(self._context, window, self._pinned)
+
+    def is_unwindowed(self, mask: Any) -> bool:
+        """Whether the cache is a plain one, and `mask` is the tree's own over all of it."""
+        return type(self._cache) is KVCache and mask is self._tree.mask(self._context, None, 0)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
         self.written = keys, values

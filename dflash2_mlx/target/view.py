@@ -3,19 +3,13 @@
 import copy
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-
-class Call(NamedTuple):
-    input: mx.array
-    output: mx.array
-
-
-# The recorded calls of one pass, by label.
-Tape = dict[Hashable, Call]
+# The recorded outputs of one pass, by label.
+Tape = dict[Hashable, mx.array]
 
 
 def view_of(node: Any, replace: Callable[[Any, Any], Any]) -> Any:
@@ -66,20 +60,20 @@ class RecordingView:
         finally:
             self._tape.clear()
 
-    def _record(self, label: Hashable, call: Call) -> None:
-        self._tape[label] = call
+    def _record(self, label: Hashable, output: mx.array) -> None:
+        self._tape[label] = output
         if label in self._start_at:
-            mx.async_eval(call.output)
+            mx.async_eval(output)
 
 
 class _Recorder:
-    def __init__(self, module: Any, record: Callable[[Call], None]) -> None:
+    def __init__(self, module: Any, record: Callable[[mx.array], None]) -> None:
         self._module, self._record = module, record
 
-    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> Any:
-        result = self._module(x, *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._module(*args, **kwargs)
         # Some layers return more than their hidden rows, which come first.
-        self._record(Call(x, result[0] if isinstance(result, tuple) else result))
+        self._record(result[0] if isinstance(result, tuple) else result)
         return result
 
     def __getattr__(self, name: str) -> Any:

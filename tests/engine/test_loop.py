@@ -1,4 +1,6 @@
 import os
+import re
+import threading
 import time
 from unittest.mock import patch
 
@@ -13,7 +15,8 @@ from dflash2_mlx.engine.job import Busy, Failed, Stopping
 from dflash2_mlx.sampling.processors import reply_penalties
 from dflash2_mlx.target.caches.size import CacheSize
 from tests.engine.running import Recorded, running
-from tests.support.scripted import plain_reply, tokens_of
+from tests.server.process import wait_until
+from tests.support.scripted import Scripted, plain_reply, tokens_of
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
 
 PROMPT = random_prompt(20)
@@ -60,12 +63,46 @@ def test_choices_share_each_cycle_and_a_failure_ends_one_request_alone():
     assert [type(each.updates[-1]) for each in (bad_processor, bad_listener)] == [Failed] * 2
 
 
+def test_tokens_are_reported_while_the_device_verifies_the_next():
+    events, real = [], {name: getattr(Decoder, name) for name in ("verify", "commit")}
+
+    def logged(name):
+        return lambda *arguments: events.append(name) or real[name](*arguments)
+
+    with patch.multiple(Decoder, verify=logged("verify"), commit=logged("commit")), running() as e:
+        Recorded(PROMPT, on_update=lambda _: events.append("report"), max_tokens=6).on(e)
+    # The first token and the last are not kept waiting.
+    assert re.fullmatch("rvcrvc(vrc)+r", "".join(event[0] for event in events))
+
+
+def test_a_stop_in_a_late_report_leaves_no_later_token_in_the_cache():
+    def stop_at_the_second_block(recorded):
+        if len(recorded.blocks) == 2:
+            recorded.job.cancel()
+            stopped.set()
+
+    def drafting_rightly():
+        scripted = Scripted(model := tiny_target("qwen3_5"))
+        scripted.follow(
+            PROMPT + tokens_of(plain_reply(model, PROMPT, 12)), lengths=[3], block_size=4
+        )
+        return scripted.decoder
+
+    stopped = threading.Event()
+    with running(drafting_rightly) as engine:
+        engine.submit([(first := Recorded(PROMPT, on_update=stop_at_the_second_block)).job])
+        assert stopped.wait(60)
+        wait_until(lambda: engine.status().live == 0)
+        assert len(first.tokens) == 5
+        assert Recorded([*PROMPT, *first.tokens, 1, 2]).on(engine).cached == len(PROMPT) + 5
+
+
 def test_a_long_prompt_and_the_running_replies_get_equal_time():
     """By a clock on which a chunk takes four cycles."""
     turns, real = [], {name: getattr(Decoder, name) for name in ("read", "step")}
 
     def logged(name):
-        return lambda *arguments: turns.append(name) or real[name](*arguments)
+        return lambda *args, **named: turns.append(name) or real[name](*args, **named)
 
     replies = [Recorded([n], max_tokens=5000) for n in range(3)]
     prompt = Recorded(random_prompt(81), prefill_step_size=8, max_tokens=1)

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from dflash2_mlx.kernels.examples import DeltaShapes, Shapes
+from dflash2_mlx.kernels.examples import AttentionShapes, DeltaShapes, Shapes
 
 # The published drafter for Qwen3.8-27B, at a block of 8.
 QWEN = Shapes(
@@ -19,6 +19,7 @@ QWEN = Shapes(
 )
 # Qwen3.8-27B's own gated-delta layers.
 QWEN_DELTA = DeltaShapes(key_heads=16, key_width=128, heads=48, width=128, dtype=mx.bfloat16)
+QWEN_ATTENTION = AttentionShapes(heads=24, kv_heads=4, width=256, dtype=mx.bfloat16)
 
 
 def normal(random: np.random.Generator, *shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:

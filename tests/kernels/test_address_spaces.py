@@ -8,13 +8,23 @@ import mlx.core as mx
 import pytest
 
 from dflash2_mlx.kernels.choice import METAL
-from dflash2_mlx.kernels.examples import DeltaShapes, Shapes, examples, tree_delta_examples
+from dflash2_mlx.kernels.examples import (
+    AttentionShapes,
+    DeltaShapes,
+    Shapes,
+    attention_examples,
+    examples,
+    keep_rows_examples,
+    tree_delta_examples,
+)
+from dflash2_mlx.kernels.keep_rows import keep_rows
+from dflash2_mlx.kernels.tree_attention import tree_attention
 from dflash2_mlx.kernels.tree_delta import tree_delta
 from tests.metal_on_cpu.build import SOURCES
 from tests.metal_on_cpu.trace import Launch, primitives
 from tests.metal_on_cpu.translate import translate
 
-from .arrays import QWEN, QWEN_DELTA
+from .arrays import QWEN, QWEN_ATTENTION, QWEN_DELTA
 
 CLANG = shutil.which("clang++")
 pytestmark = pytest.mark.skipif(CLANG is None, reason="only clang has address spaces in C++")
@@ -52,6 +62,23 @@ def test_clang_has_no_complaint(name, shapes):
 def test_clang_has_no_complaint_about_the_tree_kernel(shapes, rows):
     (call,) = tree_delta_examples(shapes, range(-1, rows - 1))
     assert [complaints(Launch.of(found)) for found in primitives(tree_delta, *call)] == [""]
+
+
+@pytest.mark.parametrize("shapes", [QWEN_DELTA, DeltaShapes(1, 2, 1, 2, mx.float16)], ids=str)
+def test_clang_has_no_complaint_about_keeping_rows(shapes):
+    found = [each for call in keep_rows_examples(shapes) for each in primitives(keep_rows, *call)]
+    assert {complaints(Launch.of(each)) for each in found} == {""}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "context", "rows"),
+    [(QWEN_ATTENTION, 300, 8), (AttentionShapes(1, 1, 64, mx.float32), 1, 2)],
+    ids=["device", "constant"],
+)
+def test_clang_has_no_complaint_about_attention(shapes, context, rows):
+    call = attention_examples(shapes, context, [rows])[rows, True]
+    kernels = primitives(tree_attention, *call)[:2]
+    assert [complaints(Launch.of(each)) for each in kernels] == ["", ""]
 
 
 def test_a_pointer_into_the_wrong_space_is_caught():

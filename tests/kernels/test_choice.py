@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
-from dflash2_mlx.kernels import choice
+from dflash2_mlx.kernels import choice, trials
 from dflash2_mlx.kernels.choice import METAL, TWINS, choose_kernels
 from dflash2_mlx.kernels.examples import Shapes, examples
 from dflash2_mlx.kernels.walk import MAX_CANDIDATES
+from dflash2_mlx.sampling import noise
 from tests.support.soak import combinations
 
 from .arrays import assert_close
@@ -31,7 +32,7 @@ def clock(monkeypatch):
         clock.now += 1
         return clock.now
 
-    monkeypatch.setattr(choice, "time", SimpleNamespace(perf_counter=perf_counter))
+    monkeypatch.setattr(trials, "time", SimpleNamespace(perf_counter=perf_counter))
     return clock
 
 
@@ -39,7 +40,6 @@ def clock(monkeypatch):
 def choose(monkeypatch, launched, clock):
     """Runs the check with some kernels replaced; gives its choice and the names that lost."""
     monkeypatch.setattr(choice, "on_metal", lambda: True)
-    choice._checked_kernels.cache_clear()
 
     def choose(shapes=SMALL, **replacements):
         offered = replace(METAL, **replacements)
@@ -47,8 +47,7 @@ def choose(monkeypatch, launched, clock):
         chosen = choose_kernels(shapes)
         return chosen, [name for name in NAMES if vars(chosen)[name] is not vars(offered)[name]]
 
-    yield choose
-    choice._checked_kernels.cache_clear()
+    return choose
 
 
 def as_list(result):
@@ -106,6 +105,31 @@ def test_the_check_runs_once_for_the_same_shapes(choose, launched):
     assert launched == []
 
 
+def test_after_a_restart_kernels_are_checked_but_not_timed(choose, clock, launched):
+    def slow_walk(*call):
+        clock.now += 1
+        return METAL.walk(*call)
+
+    assert choose(walk=slow_walk)[1] == ["walk"]
+    choice._checked_kernels.cache_clear()
+    launched.clear()
+    before = clock.now
+    assert choose()[1] == ["walk"]
+    assert (clock.now, len(set(launched))) == (before, len(NAMES))
+
+
+def test_a_twin_that_fails_to_compile_serves_uncompiled(choose, monkeypatch):
+    def failing(*_):
+        raise RuntimeError("Unable to build metal library")
+
+    monkeypatch.setattr(mx, "compile", lambda _: failing)
+    with pytest.warns(RuntimeWarning, match="walk disagrees") as warnings:
+        chosen, lost = choose(walk=altered("walk", mx.zeros_like))
+    assert "build" not in str(warnings[0].message)
+    assert (lost, chosen.walk) == (["walk"], TWINS.walk)
+    assert noise._fused_gumbel.__wrapped__() is noise.hashed_gumbel
+
+
 def test_the_check_leaves_the_random_state_alone(choose):
     mx.random.seed(7)
     expected = mx.random.uniform().item()
@@ -137,8 +161,8 @@ def test_a_faulty_kernel_gives_way_with_one_warning(choose, name, kernel, reason
 
 
 def test_a_fault_on_the_second_side_alone_is_found(choose):
-    def forgets_the_residual(u, dynamic, base, residual=None):
-        return METAL.convolve(u, dynamic, base, None if residual is None else residual * 0)
+    def forgets_the_residual(u, dynamic, base, depths, residual=None):
+        return METAL.convolve(u, dynamic, base, depths, None if residual is None else residual * 0)
 
     with pytest.warns(RuntimeWarning, match="convolve disagrees"):
         _, lost = choose(convolve=forgets_the_residual)

@@ -28,7 +28,7 @@ def formula(*call):
     q, k = (np.repeat(x, v.shape[1] // k.shape[1], axis=1) for x in (q, k))
     result = np.empty_like(v)
     for last in range(len(v)):
-        state = first
+        state = first[0]
         for row in path_to(last, call[-1].tolist()):
             state = state * g[row, :, None, None]
             surprise = v[row] - np.einsum("hvk,hk->hv", state, k[row])
@@ -92,19 +92,17 @@ def test_too_many_rows_are_refused():
 def on_a_gpu(monkeypatch, launched):
     monkeypatch.setattr(choice, "on_metal", lambda: True)
     monkeypatch.setattr(choice, "_twin_is_faster", lambda *_: False)
-    choice._checked_tree_delta.cache_clear()
-    yield
-    choice._checked_tree_delta.cache_clear()
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_the_probe_checks_the_kernel_and_a_pass_only_launches_it(on_a_gpu, launched):
     model = tiny_target("qwen3_5")
     assert Target(model, [0]).verdicts.takes_trees
-    assert len(launched) == 1 + 6 * 3  # the check, and six trees through three layers
+    # The check, and six trees through three layers.
+    assert launched.count("dflash2_tree_delta") == 1 + 6 * 3
     launched.clear()
     assert_trees_equal_steps(model, 5, [(BUSHY, 7)])
-    assert launched == ["dflash2_tree_delta"] * 3
+    assert launched == ["dflash2_tree_delta"] * 3 + ["dflash2_keep_rows"] * 3
 
 
 def test_a_wrong_kernel_gives_way_to_the_twin(on_a_gpu, monkeypatch):

@@ -80,6 +80,7 @@ void check(const void* address, size_t bytes, bool is_write) {
         if (offset >= size || offset + bytes > size) continue;
         if (!region.writable) {
             if (is_write) fail("the input %s is written to", region.name);
+            region.loaded += bytes / region.item_size;
             return;
         }
         for (size_t at = offset; at < offset + bytes; at += region.item_size) {
@@ -123,9 +124,10 @@ void fence(int memory) {
     if (memory & threadgroup_memory) shared_fences++;
 }
 
-void end_launch() {
+void end_launch(Buffer* buffers) {
     regions.resize(buffer_count);
     for (const Region& region : regions) {
+        buffers++->loaded = region.loaded;
         for (size_t i = 0; i < region.elements.size(); i++) {
             if (!region.elements[i].write.group) fail("%s[%zu] is never written", region.name, i);
         }

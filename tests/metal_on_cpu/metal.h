@@ -7,6 +7,7 @@
 using ushort = unsigned short;
 using uint32_t = uint;
 using int32_t = int;
+using int64_t = long;
 
 #define INFINITY __builtin_inff()
 
@@ -57,6 +58,25 @@ template <typename T> T simd_min(T x, int line = __builtin_LINE()) {
 // Metal needs every lane to name the same source.
 template <typename T> T simd_broadcast(T x, ushort source, int line = __builtin_LINE()) {
     return simd_sum(runtime::attributes().thread_index_in_simdgroup == source ? x : T(0), line);
+}
+
+template <typename T> T simd_shuffle_xor(T x, ushort bits, int line = __builtin_LINE()) {
+    return T(runtime::swap_lanes(line, x, bits));
+}
+
+// A lane's two entries of a tile. They are NaN until they are set.
+struct simdgroup_float8x8 {
+    runtime::Entries entries = {{__builtin_nanf(""), __builtin_nanf("")}};
+    auto& thread_elements() { return entries.of; }
+};
+template <typename T, int SIZE> simdgroup_float8x8 make_filled_simdgroup_matrix(T value) {
+    static_assert(SIZE == 8 && __is_same(T, float));
+    return {{{value, value}}};
+}
+inline void simdgroup_multiply_accumulate(
+    simdgroup_float8x8& result, simdgroup_float8x8 a, simdgroup_float8x8 b, simdgroup_float8x8 c,
+    int line = __builtin_LINE()) {
+    result.entries = runtime::multiply_tiles(line, a.entries, b.entries, c.entries);
 }
 
 enum class mem_flags {

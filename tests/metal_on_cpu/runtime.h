@@ -18,6 +18,7 @@ struct Buffer {
     char* start;
     size_t count, item_size;
     bool writable;
+    size_t loaded;  // items that the launch has read from an input
 };
 
 struct Attributes {
@@ -27,12 +28,19 @@ struct Attributes {
 };
 
 enum Fence { no_memory = 0, device_memory = 1, threadgroup_memory = 2 };
-enum Stop { finished, at_barrier, at_simd_sum, at_simd_max, at_simd_min };
+enum Stop { finished, at_barrier, at_simd_sum, at_simd_max, at_simd_min, at_simd_swap, at_tiles };
 
 // threads.cpp
 Attributes attributes();
 // Waits for the thread's peers. A double holds any 32-bit operand of a SIMD reduction exactly.
 double meet(Stop stop, int line, double operand);
+// The operand of the lane whose index differs from this one's in `bits`.
+double swap_lanes(int line, double operand, uint bits);
+// A lane's two entries of each of three 8 by 8 tiles. It gets back its two of a * b + c.
+struct Entries {
+    float of[2];
+};
+Entries multiply_tiles(int line, Entries a, Entries b, Entries c);
 bool on_own_stack(const void* address);
 [[noreturn]] void fail(const char* format, ...);
 
@@ -43,6 +51,6 @@ void begin_launch(const Buffer* buffers, int count);
 void begin_threadgroup();
 void switch_thread(int index_in_threadgroup);
 void fence(int memory);
-void end_launch();
+void end_launch(Buffer* buffers);
 
 }  // namespace runtime

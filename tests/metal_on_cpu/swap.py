@@ -1,5 +1,6 @@
 """Puts the CPU runner in the place of `mx.fast.metal_kernel`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -15,11 +16,11 @@ from .trace import trace_launch
 
 
 @contextmanager
-def kernels_on_cpu() -> Iterator[list[str]]:
+def kernels_on_cpu(loads: Counter | None = None) -> Iterator[list[str]]:
     """Makes custom kernels runnable, and yields a list that gains each launch's kernel name.
 
     With Metal the real kernel runs and is only recorded. Without it a launch is eager, so it
-    cannot be inside `mx.compile`.
+    cannot be inside `mx.compile`, and `loads` counts the items read from each input.
     """
     has_metal = mx.metal.is_available()
     if not has_metal and COMPILER is None:
@@ -34,7 +35,9 @@ def kernels_on_cpu() -> Iterator[list[str]]:
             launched.append(name)
             if has_metal:
                 return kernel(inputs=inputs, **options)
-            return run(trace_launch(kernel, inputs, options), inputs)
+            return run(
+                trace_launch(kernel, inputs, options), inputs, Counter() if loads is None else loads
+            )
 
         return launch
 

@@ -48,6 +48,10 @@ def test_a_broadcast_gives_every_lane_one_lanes_value():
     assert launch("y[i] = simd_broadcast(x[i], 5);").tolist() == [5] * 32 + [37] * 32
 
 
+def test_a_shuffle_swaps_lanes_whose_numbers_differ_in_those_bits():
+    assert launch("y[i] = simd_shuffle_xor(x[i], 9);").tolist() == [i ^ 9 for i in range(64)]
+
+
 def test_a_strided_input_arrives_in_row_order_with_its_shape():
     x = mx.arange(12.0).reshape(3, 4).T
     assert mx.array_equal(launch("y[i] = x[i] + x_shape[1];", x), x + 3)

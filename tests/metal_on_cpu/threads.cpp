@@ -1,5 +1,5 @@
 // Runs a grid, one threadgroup at a time. Each thread is a fiber that runs until it reaches a
-// barrier, a SIMD reduction or its end; its peers must then stop at the same place.
+// barrier, a SIMD call or its end; its peers must then stop at the same place.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -21,6 +21,8 @@ struct Fiber {
     Stop stop;
     int line;
     double operand;
+    uint partner_bits;
+    Entries a, b, c;
     bool started;
     // Not a power of two, or the tops of all stacks would compete for the same cache lines.
     alignas(16) char stack[65000];
@@ -86,6 +88,36 @@ void reduce(Fiber* lanes, uint count) {
     for (uint lane = 0; lane < count; lane++) lanes[lane].operand = result;
 }
 
+void swap(Fiber* lanes, uint count) {
+    double before[SIMD_WIDTH];
+    for (uint lane = 0; lane < count; lane++) before[lane] = lanes[lane].operand;
+    for (uint lane = 0; lane < count; lane++) {
+        const uint partner = lane ^ lanes[lane].partner_bits;
+        if (partner >= count) fail("lane %u has no partner on line %d", lane, lanes->line);
+        lanes[lane].operand = before[partner];
+    }
+}
+
+// Which lane holds the entries [row, 2 * n] and [row, 2 * n + 1] of a tile on Apple's GPUs. Metal
+// does not promise this, but MLX's own kernels rely on it.
+constexpr int HOLDER[8][4] = {
+    {0, 1, 8, 9},     {2, 3, 10, 11},   {4, 5, 12, 13},   {6, 7, 14, 15},
+    {16, 17, 24, 25}, {18, 19, 26, 27}, {20, 21, 28, 29}, {22, 23, 30, 31}};
+
+void multiply(Fiber* lanes, uint count) {
+    if (count < SIMD_WIDTH) fail("a partial SIMD group multiplies tiles on line %d", lanes->line);
+    float a[8][8], b[8][8];
+    for (int at = 0; at < 64; at++) {
+        const Fiber& holder = lanes[HOLDER[at / 8][at % 8 / 2]];
+        a[at / 8][at % 8] = holder.a.of[at % 2];
+        b[at / 8][at % 8] = holder.b.of[at % 2];
+    }
+    for (int at = 0; at < 64; at++) {
+        float& sum = lanes[HOLDER[at / 8][at % 8 / 2]].c.of[at % 2];
+        for (int inner = 0; inner < 8; inner++) sum += a[at / 8][inner] * b[inner][at % 8];
+    }
+}
+
 // A SIMD group runs all the way to a barrier before the next one starts: the widest skew that a
 // GPU allows.
 void run_to_barrier(uint first, uint count) {
@@ -94,7 +126,9 @@ void run_to_barrier(uint first, uint count) {
         for (uint step = 0; step < count; step++) resume(first + in_order(step, count));
         require_same_stop(lanes, count);
         if (lanes->stop == finished || lanes->stop == at_barrier) return;
-        reduce(lanes, count);
+        if (lanes->stop == at_tiles) multiply(lanes, count);
+        else if (lanes->stop == at_simd_swap) swap(lanes, count);
+        else reduce(lanes, count);
     }
 }
 
@@ -143,6 +177,19 @@ double meet(Stop stop, int line, double operand) {
     return current->operand;
 }
 
+double swap_lanes(int line, double operand, uint bits) {
+    current->partner_bits = bits;
+    return meet(at_simd_swap, line, operand);
+}
+
+Entries multiply_tiles(int line, Entries a, Entries b, Entries c) {
+    current->a = a;
+    current->b = b;
+    current->c = c;
+    meet(at_tiles, line, 0);
+    return current->c;
+}
+
 bool on_own_stack(const void* address) {
     return size_t(address) - size_t(current->stack) < sizeof current->stack;
 }
@@ -157,7 +204,7 @@ void fail(const char* format, ...) {
 
 // Gives the first fault, or an empty string.
 extern "C" const char* dispatch(
-    const Buffer* buffers, int count, const uint3* grid, const uint3* group, int reversed) {
+    Buffer* buffers, int count, const uint3* grid, const uint3* group, int reversed) {
     if (_setjmp(launch_failed)) {
         for (Fiber& fiber : fibers) fiber.started = false;
         return message;
@@ -165,7 +212,7 @@ extern "C" const char* dispatch(
     backwards = reversed;
     begin_launch(buffers, count);
     run_grid(*grid, *group);
-    end_launch();
+    end_launch(buffers);
     return "";
 }
 

@@ -14,12 +14,14 @@ class Launch:
     grid: tuple[int, ...]  # in threads, so the last threadgroup may be partial
     threadgroup: tuple[int, ...]
     outputs: list[tuple[tuple[int, ...], mx.Dtype]]
+    copies_inputs: bool  # those that are not row-contiguous
 
     @classmethod
     def of(cls, primitive: dict[str, Any]) -> "Launch":
         name, source, _, *sizes = primitive["arguments"][:9]
+        copies_inputs = primitive["arguments"][10]
         outputs = [(shape, dtype) for _, shape, dtype in primitive["outputs"]]
-        return cls(name, source, tuple(sizes[:3]), tuple(sizes[3:]), outputs)
+        return cls(name, source, tuple(sizes[:3]), tuple(sizes[3:]), outputs, copies_inputs)
 
 
 def primitives(function: Callable, *arguments: Any) -> list[dict[str, Any]]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -48,17 +49,31 @@ class Machine:
         return weights + (attention + self.sequence * (len(contexts) - 1)) / 6
 
 
+# One layer at 32K. Ours has never been timed, so a published kernel of its design stands in.
 _VECTOR = through({1: 0.73, 4: 1.95, 5: 2.48})
 _UNFUSED = through({6: 7.0, 8: 7.5, 16: 8.0})
+_SPLIT = 1.56  # MLX's own, for a chain of 6 to 8
+_KERNEL = through({4: 0.87, 8: 1.56, 16: 3.3}, tile=8)
 
 
-def _metal_attention(layers: float) -> Callable[[int, bool], float]:
+def _by_mlx(rows, branches):
+    if rows <= 5:
+        return _VECTOR(rows)
+    return _SPLIT if rows <= 8 and not branches else _UNFUSED(rows)
+
+
+def _by_twin(rows, branches):
+    at_once = 5 if branches else 8
+    return sum(_by_mlx(min(at_once, rows - start), branches) for start in range(0, rows, at_once))
+
+
+def _metal_attention(layers: float, has_kernel: bool = True) -> Callable[[int, bool], float]:
+    """Each size takes its fastest way, as after the timing at load."""
+
+    @cache
     def attention(rows, branches):
-        if rows <= 5:
-            return layers * _VECTOR(rows)
-        if rows <= 8 and not branches:
-            return layers * 1.56
-        return layers * _UNFUSED(rows)
+        ways = [_by_mlx(rows, branches), _by_twin(rows, branches)]
+        return layers * min([*ways, _KERNEL(rows)] if has_kernel and rows > 1 else ways)
 
     return attention
 
@@ -93,6 +108,11 @@ MACHINES = {
     "experts": Machine(
         through({1: 14.8, 2: 16.4, 4: 19.1, 8: 23.1}), 3, _metal_attention(6.7), 1, 1, 2
     ),
+}
+# If the attention kernel fails its check.
+WITHOUT_KERNEL = {
+    name: replace(MACHINES[name], attention=_metal_attention(16, has_kernel=False))
+    for name in ("M4 Pro", "M5 Pro")
 }
 FOUR_BIT_CPU = Machine(through({1: 75, 2: 143}), 112, _cpu_attention, 19, 2, 2)
 

@@ -41,7 +41,8 @@ def record(model, tokenizer, drafter, text: str, sampler) -> dict[str, np.ndarra
         state.observe(tokens[read:anchor], features[read:anchor])
         read = anchor
         (drafted,) = proposer.draft([DraftRequest(state, tokens[anchor], DEPTH)])
-        lattice = NoisyLattice.of(drafted, rule, anchor + 1).on_host()
+        noisy = NoisyLattice.of(drafted, rule, anchor + 1)
+        lattice = HostLattice.read(noisy.candidates, noisy.probabilities())
         candidates.append(lattice.candidates)
         steps.append(_packed(lattice, tokens[anchor + 1 :]))
     return {

@@ -3,13 +3,14 @@
 `python -m tests.planning.simulation` prints the tables of docs/planner.md, in a few minutes.
 """
 
+import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
 from statistics import mean
 from typing import NamedTuple
 
-from .machines import FOUR_BIT_CPU, MACHINES, Jitter, Machine
+from .machines import FOUR_BIT_CPU, MACHINES, WITHOUT_KERNEL, Jitter, Machine
 from .replies import TASKS, recorded, with_useless_drafter
 from .serving import Cycle, Request, Server, rate
 
@@ -98,6 +99,34 @@ def first_replies(
     return rate(cycles, machine) / rate(plain, machine)
 
 
+def after_a_restart(machine: Machine, context: int, seed: int | None) -> float:
+    """`auto` over a fixed chain of 8, where each held-out reply is the first of a new process.
+
+    The process before it served five other replies at that context, and stored its costs.
+    """
+    earlier = new_server(machine, seed)
+    earlier.serve(requests(TUNING[:5], context=context))
+    stored, cycles = json.dumps(earlier.planner.measured()), []
+    for request in requests(HELD_OUT, context=context):
+        server = Server(machine, earlier.clock)
+        server.planner.resume(json.loads(stored))
+        cycles += server.serve([request])
+    return rate(cycles, machine) / fixed_rate(machine, context, HELD_OUT, 1, (8, "walk"))
+
+
+def _print_restarts() -> None:
+    print("| Machine | Attention | 32K | Noisy | 100K | Noisy |")
+    for way, machines in (("kernel", MACHINES), ("twin", WITHOUT_KERNEL)):
+        for name in WITHOUT_KERNEL:
+            cells = [name, way]
+            for context in CONTEXTS[1:]:
+                ratios = [
+                    after_a_restart(machines[name], context, s) for s in (None, 101, 102, 103)
+                ]
+                cells += [f"{ratios[0]:.2f}", f"{min(ratios[1:]):.2f}"]
+            print("|", " | ".join(cells), "|", flush=True)
+
+
 def _print_scores() -> None:
     print("| Machine | Context | At once | Best fixed | Over plain | Warm | Noisy | Cold | Noisy |")
     for name, machine in MACHINES.items():
@@ -135,5 +164,6 @@ def _print_first_replies() -> None:
 
 
 if __name__ == "__main__":
+    _print_restarts()
     _print_scores()
     _print_first_replies()

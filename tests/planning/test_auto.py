@@ -6,6 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
+from dflash2_mlx.planning.planner import Plan
+
 from .machines import MACHINES, Jitter, Machine
 from .replies import made_up, recorded, with_useless_drafter
 from .serving import Request, Server, rate
@@ -35,6 +37,24 @@ def share_drafted(cycles, start=0, end=10**6):
 def test_it_settles_on_the_knee(machine, rows):
     cycles = Server(machine).serve([request()])
     assert np.median([shape.rows for shape in shapes(cycles, 200)]) == rows
+
+
+def test_a_planner_that_resumes_makes_no_trials():
+    earlier, restarted = Server(FLAT_TO_16), Server(FLAT_TO_16)
+    cold = earlier.serve([request(length=200)])
+    restarted.planner.resume(earlier.planner.measured())
+    warm = restarted.serve([request(length=200)])
+    # The first token always comes from a single row.
+    assert [shape.rows for shape in shapes(cold)[1:3]] == [1, 4]
+    assert [shape.rows for shape in shapes(warm)[1:6]] == [16] * 5
+
+
+def test_a_drafter_that_keeps_paying_starts_before_anything_is_weighed(monkeypatch):
+    early, real = [], Plan._weigh
+    monkeypatch.setattr(Plan, "_weigh", lambda p: early.append(not hasattr(p, "depths")) or real(p))
+    cycles = Server(FLAT_TO_16).serve([request()])
+    assert len(early) == len(cycles)
+    assert np.mean(early[20:]) < 0.2
 
 
 @pytest.mark.parametrize("drift", [1.0, 1.4])

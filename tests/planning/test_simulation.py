@@ -5,7 +5,7 @@ import pytest
 from tests.support.soak import SOAK
 
 from .machines import FOUR_BIT_CPU, MACHINES
-from .simulation import first_replies, scores, workload
+from .simulation import after_a_restart, first_replies, scores, workload
 
 CPU = MACHINES["CPU"]
 CHAT = workload((2, 3), ["chat", "sampled-chat"])
@@ -17,6 +17,12 @@ def test_auto_is_near_the_best_fixed_choice_and_no_slower_than_plain_steps(name,
     for context, at_once, score in scores(MACHINES[name], seed, warm=True, thorough=SOAK):
         assert score.over_fixed >= 0.95, (context, at_once)
         assert score.over_plain >= 0.97, (context, at_once)
+
+
+@pytest.mark.parametrize("context", [32_000, 100_000])
+@pytest.mark.parametrize("name", ["M4 Pro", "M5 Pro"])
+def test_the_first_reply_after_a_restart_beats_a_fixed_chain_of_8(name, context):
+    assert after_a_restart(MACHINES[name], context, seed=101) >= 1
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ class Scripted(DFlashProposer):
         self._texts, self._skill = texts, skill
         self._lengths = cycle(lengths) if lengths and is_walk else None
         planner = Planner(self.trained_depth, self.decoder.target.verdicts.takes_trees)
-        self.decoder.planner = timed = _OnCheapRows(planner)
+        timed = _OnCheapRows(planner)
+        self.decoder.planners = SimpleNamespace(of=lambda _: timed, save=lambda: None)
         self.offered, self.outcomes = [], timed.outcomes
         return options | {"draft_model": self}
 
@@ -104,7 +105,11 @@ class _OnCheapRows:
             plan.learn(outcomes, draft_seconds and 0.01, seconds)
 
         return SimpleNamespace(
-            depths=plan.depths, rests=plan.rests, choose=plan.choose, learn=learn
+            depths=plan.depths,
+            rests=plan.rests,
+            review=plan.review,
+            choose=plan.choose,
+            learn=learn,
         )
 
 

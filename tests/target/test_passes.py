@@ -8,6 +8,7 @@ from mlx_lm.models import cache as caches
 
 from dflash2_mlx import DFlashError, generate
 from dflash2_mlx.target.caches.recurrent import GatedDelta
+from dflash2_mlx.target.tree import Kept
 from tests.support.graphs import primitives
 from tests.support.scripted import assert_equals_mlx_lm
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
@@ -60,7 +61,13 @@ def test_an_unknown_kind_of_cache_gets_a_second_pass(monkeypatch):
 
 
 def test_the_probe_refuses_a_model_that_remembers_refused_rows(monkeypatch):
-    monkeypatch.setattr(GatedDelta, "keep", lambda *_: None)
+    real = GatedDelta.keep
+
+    def keep_all(kind, cache, given, kept):
+        rows = kept.count + kept.dropped
+        real(kind, cache, given, Kept(range(rows), rows))
+
+    monkeypatch.setattr(GatedDelta, "keep", keep_all)
     with pytest.raises(DFlashError, match=r"qwen3_5 model .* refused drafts leave a trace"):
         generate(tiny_target("qwen3_5"), tiny_tokenizer(), [1], draft_model=tiny_drafter())
 

@@ -83,15 +83,17 @@ def test_a_wrong_tree_is_noticed(monkeypatch, caplog, owner, name, wrong, dtype)
 
 
 @both_precisions
-@pytest.mark.parametrize("fault", ["kept rows of another sequence", "a leak between sequences"])
+@pytest.mark.parametrize("fault", ["a shared position", "a leak between sequences"])
 def test_wrong_packing_is_noticed(monkeypatch, caplog, fault, dtype):
-    model, split, kept = tiny_target("qwen3_5"), Layout.split, Kept.__init__
+    model, split = tiny_target("qwen3_5", full_attention_interval=2), Layout.split
     model.set_dtype(dtype)
     if "leak" in fault:
         leaking = lambda self, x: split(self, x + x[..., :1, :] * (len(self.rows) > 1) / 16)  # noqa: E731
         monkeypatch.setattr(Layout, "split", leaking)
     else:
-        monkeypatch.setattr(Kept, "__init__", lambda self, rows, count, _: kept(self, rows, count))
+        monkeypatch.setattr(
+            Layout, "positions", property(lambda self: 2 + mx.arange(sum(self.rows)))
+        )
     with caplog.at_level(logging.INFO):
         assert Target(model).verdicts == (None, True, False)
     assert not caplog.records

@@ -7,14 +7,15 @@ import pytest
 
 import dflash2_mlx
 from dflash2_mlx.cli import doctor as command
-from dflash2_mlx.kernels.examples import DeltaShapes, Shapes
+from dflash2_mlx.kernels import attention_routes
+from dflash2_mlx.kernels.examples import AttentionShapes, DeltaShapes, Shapes
 from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.target.tree import Kept
 from dflash2_mlx.tools import doctor
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support.soak import SOAK, sized
 
-KERNELS = ["top_k", "walk", "convolve", "pair_scores", "top_k, sampler", "tree_delta"]
+KERNELS = ["top_k", "walk", "convolve", "pair_scores", "top_k, sampler", "tree_delta", "keep_rows"]
 
 
 @pytest.fixture
@@ -28,6 +29,10 @@ def small_shapes(monkeypatch):
 def gpu(monkeypatch, small_shapes):
     """The kernels alone, untimed, on the CPU runner if there is no Metal."""
     monkeypatch.setattr(doctor, "on_metal", lambda: True)
+    monkeypatch.setattr(command, "on_metal", lambda: True)
+    monkeypatch.setattr(doctor, "_ATTENTION_SHAPES", AttentionShapes(2, 1, 64, mx.float32))
+    monkeypatch.setattr(attention_routes, "ROWS", (2, 4))
+    monkeypatch.setattr(attention_routes, "best_seconds", lambda ways, *_: [3, 2, 1][: len(ways)])
     monkeypatch.setattr(doctor, "_milliseconds", lambda *_: 1.0)
     monkeypatch.setattr(command, "decoding_checks", list)
     with kernels_on_cpu() as launched:
@@ -43,7 +48,8 @@ def test_the_report(dflash2, request):
         request.getfixturevalue("small_shapes")
     code, out, err = dflash2("doctor")
     assert (code, err) == (0, "")
-    assert outcomes(out) == dict.fromkeys([*KERNELS, *doctor._LOOPS, "batch"], "ok")
+    kernels = [*KERNELS, "tree_attention"] if on_metal() else KERNELS
+    assert outcomes(out) == dict.fromkeys([*kernels, *doctor._LOOPS, "batch"], "ok")
     assert ("There is no Metal GPU" in out) != on_metal()
     assert re.search(rf"^mlx +{mx.__version__}$", out, re.MULTILINE)
     assert len(re.findall(r"^block 4.* 48 tokens equal mlx-lm's, [1-9]", out, re.MULTILINE)) == 2
@@ -52,9 +58,10 @@ def test_the_report(dflash2, request):
 
 def test_each_kernel_is_launched_and_compared(dflash2, gpu):
     code, out, _ = dflash2("doctor")
-    assert (code, outcomes(out)) == (0, dict.fromkeys(KERNELS, "ok"))
+    assert (code, outcomes(out)) == (0, dict.fromkeys([*KERNELS, "tree_attention"], "ok"))
     assert out.count("kernel 1.000 ms, twin 1.000 ms") == len(KERNELS)
-    assert len(set(gpu)) == 5
+    assert len(set(gpu)) == 8
+    assert re.search(r"^tree of 4 +3000.00 +2000.00 +1000.00 +kernel$", out, re.MULTILINE)
 
 
 def test_faulty_kernels_fail_and_no_path_is_shown(dflash2, gpu, monkeypatch):
@@ -63,9 +70,11 @@ def test_faulty_kernels_fail_and_no_path_is_shown(dflash2, gpu, monkeypatch):
 
     monkeypatch.setattr(doctor, "METAL", replace(doctor.METAL, walk=broken))
     monkeypatch.setattr(doctor, "tree_delta", lambda *call: -doctor.tree_delta_twin(*call))
+    monkeypatch.setitem(attention_routes.WAYS, "kernel", broken)
     code, out, err = dflash2("doctor")
     assert code == 1
-    assert "failed: walk; tree_delta." in err
+    assert "failed: walk; tree_delta; tree_attention." in err
+    assert re.search(r"^chain of 2 +3000.00 +2000.00 +twin$", out, re.MULTILINE)
     assert "did not run (<path>:3: no such function)" in out
     assert "disagrees with its twin" in out
 
@@ -84,6 +93,6 @@ def test_wrong_text_fails(dflash2, small_shapes, monkeypatch):
 
 
 def test_a_fault_in_trees_alone_fails(monkeypatch):
-    monkeypatch.setattr(Kept, "of", lambda kept, x: x[:, : kept.count])
+    monkeypatch.setattr(Kept, "path", property(lambda kept: mx.arange(kept.count)))
     passed = {check.name: check.passed for check in doctor.decoding_checks()}
     assert (passed["block 4, walk"], passed["block 4, tree"]) == (True, False)

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -53,9 +54,9 @@ class _TimedDecoder(Decoder):
         self.drafts: list[_Draft] = []
         self._mark = 0.0
 
-    def step(self, batch: Batch, look_ahead: bool = True) -> list[list[Token]]:
+    def step(self, batch: Batch, *args: Any, **kwargs: Any) -> list[list[Token]]:
         self._mark = time.perf_counter()
-        return super().step(batch, look_ahead)
+        return super().step(batch, *args, **kwargs)
 
     def verify(self, batch: Batch, blocks: list[Block]) -> None:
         self._lap("draft", blocks[0], blocks[0].drafts)

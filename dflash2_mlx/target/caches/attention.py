@@ -7,7 +7,6 @@ from mlx.utils import tree_map
 
 from ..tree import Kept, Tree
 from ..tree_attention import TreeKV
-from ..view import Tape
 from .kind import CacheKind
 
 
@@ -31,7 +30,7 @@ class Attention(CacheKind):
     def for_tree(self, cache: Any, tree: Tree) -> TreeKV:
         return TreeKV(cache, tree, cache.offset)
 
-    def keep(self, cache: Any, given: Any, saved: int, tape: Tape, kept: Kept) -> None:
+    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
         cache.trim(kept.dropped + kept.moved)
         if kept.moved:
             # From the pass's own rows: MLX would copy a whole buffer that is still being read.

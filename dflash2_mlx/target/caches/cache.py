@@ -14,11 +14,10 @@ from mlx_lm.models.cache import (
 )
 
 from ..tree import Kept, Tree
-from ..view import Tape
 from .attention import Attention
 from .kind import CacheKind
 from .options import CacheOptions, check_cache
-from .recurrent import GatedDelta, gated_delta_of
+from .recurrent import GatedDelta, is_gated_delta
 from .rotating import Rotating
 
 
@@ -29,14 +28,16 @@ class TargetCache:
         """Makes fresh caches, or takes a caller's `prompt_cache` and updates it in place."""
         check_cache(model, options, entries)
         self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
-        self._options = options
+        self.options = options
         self.is_callers = entries is not None
         self.start = self.length  # the position of the first row that we read
         # Layers that share another's keys have no entry, and come last.
         layers = zip(self.entries, model.layers, strict=False)
-        self._kinds = [_kind_of(entry, layer, index) for index, (entry, layer) in enumerate(layers)]
+        self._kinds = [_kind_of(entry, layer) for entry, layer in layers]
         self._kinds += [CacheKind()] * (len(self.entries) - len(self._kinds))
         self.drops_rows = all(kind.drops_rows for kind in self._kinds)
+        if not self.drops_rows:  # then a block is read again, and every layer must read it at once
+            self._kinds = [CacheKind() if type(k) is GatedDelta else k for k in self._kinds]
 
         pending = options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries)
         # How many rows from here on are read before the cache is quantized.
@@ -47,8 +48,8 @@ class TargetCache:
         """The position of the next row; 0 if no layer counts positions."""
         return max((int(getattr(entry, "offset", 0)) for entry in self.entries), default=0)
 
-    def for_block(self) -> list[Any]:
-        return [kind.for_block(entry) for kind, entry in self._each()]
+    def for_chain(self, rows: int) -> list[Any]:
+        return [kind.for_chain(entry, rows) for kind, entry in self._each()]
 
     def for_tree(self, tree: Tree) -> list[Any]:
         return [kind.for_tree(entry, tree) for kind, entry in self._each()]
@@ -66,12 +67,12 @@ class TargetCache:
         other.entries = [kind.fork(entry, state) for (kind, entry), state in each]
         return other
 
-    def keep(self, given: list[Any], saved: list[Any], tape: Tape, kept: Kept) -> None:
-        for (kind, entry), stand_in, state in zip(self._each(), given, saved, strict=True):
-            kind.keep(entry, stand_in, state, tape, kept)
+    def keep(self, given: list[Any], kept: Kept) -> None:
+        for (kind, entry), stand_in in zip(self._each(), given, strict=True):
+            kind.keep(entry, stand_in, kept)
 
     def quantize_when_due(self) -> None:
-        options = self._options
+        options = self.options
         maybe_quantize_kv_cache(
             self.entries, options.quantized_kv_start, options.kv_group_size, options.kv_bits
         )
@@ -80,16 +81,22 @@ class TargetCache:
     def arrays(self) -> list[Any]:
         return [entry.state for entry in self.entries]
 
+    @property
+    def recurrent_states(self) -> list[Any]:
+        """The arrays that may be started ahead of a pass. A KV buffer may not: `async_eval` holds
+        what it is given, and MLX copies a held buffer to write to it."""
+        return [entry.state for kind, entry in self._each() if type(kind) is GatedDelta]
+
     def _each(self) -> list[tuple[CacheKind, Any]]:
         return list(zip(self._kinds, self.entries, strict=True))
 
 
-def _kind_of(entry: Any, layer: nn.Module, index: int) -> CacheKind:
+def _kind_of(entry: Any, layer: nn.Module) -> CacheKind:
     # Exact types: a subclass may hold state that we do not know of.
     if type(entry) in (KVCache, QuantizedKVCache):
         return Attention()
     if type(entry) is RotatingKVCache:
         return Rotating()
-    if type(entry) is ArraysCache and (mixer := gated_delta_of(layer)):
-        return GatedDelta(mixer, index)
+    if type(entry) is ArraysCache and is_gated_delta(layer.get("linear_attn")):
+        return GatedDelta()
     return CacheKind()

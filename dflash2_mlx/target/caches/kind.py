@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from ..tree import Kept, Tree
-from ..view import Tape
 
 
 class CacheKind:
@@ -28,13 +27,13 @@ class CacheKind:
         self.restore(other, saved)
         return other
 
-    def for_block(self, cache: Any) -> Any:
+    def for_chain(self, cache: Any, rows: int) -> Any:
         """What the model gets as its cache in a pass that must equal single steps."""
         return cache
 
     def for_tree(self, cache: Any, tree: Tree) -> Any:
         raise ValueError(f"a {type(cache).__name__} cannot verify a tree")
 
-    def keep(self, cache: Any, given: Any, saved: Any, tape: Tape, kept: Kept) -> None:
-        """Leaves some rows of the last pass, in which the model had `given` for `cache`."""
+    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
+        """Leaves some or all rows of a pass of several, in which the model had `given`."""
         raise NotImplementedError("only for kinds that drop rows")

@@ -6,21 +6,22 @@ import mlx.core as mx
 
 from ..tree import Kept, Tree
 from ..tree_attention import TreeKV
-from ..view import Tape
 from .kind import CacheKind
 
 
 class Rotating(CacheKind):
     drops_rows = True
 
-    def for_block(self, cache: Any) -> Any:
+    def for_chain(self, cache: Any, rows: int) -> Any:
         return _WithPinnedRows(cache) if cache.keep else cache
 
     def for_tree(self, cache: Any, tree: Tree) -> TreeKV:
         context = min(cache.offset, cache.max_size - 1)
         return TreeKV(cache, tree, context, cache.max_size - cache.keep, cache.keep)
 
-    def keep(self, cache: Any, given: Any, saved: Any, tape: Tape, kept: Kept) -> None:
+    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
+        if not kept.dropped:
+            return
         # A pass of several rows leaves the cache in time order, with those rows last.
         arrays = [x[:, :, : -kept.dropped - kept.moved] for x in (cache.keys, cache.values)]
         if kept.moved:

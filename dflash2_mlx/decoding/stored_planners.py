@@ -1,0 +1,53 @@
+"""A model's planners, which start from the costs that earlier processes have measured."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from ..planning.planner import Planner
+from ..system.store import Measurement
+from ..target.caches.options import CacheOptions
+
+
+@dataclass
+class _Stored:
+    planner: Planner
+    file: Measurement
+    written: dict[str, Any]  # what the planner knew when the file was last read or written
+
+
+class StoredPlanners:
+    """One planner for each kind of cache, since that changes what attention costs."""
+
+    def __init__(self, new: Callable[[], Planner], model: nn.Module, drafter: object) -> None:
+        self._new, self._networks = new, (model, drafter)
+        self._stored: dict[CacheOptions, _Stored] = {}
+
+    def of(self, options: CacheOptions) -> Planner:
+        if options not in self._stored:
+            planner, (model, drafter) = self._new(), map(_outline, self._networks)
+            file = Measurement("costs", f"model {model}, drafter {drafter}, {options}")
+            file.recall(planner.resume)
+            self._stored[options] = _Stored(planner, file, planner.measured())
+        return self._stored[options].planner
+
+    def save(self) -> None:
+        """Writes what is new. It takes a few milliseconds, so call it between replies."""
+        for each in self._stored.values():
+            if (measured := each.planner.measured()) != each.written:
+                each.file.store(measured)
+                each.written = measured
+
+
+def _outline(network: object) -> str:
+    """A digest of all that decides a network's costs, which its weights' values do not."""
+    described: list[object] = [type(network).__module__]
+    if isinstance(network, nn.Module):
+        weights = dict(tree_flatten(network.parameters()))
+        described += [(name, array.shape, str(array.dtype)) for name, array in weights.items()]
+        described += [vars(network).get(name) for name in ("args", "config")]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]

@@ -1,0 +1,134 @@
+"""The choice among the ways of attention, and whole replies through each of them."""
+
+import mlx.core as mx
+import pytest
+
+from dflash2_mlx import batch_generate, stream_generate
+from dflash2_mlx.kernels import attention_routes, choice
+from dflash2_mlx.kernels.attention_routes import LEAST_CONTEXT, WAYS, Routes, choose_routes
+from dflash2_mlx.kernels.examples import AttentionShapes
+from dflash2_mlx.kernels.tree_attention import one_call, tree_attention, tree_attention_twin
+from dflash2_mlx.target import routed_attention
+from tests.support.scripted import Scripted, assert_same_reply, plain_reply, tokens_of
+from tests.support.soak import sized
+from tests.support.tiny import FAMILIES, random_prompt, tiny_target, tiny_tokenizer
+
+SHAPES = AttentionShapes(2, 1, 64, mx.float32)
+PROMPT = random_prompt(LEAST_CONTEXT + 5)
+TREE = {"block_size": 12, "proposal": "tree"}
+
+pytestmark = pytest.mark.filterwarnings("error:Metal kernel:RuntimeWarning")
+
+
+@pytest.fixture
+def timed(monkeypatch, launched):
+    """A GPU on which MLX is fastest for a chain of 2, the twin for a tree of 2, and else the
+    kernel. Lists the context of each timing."""
+    contexts = []
+
+    def best_seconds(ways, calls, _):
+        ((queries, keys, *_, mask),) = calls
+        contexts.append(keys.shape[2] - queries.shape[2])
+        best = one_call if isinstance(mask, str) else tree_attention_twin
+        order = [best, tree_attention] if queries.shape[2] == 2 else [tree_attention, best]
+        return [order.index(way) if way in order else 9 for way in ways]
+
+    monkeypatch.setattr(attention_routes, "on_metal", lambda: True)
+    monkeypatch.setattr(attention_routes, "ROWS", (2, 6))
+    monkeypatch.setattr(attention_routes, "best_seconds", best_seconds)
+    return contexts
+
+
+def test_each_size_takes_its_fastest_way_at_a_long_context(timed):
+    routes = choose_routes(SHAPES)
+    assert timed == [32_768] * 4
+    assert [routes.way(2, branches) for branches in (False, True)] == [
+        one_call,
+        tree_attention_twin,
+    ]
+    assert {routes.way(rows, True) for rows in range(3, 7)} == {tree_attention}
+    assert routes.way(7, True) is one_call
+
+
+def test_after_a_restart_the_kernel_is_checked_but_nothing_is_timed(timed, launched):
+    first = choose_routes(SHAPES)
+    attention_routes._checked_routes.cache_clear()
+    timed.clear()
+    launched.clear()
+    assert (choose_routes(SHAPES), timed) == (first, [])
+    assert launched
+
+
+def test_a_wrong_kernel_serves_no_size_even_if_it_once_did(timed, monkeypatch):
+    choose_routes(SHAPES)
+    attention_routes._checked_routes.cache_clear()
+    monkeypatch.setitem(WAYS, "kernel", lambda *call: tree_attention(*call[:-1], "causal"))
+    with pytest.warns(RuntimeWarning, match="tree_attention disagrees"):
+        assert choose_routes(SHAPES) == Routes(["mlx", "mlx"], ["twin", "twin"])
+
+
+def test_heads_of_another_width_do_without_the_kernel(timed, launched):
+    assert choose_routes(SHAPES._replace(width=96)).trees == ["twin", "twin"]
+    assert launched == []
+
+
+@pytest.fixture
+def by_twin(monkeypatch):
+    """Routes every covered block to the twin, and lists their contexts."""
+    contexts = []
+
+    def twin(queries, keys, *rest):
+        contexts.append(keys.shape[2] - queries.shape[2])
+        return tree_attention_twin(queries, keys, *rest)
+
+    monkeypatch.setitem(WAYS, "twin", twin)
+    monkeypatch.setattr(routed_attention, "choose_routes", lambda _: Routes.all_by("twin"))
+    return contexts
+
+
+def assert_exact(model, blocks, count=14, tolerance=2e-4, **options):
+    expected, scripted = plain_reply(model, PROMPT, count, **options), Scripted(model)
+    for block in blocks:
+        following = scripted.follow(
+            PROMPT + tokens_of(expected), lengths=[9, 2], **block, **options
+        )
+        got = list(stream_generate(model, tiny_tokenizer(), PROMPT, count, **following))
+        assert_same_reply(got, expected, tolerance)
+        assert got[-1].acceptance_length > 1.5
+
+
+@pytest.mark.parametrize(
+    "family", sized(["qwen3_5", "llama", "muse_glimmer", "gpt_oss", "gemma4"], soak=FAMILIES)
+)
+def test_the_text_stays_mlx_lms_and_windows_and_sinks_keep_mlxs_way(by_twin, family):
+    assert_exact(tiny_target(family), [TREE, {"block_size": 12}])
+    assert bool(by_twin) == (family != "gpt_oss")
+    assert all(context >= len(PROMPT) for context in by_twin)
+
+
+@pytest.mark.parametrize("options", [{"kv_bits": 8, "quantized_kv_start": 0}, {"max_kv_size": 258}])
+def test_quantized_and_bounded_caches_keep_mlxs_way(by_twin, options):
+    assert_exact(tiny_target("qwen3", head_dim=64), [TREE], tolerance=0.05, **options)
+    assert by_twin == []
+
+
+def test_each_sequence_of_a_batch_is_routed_by_its_own_context(by_twin):
+    model, prompts = tiny_target("qwen3_5"), [PROMPT, PROMPT[:9]]
+    expected = [tokens_of(plain_reply(model, prompt, 10)) for prompt in prompts]
+    options = Scripted(model).follow(*map(list.__add__, prompts, expected), **TREE)
+    got = batch_generate(
+        model, tiny_tokenizer(), prompts, None, 10, return_token_ids=True, **options
+    )
+    assert got.token_ids == expected
+    assert min(by_twin) == len(PROMPT)
+
+
+def test_a_whole_reply_through_the_targets_kernels(timed, launched, monkeypatch):
+    monkeypatch.setattr(choice, "on_metal", lambda: True)
+    monkeypatch.setattr(choice, "_twin_is_faster", lambda *_: False)
+    model = tiny_target("qwen3_5", head_dim=64)
+    assert Scripted(model).decoder.target.verdicts.takes_trees
+    launched.clear()
+    assert_exact(model, [{"block_size": 6, "proposal": "tree"}, {"block_size": 6}], count=10)
+    for name in ("tree_attention", "tree_attention_merge", "tree_delta", "keep_rows", "top_k"):
+        assert f"dflash2_{name}" in launched
