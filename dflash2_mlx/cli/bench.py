@@ -19,9 +19,12 @@ from rich.table import Table
 from ..checks import MAX_BLOCK_SIZE, number, whole_number
 from ..decoding.decoder import Decoder
 from ..decoding.settings import Settings
+from ..engine.capacity import Capacity
 from ..errors import DFlashError
+from ..kernels.launch import on_metal
 from ..system.files import write_whole
 from ..system.memory import wired_limit
+from ..target.caches.options import CacheOptions
 from ..tools.bench.anatomy import dissect
 from ..tools.bench.arms import (
     GREEDY,
@@ -36,10 +39,12 @@ from ..tools.bench.client import local_server
 from ..tools.bench.growth import draft_seconds
 from ..tools.bench.measure import Run, measure
 from ..tools.bench.official import official_arm
+from ..tools.bench.passes import CONTEXTS, can_fill, fitting_contexts, pass_costs
 from ..tools.bench.prompts import Case, Texts, bundled_texts, encode_cases, in_crowds, read_texts
 from ..tools.bench.report import (
     crowd_table,
     growth_table,
+    pass_table,
     phase_table,
     position_table,
     server_table,
@@ -55,6 +60,10 @@ _INSTALL_OFFICIAL = "pip install --no-deps dflash==0.1.0"
 _LONGEST_CONTEXT = 2**21
 _CHAT_TOKENS = 4000
 _MOST_CLIENTS = 256
+_NOT_FOR_PASSES = [
+    *["server", "clients", "loops", "block_size", "turn"],
+    *["tasks", "prompts", "limit", "sampling", "context"],
+]
 
 # Tables to print, and the same for --json.
 Report = tuple[list[Table], dict[str, Any]]
@@ -66,12 +75,17 @@ def run(args: Namespace) -> None:
     decoder, tokenizer, files = load_from_flags(args)
     if args.server:
         tables, results = _measure_server(args, decoder, tokenizer, texts, files.context_limit)
+    elif args.passes is not None:
+        tables, results = _measure_passes(args, decoder, files.context_limit)
     else:
         cases = encode_cases(texts, tokenizer, args.context or 0)
         Settings().within(files.context_limit, max(len(case.prompts[0]) for case in cases))
         with wired_limit(decoder.model, decoder.drafter):
             measured = _measure_crowds if args.clients else _measure_loops
             tables, results = measured(args, decoder, tokenizer, cases)
+        if not args.clients:
+            more_tables, more_results = _measure_passes(args, decoder, files.context_limit)
+            tables, results = tables + more_tables, results | more_results
     setting = _setting(decoder)
     print(", ".join(f"{name} {value}" for name, value in setting.items()))
     Console(width=200, markup=False, emoji=False).print(*tables)
@@ -103,6 +117,27 @@ def _measure_loops(
     growth = draft_seconds(decoder, block_size)
     tables += [phase_table(anatomy), growth_table(growth), position_table(anatomy)]
     return tables, results | asdict(anatomy) | {"draft_seconds_by_context": growth}
+
+
+def _measure_passes(args: Namespace, decoder: Decoder, context_limit: int | None) -> Report:
+    if not can_fill(decoder.model):
+        reason = "Passes cannot be timed by context: this model has a cache that we cannot fill."
+        if args.passes is not None:
+            raise DFlashError(f"{reason} Use --context, which reads a prompt.")
+        note(args, reason)
+        return [], {}
+    # On a CPU the long contexts take minutes, so there they wait to be asked for.
+    wanted = CONTEXTS[:1] if args.passes is None and not on_metal() else args.passes or CONTEXTS
+    longest = Capacity.of(decoder.model, decoder.drafter, context_limit, CacheOptions()).max_context
+    contexts = fitting_contexts(wanted, longest, args.repeats)
+    if contexts[-1] < max(wanted):
+        note(args, f"The model and the memory allow passes after {contexts[-1]:,} tokens at most.")
+    costs = []
+    with wired_limit(decoder.model, decoder.drafter):
+        for context in contexts:
+            note(args, f"Timing passes after {context:,} tokens.")
+            costs += pass_costs(decoder.target, context, args.repeats)
+    return [pass_table(costs)], {"passes": [*map(asdict, costs)]}
 
 
 def _measure_crowds(
@@ -150,6 +185,10 @@ def _measure_server(
 
 
 def _check_flags(args: Namespace) -> None:
+    if args.passes is not None:
+        refuse_typed(args, _NOT_FOR_PASSES, "has no use with --passes")
+        for context in args.passes:
+            whole_number("--passes", context, 1, _LONGEST_CONTEXT)
     if args.server:
         refuse_typed(
             args, ["loops", "block_size", "sampling", "turn", "clients"], "has no use with --server"

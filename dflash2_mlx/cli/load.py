@@ -1,8 +1,10 @@
 """Loading the models that the flags name, and saying what was chosen."""
 
+import re
 from argparse import Namespace
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -59,14 +61,28 @@ def load_from_flags(
     if not any(isinstance(module, nn.QQLinear) for module in model.modules()):
         refuse_typed(args, ["quantize_activations"], "needs a model in nvfp4 or mxfp8")
     decoder = Decoder(model, drafter)
+    _suggest_float16(args, decoder.target.parts.dtype)
     if wants_drafter and drafter is None and args.command != "bench":
         _draft_from_the_context(args, decoder)
     return decoder, tokenizer, files
 
 
+def _suggest_float16(args: Namespace, dtype: mx.Dtype) -> None:
+    if args.dtype is not None or dtype != mx.bfloat16:
+        return
+    if chip := re.match(r"Apple M[12]\b", str(mx.device_info().get("device_name"))):
+        note(
+            args,
+            f"The model is in bfloat16, which the {chip[0]} has no hardware for. "
+            "Try --dtype float16: it should be faster, above all on long prompts.",
+        )
+
+
 def _refuse_what_needs_a_drafter(args: Namespace) -> None:
     refuse_typed(args, ["draft_bits", "proposal"], "needs a drafter, named with --draft-model")
-    if args.command == "bench" and not set(args.loops or ["auto"]) <= {"plain", "copy"}:
+    if args.command != "bench" or args.passes is not None:
+        return
+    if not set(args.loops or ["auto"]) <= {"plain", "copy"}:
         other = "" if args.clients or args.server else ", or use --loops plain copy"
         raise DFlashError(f"The benchmark needs a drafter. Name one with --draft-model{other}.")
 

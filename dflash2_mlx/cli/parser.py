@@ -243,6 +243,13 @@ def _add_bench_flags(parser: Parser) -> None:
         help="time batches of N prompts instead: one at a time, mlx-lm's batch, and ours",
     )
     add("--server", action="store_true", help="time the server instead of the loops")
+    add(
+        "--passes",
+        type=int,
+        nargs="*",
+        metavar="N",
+        help="time only verify passes, by rows, after N tokens (default: 1000 8000 32000)",
+    )
     add("--tasks", nargs="+", choices=["code", "arithmetic", "chat", "edit"], help="(default: all)")
     add("--prompts", metavar="FILE", help="your own: .json, .jsonl, or text with one on each line")
     add("--limit", type=int, metavar="N", help="only the first N prompts of each task")

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.tools.bench import growth
+from dflash2_mlx.tools.bench import growth, passes
 from dflash2_mlx.tools.bench.arms import GREEDY, Arm
 from dflash2_mlx.tools.bench.measure import Run, measure
 from dflash2_mlx.tools.bench.prompts import Case, encode_cases, read_texts
@@ -25,6 +25,7 @@ def target_folder(tmp_path):
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
     monkeypatch.setattr(growth, "_ROUNDS", sized(1, soak=growth._ROUNDS))
+    monkeypatch.setattr(passes, "_ROWS", sized((1, 4), soak=passes._ROWS))
 
 
 def test_the_arms_are_interleaved_and_take_turns_going_first():
@@ -115,6 +116,8 @@ def test_the_command(dflash2, pair_flags, tmp_path):
         for arm in ("mlx-lm", "walk 4", "tree 4", "auto", "copy")
     ]
     assert saved["draft_seconds_by_context"].keys() == {"400", "4000"}
+    assert "verify pass, ms" in out
+    assert saved["passes"][0]["context"] == 1000
     assert saved["setting"].keys() >= {"chip", "mlx", "mlx-lm", "dflash2-mlx"}
 
 

@@ -1,9 +1,12 @@
 """The benchmark's tables."""
 
+from collections import defaultdict
+
 from rich import box
 from rich.table import Column, Table
 
 from .anatomy import Anatomy
+from .passes import PassCost
 from .serving import Comparison
 from .summary import Row
 
@@ -56,6 +59,18 @@ def phase_table(anatomy: Anatomy) -> Table:
 def growth_table(seconds: dict[int, float]) -> Table:
     table = _table(["context"], [f"{context:,} tokens" for context in seconds])
     table.add_row("draft", *(f"{each * 1e3:.1f} ms" for each in seconds.values()))
+    return table
+
+
+def pass_table(costs: list[PassCost]) -> Table:
+    sizes = sorted({cost.rows for cost in costs})
+    headings = ["1 row" if size == 1 else f"{size} rows" for size in sizes]
+    table = _table(["verify pass, ms", "context"], headings)
+    lines: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
+    for cost in costs:
+        lines[cost.shape, cost.context][cost.rows] = f"{cost.seconds * 1e3:.1f}"
+    for (shape, context), cells in lines.items():
+        table.add_row(shape, f"{context:,}", *(cells.get(size, "-") for size in sizes))
     return table
 
 
