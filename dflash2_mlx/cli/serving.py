@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -40,6 +41,7 @@ from .options import (
 from .output import note
 from .server_flags import api_key
 from .shutdown import Shutdown
+from .small_context import advice
 
 _NEED_A_TEMPLATE = [
     "reasoning_effort",
@@ -96,15 +98,19 @@ def _served(args: Namespace) -> Served:
     if args.max_live > 1 and not decoder.target.verdicts.packs:
         note(args, "This model cannot decode several replies in one pass, so they take turns.")
     cache_bytes = None if args.prefix_cache_gb is None else int(args.prefix_cache_gb * 1e9)
+    plan = partial(
+        Capacity.of,
+        decoder.model,
+        decoder.drafter,
+        files.context_limit,
+        cache_options=caching,
+        prefill_step_size=args.prefill_step_size,
+    )
     with spelled_as_flags(args):
-        capacity = Capacity.of(
-            decoder.model,
-            decoder.drafter,
-            files.context_limit,
-            caching,
-            args.max_context,
-            cache_bytes,
-        )
+        capacity = plan(max_context=args.max_context, cache_bytes=cache_bytes)
+    if args.max_context is None:
+        for line in advice(decoder.model, caching, plan, capacity.max_context, files.context_limit):
+            note(args, line)
     engine = Engine(
         decoder, caching, capacity, args.max_live, args.max_waiting, args.prompt_cache_size
     )

@@ -1,22 +1,23 @@
-"""How much context, and how many saved prefixes, fit in this machine's memory."""
+"""How much context, how many saved prefixes and how large a chunk fit in this machine's memory."""
 
-import os
 from bisect import bisect
 from dataclasses import dataclass, replace
 
 import mlx.nn as nn
 
+from ..decoding.settings import MAX_TREE_ROWS, Settings
 from ..drafter.model import Drafter
 from ..errors import DFlashError, warn
-from ..system.memory import recommended_bytes, weight_bytes
+from ..system.memory import installed_bytes, recommended_bytes, weight_bytes
 from ..target.caches.options import CacheOptions
-from ..target.caches.size import CacheSize, Window, cache_size
+from ..target.caches.size import CacheSize, PassSize, Window, cache_size, pass_size
 
 # Where the device recommends no working set.
 _SHARE_OF_MEMORY = 0.75
-# For a pass's activations, as a share of the unquantized KV. At Qwen3.8's shapes, the attention
-# scores of a 512-token chunk take 0.38.
-_HEADROOM = 0.43
+# A chunk's attention scores grow with the context: at Qwen3.8's shapes, those of 2,048 rows outgrow
+# the KV. So chunks shrink, as far as this. Every chunk reads all the weights, however few its rows.
+_SHRUNK_CHUNK = 256
+_CHUNK_TILE = 32  # on Metal, a part of a tile of rows costs as much as a whole one
 # A live conversation's two, and those of the points that its prompt names.
 _STATES_PER_CONVERSATION = 4
 _LEAST_CONTEXT = 4096
@@ -31,6 +32,8 @@ class Capacity:
     cache_bytes: int  # for prefixes that no request is using
     room: int  # for those and the live requests together
     size: CacheSize  # of target and drafter
+    pass_bytes: int  # set aside for the pass that is running
+    pass_size: PassSize
 
     @classmethod
     def of(
@@ -41,30 +44,56 @@ class Capacity:
         cache_options: CacheOptions,
         max_context: int | None = None,
         cache_bytes: int | None = None,
+        *,
+        prefill_step_size: int = Settings.prefill_step_size,
+        working_set: int | None = None,
     ) -> "Capacity":
-        """Works out the limits. Each of the last two is by default what memory allows."""
+        """Works out the limits. `max_context` and `cache_bytes` are by default what memory allows,
+        and `working_set` is by default this machine's.
+
+        Memory goes first to the context, with room for a shrunk chunk at its end. Then comes the
+        prefix cache, and what is left keeps the chunks at `prefill_step_size` for longer.
+        """
         size = _with_drafter(cache_size(model, cache_options), drafter)
         unquantized = cache_size(model, replace(cache_options, kv_bits=None))
-        left = _working_set() - weight_bytes(model, drafter)
+        passes = pass_size(model, cache_options)
+        left = (working_set or _working_set()) - weight_bytes(model, drafter)
 
         def conversation(tokens: int) -> int:
-            return tokens * size.per_token + _STATES_PER_CONVERSATION * size.state_bytes(tokens)
+            # A cache that is to be quantized takes its full size until then.
+            early = min(tokens, cache_options.quantized_kv_start) * unquantized.per_token
+            states = _STATES_PER_CONVERSATION * size.state_bytes(tokens)
+            return max(tokens * size.per_token, early) + states
 
-        def headroom(tokens: int) -> int:
-            attended = tokens * unquantized.per_token + unquantized.state_bytes(tokens)
-            return int(_HEADROOM * (attended - unquantized.fixed))
+        least_rows = max(min(prefill_step_size, _SHRUNK_CHUNK), MAX_TREE_ROWS)
+
+        def least_pass(tokens: int) -> int:
+            return passes.bytes_for(least_rows, tokens)
 
         lengths = range(1, 2**31)
-        fits = bisect(lengths, left, key=lambda tokens: conversation(tokens) + headroom(tokens))
+        fits = bisect(lengths, left, key=lambda tokens: conversation(tokens) + least_pass(tokens))
         context = _context(max_context, context_limit, max(fits, _LEAST_CONTEXT))
-        # A pass's activations follow its longest sequence, and no sequence outgrows the context.
-        room, longest = max(left - headroom(context), 0), conversation(context)
+        longest = conversation(context)
+        wanted = max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)
+        spare = left - longest - (wanted if cache_bytes is None else cache_bytes)
+        whole_chunks = passes.bytes_for(prefill_step_size, context)
+        pass_bytes = max(least_pass(context), min(whole_chunks, spare))
+        room = max(left - pass_bytes, 0)
         if cache_bytes is None:
-            wanted = max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)
             cache_bytes = min(wanted, max(room, longest))
         elif cache_bytes > room:
             warn(f"Only {room / 1e9:.1f} GB are free for the prefix cache. More may swap.")
-        return cls(context, cache_bytes, max(room, longest, cache_bytes), size)
+        return cls(context, cache_bytes, max(room, longest, cache_bytes), size, pass_bytes, passes)
+
+    def chunk_after(self, tokens: int, most: int) -> int:
+        """The size of the chunk after `tokens` tokens: `most`, or less if memory is short."""
+
+        def needed(rows: int) -> int:
+            return self.pass_size.bytes_for(rows, min(tokens + rows, self.max_context))
+
+        most = min(most, self.max_context)
+        fits = bisect(range(1, most + 1), self.pass_bytes, key=needed)
+        return most if fits == most else max(fits - fits % _CHUNK_TILE, 1)
 
     def bytes_for(self, tokens: int, points: int) -> int:
         """The memory of a live request. Inside a block it holds the state before it too."""
@@ -84,8 +113,7 @@ def _context(asked: int | None, model_limit: int | None, fits: int) -> int:
 
 
 def _working_set() -> int:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return recommended_bytes() or int(_SHARE_OF_MEMORY * memory)
+    return recommended_bytes() or int(_SHARE_OF_MEMORY * installed_bytes())
 
 
 def _with_drafter(size: CacheSize, drafter: Drafter | None) -> CacheSize:

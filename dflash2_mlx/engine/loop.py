@@ -135,7 +135,9 @@ class Engine:
 
     def _read(self, live: LiveJob) -> None:
         with self._failure_reported([live.job]):
-            self._decoder.read(live.sequence)
+            sequence = live.sequence
+            done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
+            self._decoder.read(sequence, self._capacity.chunk_after(done, step))
             live.collect_points()
 
     def _step(self, batch: list[LiveJob]) -> None:

@@ -1,5 +1,6 @@
 """Staying within the working set that macOS recommends."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +14,28 @@ from ..errors import warn
 
 # The rest is for the KV cache and the activations.
 _SHARE_FOR_WEIGHTS = 0.9
+# What a raised limit leaves to macOS and other programs: a share of memory, but no less than this.
+_SHARE_FOR_SYSTEM, _LEAST_FOR_SYSTEM = 1 / 8, 4 * 2**30
 
 
 def recommended_bytes() -> int | None:
     """The device's recommended working set, or None if it has no such limit."""
     size = mx.device_info().get("max_recommended_working_set_size")
     return None if size is None else int(size)
+
+
+def installed_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def raised_working_set() -> int | None:
+    """The most that is sensible for `iogpu.wired_limit_mb`, in bytes.
+
+    None if the device has no such limit, or already has that much.
+    """
+    now, installed = recommended_bytes(), installed_bytes()
+    raised = installed - max(int(_SHARE_FOR_SYSTEM * installed), _LEAST_FOR_SYSTEM)
+    return raised if now is not None and raised > now else None
 
 
 def weight_bytes(*models: nn.Module | None) -> int:

@@ -1,3 +1,4 @@
+import gc
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -10,8 +11,11 @@ from dflash2_mlx.engine import capacity
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.caches.size import pass_size
+from dflash2_mlx.target.target import Target
+from dflash2_mlx.tools.bench.passes import filled_cache
 from tests.support import CHECKPOINTS, read_config
-from tests.support.tiny import target_config
+from tests.support.tiny import random_prompt, target_config, tiny_target
 
 GB = 10**9
 
@@ -23,12 +27,13 @@ def qwen():
     return model, None, 262_144
 
 
-def on_a_mac(working_set, models, *arguments, weights=16 * GB, **cache_options):
+def on_a_mac(working_set, models, *arguments, weights=16 * GB, step=512, **cache_options):
     with (
         patch.object(capacity, "recommended_bytes", lambda: working_set),
         patch.object(capacity, "weight_bytes", lambda *_: weights),
     ):
-        return Capacity.of(*models, CacheOptions(**cache_options), *arguments)
+        options = CacheOptions(**cache_options)
+        return Capacity.of(*models, options, *arguments, prefill_step_size=step)
 
 
 def test_qwens_sizes_come_from_its_graph(qwen):
@@ -39,11 +44,59 @@ def test_qwens_sizes_come_from_its_graph(qwen):
 
 def test_the_context_is_what_fits(qwen):
     small, quantized = on_a_mac(24 * GB, qwen), on_a_mac(24 * GB, qwen, kv_bits=8)
-    assert 16 * GB + small.bytes_for(small.max_context, 2) < 22 * GB
+    scores = 24 * 2 * 256 * small.max_context
+    assert 23 * GB < 16 * GB + small.bytes_for(small.max_context, 2) + scores < 24 * GB
     assert 60_000 < small.max_context < 0.7 * quantized.max_context
     assert small.bytes_for(small.max_context, 2) <= small.cache_bytes <= small.room
     assert on_a_mac(100 * GB, qwen).max_context == 262_144
     assert on_a_mac(16 * GB, qwen).max_context == 4096
+
+
+def test_a_chunks_scores_are_counted(qwen):
+    passes = pass_size(qwen[0], CacheOptions())
+    scores = 24 * 2 * 512 * 100_000
+    assert scores < passes.bytes_for(512, 100_000) < 1.3 * scores
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="Metal fuses attention, and frees arrays later")
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_the_count_is_what_a_chunk_takes(family):
+    target = Target(tiny_target(family))
+    cache = filled_cache(target, 4000)
+    gc.collect()
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    target.read(cache, mx.array(random_prompt(128)))
+    mx.eval(cache.arrays)
+    counted = pass_size(target.model, CacheOptions()).bytes_for(128, 4128)
+    assert mx.get_peak_memory() - before == pytest.approx(counted, rel=0.15)
+
+
+@pytest.mark.parametrize("gigabytes", [18, 24, 40])
+@pytest.mark.parametrize("step", [100, 512, 2048])
+def test_every_chunk_of_the_longest_prompt_fits(qwen, gigabytes, step):
+    plan, done = on_a_mac(gigabytes * GB, qwen, step=step), 0
+    free = (gigabytes - 16) * GB - plan.room
+    assert plan.bytes_for(plan.max_context, 2) <= plan.room
+    while done < plan.max_context:
+        rows = plan.chunk_after(done, step)
+        assert min(step, 256) <= rows <= step
+        assert rows == step or rows % 32 == 0
+        done = min(done + rows, plan.max_context)
+        assert plan.pass_size.bytes_for(rows, done) <= free
+
+
+def test_chunks_shrink_only_where_memory_is_short(qwen):
+    tight, ample = (on_a_mac(size * GB, qwen, step=2048) for size in (24, 100))
+    assert [tight.chunk_after(done, 2048) for done in (0, tight.max_context - 1)] == [2048, 256]
+    assert ample.chunk_after(ample.max_context - 1, 2048) == 2048
+    assert tight.max_context < on_a_mac(24 * GB, qwen, step=64).max_context
+
+
+def test_a_cache_is_counted_whole_until_it_is_quantized(qwen):
+    late = on_a_mac(18 * GB, qwen, kv_bits=4, quantized_kv_start=100_000)
+    assert late.max_context == on_a_mac(18 * GB, qwen).max_context
 
 
 def test_asking_for_more(qwen):

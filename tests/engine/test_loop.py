@@ -11,7 +11,8 @@ from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.engine import loop
 from dflash2_mlx.engine.job import Busy, Failed, Stopping
 from dflash2_mlx.sampling.processors import reply_penalties
-from dflash2_mlx.target.caches.size import CacheSize
+from dflash2_mlx.target.caches.size import CacheSize, PassSize
+from dflash2_mlx.target.target import Target
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
@@ -35,6 +36,15 @@ def test_each_of_several_gives_the_text_it_gives_alone(family):
             same = {"sampler": settings.sampler, "logits_processors": settings.processors}
             alone = stream_generate(tiny_target(family), tiny_tokenizer(), prompt, 12, **same)
             assert each.wait().tokens == tokens_of(alone)
+
+
+def test_chunks_shrink_as_the_prompt_grows():
+    prompt, scores_only = random_prompt(257), PassSize(1, 0, 0, None)
+    reading = patch.object(Target, "read", autospec=True, side_effect=Target.read)
+    with running("qwen3", pass_size=scores_only, pass_bytes=11_000) as engine, reading as reads:
+        reply = Recorded(prompt, prefill_step_size=128).on(engine)
+    assert [len(call.args[2]) for call in reads.call_args_list] == [96, 64, 32, 32, 32]
+    assert reply.tokens == tokens_of(stream_generate(tiny_target(), tiny_tokenizer(), prompt, 12))
 
 
 def test_choices_share_each_cycle_and_a_failure_ends_one_request_alone():
