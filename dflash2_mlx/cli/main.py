@@ -8,11 +8,17 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ..errors import DFlashError
+from ..system.residency import keep_weights_resident
 from .parser import parse
+
+# Their model sits idle between one request and the next.
+_WAITING_COMMANDS = ("serve", "chat", "launch")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(list(sys.argv[1:] if argv is None else argv))
+    if args.command in _WAITING_COMMANDS:
+        keep_weights_resident()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
