@@ -16,7 +16,7 @@ jobs:
         # macos-15 is Apple Silicon. Where it offers Metal, tests/kernels runs the real kernels.
         os: [ubuntu-24.04, macos-15]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 50
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
@@ -28,4 +28,16 @@ jobs:
           key: small-target-${{ matrix.os }}
       - name: Say which kernels the tests will run
         run: uv run python -c "import mlx.core as mx; print('Metal:', mx.metal.is_available(), mx.device_info())"
-      - run: .ci/run
+      # Each of these three runs even if an earlier one has failed.
+      - name: Check the kernels
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        timeout-minutes: 10
+        run: .github/summarize uv run dflash2 doctor
+      - name: Time the small pair
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        timeout-minutes: 10
+        run: >-
+          .github/summarize uv run dflash2 bench
+          --tasks code chat --limit 1 --sampling greedy --max-tokens 64
+      - if: ${{ !cancelled() }}
+        run: .ci/run
