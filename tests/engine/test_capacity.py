@@ -70,7 +70,8 @@ def test_the_count_is_what_a_chunk_takes(family):
     target.read(cache, mx.array(random_prompt(128)))
     mx.eval(cache.arrays)
     counted = pass_size(target.model, CacheOptions()).bytes_for(128, 4128)
-    assert mx.get_peak_memory() - before == pytest.approx(counted, rel=0.15)
+    # The scores and mask are 0.73 of it. How much of the rest is held with them varies by run.
+    assert 0.7 * counted < mx.get_peak_memory() - before < 1.1 * counted
 
 
 @pytest.mark.parametrize("gigabytes", [18, 24, 40])
