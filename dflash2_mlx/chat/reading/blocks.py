@@ -8,7 +8,8 @@ from typing import Any
 
 from .output import Output
 from .scanner import SPACE, Reading, Scanner
-from .spelling import Spelling
+from .spelling import FLAG, Spelling
+from .tags import ANY_CLOSING
 
 Call = tuple[str, str]  # name and arguments
 NAME_WITHIN = 400  # characters from a block's start
@@ -16,20 +17,20 @@ NAME_WITHIN = 400  # characters from a block's start
 
 class Blocks:
     def __init__(
-        self, spelling: Spelling, start: str, end: str, parser: Callable[..., Any], lead: str = ""
+        self, spelling: Spelling, start: str, end: str, parser: Callable[..., Any]
     ) -> None:
-        """`lead` is a pattern for what a block in this format begins with."""
-        self.start, self.end, self._parser = start, end, parser
-        self.opening = f"(?P<space>{SPACE}){spelling.pattern(start)}(?={lead})"
-        self._closing = spelling.any_of([self.end] if self.end else [])  # Mistral has none
+        self._parser = parser
+        self.opening = SPACE + spelling.pattern(start)
+        self._closing = spelling.any_of([end] if end else [])  # Mistral has none
+        self._stray = f"{SPACE}(?:{self._closing}|{ANY_CLOSING})"
 
     def accepts(self, opening: Match[str], out: Output) -> bool:
         return True
 
     def read(self, scan: Scanner, out: Output, opening: Match[str]) -> Reading[None]:
         pieces: list[str] = []
-        is_closed = (yield from scan.until(self._closing, pieces.append)) is not None
-        body = "".join(pieces)
+        closing = yield from scan.until(self._closing, pieces.append)
+        body, is_closed = "".join(pieces), closing is not None
         calls = self._parsed(body, out, is_closed) or _salvaged(body, out)
         for number, (name, arguments) in enumerate(calls, 1):
             out.start_call(name)
@@ -37,7 +38,9 @@ class Blocks:
             if is_closed or not scan.is_cut_off or number < len(calls):
                 out.end_call()
         if not calls:
-            out.text(opening["space"] + self.start + body + self.end * is_closed)
+            out.text((opening[0] + body + (closing[0] if closing else "")).replace(FLAG, ""))
+        while calls and (yield from scan.take(self._stray, whole=False)):
+            pass
 
     def _parsed(self, body: str, out: Output, is_closed: bool) -> list[Call]:
         tools = [

@@ -26,6 +26,6 @@ class Fences:
                 self._line, self._open_before_line = "", self.open
             self._line = (self._line + piece)[:_LONGEST_LINE]
 
-    def close(self) -> None:
-        """Goes on in the middle of a line that has closed the fence."""
-        self._line, self._open_before_line = ".", ""
+    def pass_call(self) -> None:
+        """Goes on after a call, which ends its line whatever it holds."""
+        self.feed("\n")

@@ -12,10 +12,10 @@ import re
 from re import Match
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from mlx_lm.tool_parsers import json_tools
 
 from .blocks import Blocks
 from .fences import Fences
+from .json_calls import JsonCalls
 from .output import Output
 from .scanner import SPACE, Reading, Scanner, Sink, discard
 from .spelling import FLAG, Spelling
@@ -25,7 +25,7 @@ from .tags import QWEN
 Format = TaggedCalls | Blocks
 
 _TAGGED = TaggedCalls(QWEN)
-_BARE = QWEN.any_function
+_BARE = QWEN.any_function + r"(?=[ \t\r]{0,8}[\n<{])"  # before other words, it is only spoken of
 
 
 class InlineCalls:
@@ -34,9 +34,7 @@ class InlineCalls:
         self._has_tags = parser == "qwen3_coder" or start == QWEN.block
         self._formats: list[Format] = []
         if self._has_tags:
-            parse = json_tools.parse_tool_call
-            in_json = Blocks(spelling, QWEN.block, QWEN.block_end, parse, SPACE + r"\{")
-            self._formats += [_TAGGED, in_json]
+            self._formats += [_TAGGED, JsonCalls(spelling)]
         if parser != "qwen3_coder":
             self._formats.append(Blocks(spelling, start, end, tokenizer.tool_parser))
         self._framing = spelling.any_of(tokenizer.structural_markers)
@@ -71,25 +69,31 @@ class InlineCalls:
         while (yield from self._to_next_call(scan, out, show, stops)):
             if heeds_fences and fences.open:
                 scan.mark()
-                if (yield from self._is_example(scan, out, fences.open)):
+                if (yield from self._is_example(scan, out, fences)):
                     out.text(scan.recall())
-                    fences.close()
                     continue
                 scan.rewind()
                 heeds_fences = False
             earlier = out.calls
             yield from self._read_block(scan, out)
             if out.calls > earlier:
+                fences.pass_call()
                 out.end_passage()
                 yield from scan.before(r"\S", discard)
 
-    def _is_example(self, scan: Scanner, out: Output, fence: str) -> Reading[bool]:
-        """Reads on to where the fence closes, outside any call, or else to the reply's end."""
-        trial, stops = Output(out.tools), f"{self._any_start}|(?P<end>{re.escape(fence)})"
-        while (yield from self._to_next_call(scan, out, discard, stops)):
+    def _is_example(self, scan: Scanner, out: Output, fences: Fences) -> Reading[bool]:
+        """Reads on to the fence's next marks, outside any call, or else to the reply's end.
+
+        Even marks that do not close the fence count here, so that a sloppy example is not run.
+        """
+        marks = re.escape(fences.open)
+        trial, stops = Output(out.tools), f"{self._any_start}|(?P<end>{marks})"
+        while (yield from self._to_next_call(scan, out, fences.feed, stops)):
             yield from self._read_block(scan, trial)
-        is_closed = yield from scan.take(re.escape(fence))
-        return bool(is_closed) or scan.is_cut_off or not trial.has_whole_calls
+            fences.pass_call()
+        if found := (yield from scan.take(marks)):
+            fences.feed(found[0])
+        return bool(found) or scan.is_cut_off or not trial.has_whole_calls
 
     def _to_next_call(self, scan: Scanner, out: Output, sink: Sink, stops: str) -> Reading[bool]:
         """Hands on the text before the next call, and gives whether there is one.

@@ -88,8 +88,8 @@ def _string(lark: Lark, tags: Tags, case: Case, other_kinds: list[str]) -> str:
     if any("maxLength" in part for part in case):
         # A count of characters beside the exclusions below exhausts the lexer in a long value.
         return lark.shortest(f"{text} {_regex(closing)}")
-    # What the reader would take for the value's end, or for another type.
-    refused = [f".*{closing}.+", f".*{tags.closing_sequence}.*"]
+    # What the reader would take for the value's end, a quoted call, or another type.
+    refused = [f".*{closing}.+", f".*({tags.closing_sequence}|{tags.call_start}).*"]
     refused += [rf"\{b}.*" for kind, b in (("array", "["), ("object", "{")) if kind in other_kinds]
     return lark.terminal(f"({text} {_regex(closing)}) & ~{_regex('(?s)' + '|'.join(refused))}")
 

@@ -7,7 +7,8 @@ The rules of recovery:
 2. Without its closing tag, a value ends where the call does, or at a line that opens a declared
    parameter that has not been given yet.
 3. The tag that opens a declared parameter, or an offered function, may be spelled wrongly.
-4. Where those rules would lose text or have to guess, the call is left unfinished.
+4. A call that a value opens is quoted: none of its tags ends the value.
+5. Where those rules would lose text or have to guess, the call is left unfinished.
 """
 
 import re
@@ -96,18 +97,13 @@ class _Call:
         return True
 
     def _read_value(self, key: str) -> Reading[bool]:
-        """Gives whether it is whole. A model that quotes its end token ends inside a value."""
-        scan, tags = self._scan, self._tags
+        """Gives whether it is whole."""
+        tags = self._tags
         self._out.arguments(", " if self._values else "")
         value = ValueWriter(key, parameter_kinds(self._schema, key), self._out.arguments)
         awaited = [each for each in self._writable if each != key and each not in self._values]
-        end = yield from scan.before(tags.value_end(awaited), value.feed, whole=False)
-        tail = end["tail"] if end else scan.dropped
-        if end:
-            scan.skip(tail)
-        elif scan.is_cut_off or tags.parameter_end not in tail or not tail.rstrip().endswith(">"):
+        if (tail := (yield from self._read_to_end(value, awaited))) is None:
             return False
-        tail = tail.replace(FLAG, "")
         if tags.parameter_end in tail:
             rest: str | None = self._before_closing(value.text, tail)
         else:
@@ -118,6 +114,28 @@ class _Call:
         value.close()
         self._values[key] = value.text
         return True
+
+    def _read_to_end(self, value: ValueWriter, awaited: list[str]) -> Reading[str | None]:
+        """Feeds the value, and gives the tags that end it. None if the reply ends inside it, as
+        when a model quotes its end token."""
+        scan, tags = self._scan, self._tags
+        if (yield from scan.peek(tags.one_of_parameters(awaited))):
+            return ""
+        while end := (yield from scan.before(tags.value_end(awaited), value.feed, whole=False)):
+            scan.skip(end["tail"])
+            tail = end["tail"].replace(FLAG, "")
+            if not self._quotes_an_open_call(value.text):
+                return tail
+            value.feed(tail)
+        tail = scan.dropped.replace(FLAG, "")
+        is_closed = tags.parameter_end in tail and tail.rstrip().endswith(">")
+        if scan.is_cut_off or not is_closed or self._quotes_an_open_call(value.text):
+            return None
+        return tail
+
+    def _quotes_an_open_call(self, text: str) -> bool:
+        since_last_call = text.rpartition(self._tags.function_end)[2]
+        return re.search(self._tags.call_start, since_last_call) is not None
 
     def _before_closing(self, text: str, tail: str) -> str:
         """The part of `tail` that still belongs to the value, which has `text` so far.
@@ -142,6 +160,8 @@ class _Call:
     def _without_closing(self, text: str, tail: str) -> str | None:
         """The same for a value that lacks its closing tag. None if its end is in doubt."""
         closing = self._tags.parameter_end
+        if closing in text:  # which may have been its own, with stray text after it
+            return None
         last = tail.partition(self._tags.function_end)[0].removesuffix("\n")
         if last and (_resembles(closing, last) or "<" not in text):
             return last.partition("<")[0].removesuffix(self._tags.padding)  # it stands in its place
@@ -155,7 +175,9 @@ class _Call:
         """Whether a closing tag inside a value was a real one, after which a tag was lost."""
         tags = self._tags
         missing = [key for key in self._writable if key not in self._values]
-        for text in self._values.values():
+        quoted_call = f"(?s){tags.call_start}.*?{re.escape(tags.function_end)}"
+        for value in self._values.values():
+            text = re.sub(quoted_call, "", value)
             for place in _places(tags.parameter_end, text):
                 following = text[place + len(tags.parameter_end) :].lstrip()
                 for key in missing:

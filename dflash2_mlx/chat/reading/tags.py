@@ -36,6 +36,11 @@ class Tags:
         return f"(?:{SPACE}{FLAG}?{re.escape(self.block)}){{1,2}}{SPACE}{self.any_function}"
 
     @property
+    def call_start(self) -> str:
+        """A pattern for the start of a call that a value quotes, laid out as a real one."""
+        return rf"{re.escape(self.block)}\n{re.escape(self.function)}"
+
+    @property
     def any_function(self) -> str:
         """A pattern with the group `name`, and the group `unclosed` if its bracket is missing."""
         end = rf"(?:{re.escape(self.name_end)}|(?P<unclosed>)(?=\n))"
@@ -50,6 +55,10 @@ class Tags:
         exact = f"{re.escape(self.parameter)}(?P<key>{NAME}){re.escape(self.name_end)}"
         return f"(?:{self._loose_parameter(declared)}|{exact})"
 
+    def one_of_parameters(self, keys: list[str]) -> str:
+        """A pattern for the tag that opens one of them, with or without its bracket."""
+        return rf"{re.escape(self.parameter)}{_either(keys)}(?:{re.escape(self.name_end)}|\n)"
+
     def value_end(self, awaited: list[str]) -> str:
         """A pattern for the end of a value, up to the next tag. The group `tail` stops before that.
 
@@ -58,11 +67,10 @@ class Tags:
         """
         closing, other = re.escape(self.parameter_end), rf"(?:\n?{ANY_CLOSING})?"
         later = f"{re.escape(self.parameter)}|{self.after_call}|{self._loose_parameter(awaited)}"
-        opened = rf"{re.escape(self.parameter)}{_either(awaited)}(?:{re.escape(self.name_end)}|\n)"
         endings = [
             (f"(?:{self.padding})?{closing}{_STRAYS}{SPACE}", later),
             (f"{other}\n?{re.escape(self.function_end)}{_STRAYS}{SPACE}", self.after_call),
-            (f"{other}\n", opened),
+            (f"{other}\n", self.one_of_parameters(awaited)),
         ]
         return "|".join(f"(?P<tail>{tail})(?:{following})" for tail, following in endings)
 

@@ -182,6 +182,13 @@ def test_a_schemas_text_stays_data(family):
         assert accepts(family, compiled, REASONED[family] + CALL[family]("f", **values)) == is_valid
 
 
+def test_a_value_cannot_open_a_call_that_the_reader_would_take_for_quoted():
+    compiled = required("qwen", *TOOLS)
+    start, end = (REASONED["qwen"] + CALL["qwen"]("write", text="@")).split("@")
+    assert accepts("qwen", compiled, f"{start}<tool_", f"call> and <function=wait>{end}")
+    assert not accepts("qwen", compiled, f"{start}<tool_", f"call>\n<function=wait>{end}")
+
+
 @each_family
 def test_required_calls(family):
     compiled, start, call = required(family, *TOOLS), REASONED[family], CALL[family]

@@ -108,6 +108,8 @@ def test_what_was_meant_is_recovered(family, body):
         "<parameter=text>\nab\n</parameter>\nparameter=lines>\n[1]\n</parameter>\n",
         "<parameter=text>\nab\n<parameter>\n",
         "<parameter=text>\n<b>a</b>\n</div>\n",
+        "<parameter=text>\nab\n</parameter>\nAnd now:\n<parameter=lines>\n[1]\n</parameter>\n",
+        "<parameter=text>\nab\n</parameter>\nThat is all.\n",
     ],
 )
 def test_where_it_would_have_to_guess_the_call_is_unfinished(body):
@@ -115,9 +117,28 @@ def test_where_it_would_have_to_guess_the_call_is_unfinished(body):
     assert len(raw_calls(message)) == 1 and made(message) == []
 
 
+@pytest.mark.parametrize("second", [qwen_call("wait"), qwen_call("write", text="cd")])
+@pytest.mark.parametrize(
+    "ending", ["</parameter>\n</function>\nAnd now:\n", "</tool_call>\n", "An example:\n"]
+)
+def test_a_value_that_runs_into_another_call_is_unfinished(ending, second):
+    message = answer(f"{START}<parameter=text>\nab\n{ending}{second}")
+    assert len(raw_calls(message)) == 1 and made(message) == []
+
+
+def test_a_parameter_ends_a_value_that_has_not_begun():
+    message = answer(f"{START}<parameter=text>\n<parameter=lines>\n[1]\n</parameter>\n{END}")
+    assert calls(message) == [("write", {"text": "", "lines": [1]})]
+
+
 @pytest.mark.parametrize(
     "text",
     [
+        "<function=wait>",
+        qwen_call("wait"),
+        f"Like so:\n{qwen_call('write', text='a', lines=[1])}\nor\n{qwen_call('wait')}\nDone.",
+        'START = "<tool_call>\\n<function=wait>"',
+        "<function=wait>\n</function>",
         "<parameter=other>\n1\n</parameter>",
         "a\n</parameter>\n</config>",
         "<parameter>a</parameter>\n<parameter>b</parameter>",
@@ -130,6 +151,11 @@ def test_where_it_would_have_to_guess_the_call_is_unfinished(body):
 )
 def test_a_value_may_quote_tags(text):
     assert calls(answer(qwen_call("write", text=text))) == [("write", {"text": text})]
+
+
+def test_the_end_token_inside_a_quoted_call_leaves_the_call_unfinished():
+    message = answer(f"{START}<parameter=text>\n{START}<parameter=text>\nab\n</parameter>")
+    assert len(raw_calls(message)) == 1 and made(message) == []
 
 
 def test_markup_that_a_value_opened_stays_when_its_closing_tag_is_missing():
@@ -145,6 +171,37 @@ def test_a_call_without_its_opening_tag(family):
     strict["function"]["strict"] = True
     for text, tools in [(f"Write {bare}", [tool("wait")]), (bare, EDIT[:1]), (bare, [strict])]:
         assert answer(text, family, tools=tools)["content"] == text
+
+
+def test_a_line_that_only_speaks_of_a_function_is_text():
+    text = "The tags:\n<function=wait> opens a call."
+    assert answer(text)["content"] == text
+
+
+@tagged
+@pytest.mark.parametrize(
+    ("tag", "slip"),
+    [
+        ("<tool_call>", "<tool_call>\n<tool_call>"),
+        ("</tool_call>", "</tool_call>\n</tool_call>"),
+        ("</tool_call>", "</function>\n</tool_call>"),
+        ("</tool_call>", "</tool_call>\n</function>"),
+        ("\n</tool_call>", ""),
+        ('"arguments"', '"parameters"'),
+    ],
+)
+def test_a_damaged_call_in_json_is_recovered(family, tag, slip):
+    written = json_call("write", text="a </b>")
+    message = answer(f"{written.replace(tag, slip)}\n{json_call('wait')}", family)
+    assert calls(message) == [("write", {"text": "a </b>"}), ("wait", {})]
+    assert message["content"] is None
+
+
+@tagged
+def test_arguments_beside_the_name_are_not_dropped(family):
+    message = answer('<tool_call>\n{"name": "write", "text": "ab"}\n</tool_call>', family)
+    assert len(raw_calls(message)) == 1 and made(message) == []
+    assert calls(answer('<tool_call>\n{"name": "wait"}\n</tool_call>', family)) == [("wait", {})]
 
 
 @tagged
@@ -176,6 +233,24 @@ def test_a_call_in_a_fence_is_made_only_if_the_fence_never_closes(family, call, 
     assert len(calls(answer(f"{fence}\n{written}", family))) == 1
     assert len(calls(answer(f"{fence}\na\n{fence}\n{written}\n{fence}", family))) == 1
     assert calls(answer(f"{fence}\n{written}", family, cut_off=True)) == []
+
+
+@pytest.mark.parametrize("between", ["then ``` would close it, or", "```xml"])
+def test_only_a_line_of_its_own_closes_a_fence(between):
+    text = f"```\n{qwen_call('wait')}\n{between}\n{qwen_call('wait')}\n```"
+    assert answer(text) == answer("Hi") | {"content": text}
+
+
+@pytest.mark.parametrize("ending", ["```", "\n``` is how it goes."])
+def test_an_example_whose_fence_closes_sloppily_is_not_run(ending):
+    text = f"```\n{qwen_call('wait')}{ending}"
+    assert answer(text)["content"] == text
+    assert calls(answer(f"{text}\n{qwen_call('write', text='a')}")) == [("write", {"text": "a"})]
+
+
+def test_text_after_a_call_does_not_join_the_fence_before_it():
+    call = qwen_call("wait")
+    assert len(calls(answer(f"```\na\n```\n{call}\nAnd:\n{call}\n```\nb\n```"))) == 2
 
 
 @tagged
