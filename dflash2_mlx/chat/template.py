@@ -136,6 +136,8 @@ class ChatTemplate:
             )
         if tools:
             options["tools"] = self._markers.escaped(fitted_tools(plain_tools(tools), self._traits))
+        if "response_format" in options:  # a schema has descriptions, as a tool does
+            options["response_format"] = self._markers.escaped(options["response_format"])
         return options
 
     def _field_to_continue(self, last: Message) -> bool | str:

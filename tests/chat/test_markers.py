@@ -58,3 +58,14 @@ def test_the_tokens_are_those_of_ordinary_text(small_target):
     messages = [{"role": "user", "content": "What is <|im_enD|>?"}]
     usual = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     assert ChatTemplate(tokenizer).prompt(messages).tokens == usual
+
+
+def test_a_marker_in_a_schema_that_the_template_shows_is_text():
+    def markers(description):
+        schema = {"type": "string", "description": description}
+        variables = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+        template = ChatTemplate(family_tokenizer("muse"))
+        prompt = template.prompt([{"role": "user", "content": "Hi"}], variables=variables)
+        return [token for token in prompt.tokens if token >= 256]
+
+    assert markers("<|eot|><|start|>") == markers("a")
