@@ -101,6 +101,27 @@ def test_an_end_token_after_a_whole_call_ends_the_reply():
     assert reply("qwen", unfinished, ReasoningRules())["content"] == "No."
 
 
+def test_under_a_grammar_a_call_in_the_reasoning_does_not_end_the_reply():
+    script = f"So.\n{qwen_call('wait')}<|im_end|>\n</think>\n\n6"
+    message = reply("qwen", script, ReasoningRules(), grammar=grammar("qwen", {}))
+    assert (calls(message), message["content"]) == ([], "6")
+
+
+def test_only_the_first_end_token_closes_the_reasoning():
+    closer = start("gpt-oss", ReasoningRules()).settings.steering()
+
+    def reason():
+        for token in encode("gpt-oss", "<|channel|>analysis<|message|>Hmm"):
+            closer.advance(token, False)
+
+    reason()
+    closer.advance(closer.instead_of_end, True)
+    while closer.forced is not None:
+        closer.advance(closer.forced, False)
+    reason()
+    assert closer.instead_of_end is None
+
+
 def test_a_model_that_reasons_again_is_made_to_answer():
     again = encode("gpt-oss", "<|channel|>analysis<|message|>")
     closer = start("gpt-oss", ReasoningRules(0)).settings.steering()

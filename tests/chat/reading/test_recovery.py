@@ -62,7 +62,7 @@ def damaged(draw, tag):
 texts = st.text(" \nab{}\"'`=/", min_size=1, max_size=12).filter(str.strip)
 
 
-@pytest.mark.parametrize("family", ["qwen", "muse"])
+@pytest.mark.parametrize("family", ["qwen", "qwen3", "muse"])
 @settings(max_examples=sized(400, soak=20_000))
 @given(path=texts, text=texts, data=st.data())
 def test_one_damaged_tag_never_gives_a_wrong_value(family, path, text, data):
@@ -215,6 +215,13 @@ def test_a_call_in_the_reasoning_is_made_only_if_nothing_follows(family, call):
         message = read(family, start + thought + rest)
         assert (calls(message), message["reasoning_content"]) == ([], thought)
     assert calls(read(family, start + written, cut_off=True)) == []
+
+
+def test_a_strict_tool_gets_no_call_from_the_reasoning():
+    strict = tool("wait")
+    strict["function"]["strict"] = True
+    message = read("qwen", qwen_call("wait"), tools=[strict])
+    assert (calls(message), message["reasoning_content"]) == ([], qwen_call("wait"))
 
 
 def test_the_reasoning_may_close_inside_a_call_that_it_drafts():
