@@ -21,6 +21,7 @@ _BRANCHINGS = {"walk": (False,), "copy": (False,), "tree": (True,), "auto": (Fal
 _LEAST_REPAID = 0.3
 # The share of tokens that may be lost on timing plain steps: after one timing, and in the long run.
 _FIRST_TRIAL_SHARE, _LASTING_TRIAL_SHARE = 0.05, 0.002
+_EARLY_TRIALS = 5  # after which the first share has fallen to the lasting one
 # A drafter that was chosen this often in a row starts unasked. Once may have been only a trial.
 _STEADY_DRAFTS = 2
 
@@ -79,6 +80,8 @@ class Planner:
         """Takes over what an earlier planner has `measured`. Call it before any reply joins."""
         costs, timings = Costs.resumed(measured["costs"]), measured["plain_timings"]
         self._costs, self._plain_timings = costs, _PlainTimings(**timings)
+        if self._plain_timings.count:  # the early trials are not to be made again
+            self._plain_timings.count = max(self._plain_timings.count, _EARLY_TRIALS)
 
     def join(
         self,

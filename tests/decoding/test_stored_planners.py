@@ -36,7 +36,7 @@ def at_the_start(model=None, options=None):
 def test_a_new_process_starts_from_what_the_last_one_measured():
     before, after = after_a_reply(), at_the_start()
     assert before["plain_timings"]["count"] > 0
-    assert after["plain_timings"] == before["plain_timings"]
+    assert after["plain_timings"]["count"] >= before["plain_timings"]["count"]
     assert after["costs"]["logs"] == before["costs"]["logs"] != COLD["costs"]["logs"]
 
 

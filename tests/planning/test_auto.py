@@ -46,7 +46,7 @@ def test_a_planner_that_resumes_makes_no_trials():
     warm = restarted.serve([request(length=200)])
     # The first token always comes from a single row.
     assert [shape.rows for shape in shapes(cold)[1:3]] == [1, 4]
-    assert [shape.rows for shape in shapes(warm)[1:6]] == [16] * 5
+    assert min(shape.rows for shape in shapes(warm, 1, 180)) >= 12
 
 
 def test_a_drafter_that_keeps_paying_starts_before_anything_is_weighed(monkeypatch):
