@@ -47,6 +47,11 @@ class Prefix:
         self._before_block: list[Any] | None = None
 
     @property
+    def key(self) -> list[int]:
+        """As `Prompt.key`, for the tokens that have been read."""
+        return self.tokens
+
+    @property
     def nbytes(self) -> int:
         return array_bytes([self.cache.arrays, _arrays(self.states)])
 

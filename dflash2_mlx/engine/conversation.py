@@ -48,7 +48,7 @@ class Conversation:
         prompt, tokenizer = self._template.prompt(messages), self._template.tokenizer
         settings = self._settings.within(self._context_limit, len(prompt.tokens))
         settings = self._reasoning.applied_to(settings, self._format, prompt.text)
-        entry = self._cache.take(self._cache.find(prompt.tokens, in_use=[]))
+        entry = self._cache.take(self._cache.find(prompt.key, in_use=[]))
         sequence = entry.start(self._decoder, prompt, settings, fork=None)
         transcript = Transcript(self._format.reader(prompt.text))
 

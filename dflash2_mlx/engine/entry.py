@@ -1,7 +1,7 @@
 """One conversation in the prefix cache: its caches, and the points that it can go back to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..decoding.decoder import Decoder
 from ..decoding.prefix import Prefix, SavedPoint
@@ -26,7 +26,7 @@ class Entry:
         # A bare prompt names no point, and is saved whole: for other choices, or a second try.
         self.named = prompt.save_points or (len(prompt.tokens) - 1,)
         points = (*self.named, fork) if fork else self.named
-        return decoder.start(self.prefix, Prompt(prompt.tokens, points), settings)
+        return decoder.start(self.prefix, replace(prompt, save_points=points), settings)
 
     def add(self, points: Iterable[SavedPoint]) -> None:
         # A newer point wins: the last one then shares its arrays with the prefix.

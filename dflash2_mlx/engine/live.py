@@ -71,7 +71,7 @@ class LiveJob:
     def will_save_for(self, prompt: list[int], beyond: int) -> bool:
         """Whether it is on its way to a point that `prompt` extends, past `beyond` tokens."""
         coming = [length for length in self.sequence.to_save if beyond < length < len(prompt)]
-        return bool(coming) and coming[0] <= common_length(self.job.prompt.tokens, prompt)
+        return bool(coming) and coming[0] <= common_length(self.job.prompt.key, prompt)
 
 
 def _start_scoring(tokens: list[Token], top: int | None) -> Callable[[], list[Emitted]]:

@@ -95,7 +95,7 @@ class Engine:
 
     def _admit(self) -> None:
         for job in list(self._waiting):
-            prompt = job.prompt.tokens
+            prompt = job.prompt.key
             needed = self._capacity.bytes_for(len(prompt), len(job.prompt.save_points) or 1)
             if len(self._live) == self._max_live or (self._live and not self._fits(needed)):
                 return  # later jobs wait too, or a long prompt might never start

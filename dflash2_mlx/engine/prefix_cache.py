@@ -35,10 +35,11 @@ class PrefixCache:
         self._requests = 0
 
     def find(self, prompt: list[int], in_use: list[Entry]) -> Found:
+        """`prompt` is a prompt's `key`."""
         best, length, furthest = None, 0, 0
         for entry in [*in_use, *self._idle]:
             # The prompt's last token is always read, for its logits.
-            shared = min(common_length(entry.prefix.tokens, prompt), len(prompt) - 1)
+            shared = min(common_length(entry.prefix.key, prompt), len(prompt) - 1)
             reach = max((p.length for p in entry.points if p.length <= shared), default=0)
             furthest = max(furthest, shared)
             if reach > length or (0 < reach == length and self._gives_way(entry, reach)):
