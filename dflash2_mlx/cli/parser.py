@@ -8,7 +8,7 @@ from typing import Any
 
 from ..chat.effort import EFFORTS
 from .agents.setup import rows
-from .server_flags import add_server_flags
+from .server_flags import add_folder_flag, add_server_flags
 
 Parser = argparse.ArgumentParser
 AddFlag = Callable[..., argparse.Action]
@@ -54,6 +54,9 @@ def build_parser() -> Parser:
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
     command("doctor", "Check the kernels and the loop on this machine. Downloads nothing.")
     command("models", "List the models whose drafter is found by itself.")
+    cache = command("cache", "Show the saved prompts and measurements, or remove them.")
+    cache.add_argument("action", nargs="?", choices=["clear"], help="remove them")
+    add_folder_flag(cache.add_argument)
     return parser
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from pathlib import Path
 
 from ..errors import DFlashError
 from ..server.http.listening import host_name
@@ -52,6 +53,13 @@ def add_server_flags(parser: ArgumentParser) -> None:
         help="memory for prompts that may come again; 0 keeps none (default: from free memory)",
     )
     add(
+        "--prefix-cache-disk-gb",
+        type=_between(float, 0, 10**6),
+        metavar="X",
+        help="disk for them; 0 keeps none (default: 20, or a tenth of the free space if less)",
+    )
+    add_folder_flag(add)
+    add(
         "--prompt-cache-size",
         type=_between(int, 0, 1024),
         metavar="N",
@@ -82,6 +90,15 @@ def add_server_flags(parser: ArgumentParser) -> None:
     # mlx_lm.server's.
     add("--prompt-cache-bytes", dest="prefix_cache_gb", type=_gigabytes, help=SUPPRESS)
     add("--prompt-concurrency", type=int, help=SUPPRESS)  # a hint: prompts take turns in chunks
+
+
+def add_folder_flag(add: Callable[..., object]) -> None:
+    add(
+        "--prefix-cache-dir",
+        type=Path,
+        metavar="PATH",
+        help="the folder of saved prompts (default: prefixes in $DFLASH2_CACHE_DIR)",
+    )
 
 
 def api_key(args: Namespace) -> str | None:

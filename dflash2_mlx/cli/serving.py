@@ -27,6 +27,7 @@ from ..server.http.log import logger
 from ..server.running import answering
 from ..server.served import Served
 from ..system.files import check_present
+from .disk_flags import open_archive, prepared_folder
 from .load import load_from_flags
 from .options import (
     cache_options,
@@ -91,7 +92,7 @@ def _access(args: Namespace, listener: socket.socket) -> Access:
 
 
 def _served(args: Namespace) -> Served:
-    caching = cache_options(args)
+    caching, folder = cache_options(args), prepared_folder(args)
     decoder, tokenizer, files = load_from_flags(args, caching, _own_template(args))
     defaults = _defaults(args, generation_values(args, decoder, tokenizer, files))
     decoder.check(defaults.settings)
@@ -111,9 +112,9 @@ def _served(args: Namespace) -> Served:
     if args.max_context is None:
         for line in advice(decoder.model, caching, plan, capacity.max_context, files.context_limit):
             note(args, line)
-    engine = Engine(
-        decoder, caching, capacity, args.max_live, args.max_waiting, args.prompt_cache_size
-    )
+    archive = open_archive(args, folder, decoder, caching, files) if folder else None
+    limits = args.max_live, args.max_waiting, args.prompt_cache_size
+    engine = Engine(decoder, caching, capacity, *limits, archive)
     name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
     served = Served(engine, tokenizer, capacity.max_context, name, defaults)
     _check_template(args, served)

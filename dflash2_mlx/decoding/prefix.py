@@ -124,6 +124,17 @@ class Prefix:
         other.tokens = self.tokens[: point.length]
         return other
 
+    def dump(self, point: SavedPoint) -> list[Any]:
+        """All that a prefix at `point` holds but its tokens. No array is copied."""
+        return [self.cache.fork(point.cache).dump(), *(s.dump() for s in point.states.values())]
+
+    def load(self, dump: list[Any], tokens: list[int]) -> None:
+        """Takes an empty prefix to where the one with that dump stood."""
+        self.tokens = tokens
+        self.cache.load(dump[0])
+        for state, own in zip(self.states.values(), dump[1:], strict=True):
+            state.load(own, tokens)
+
     def _show_kept_rows(self) -> None:
         block = self._block
         if not (self.states and block and block.verified and block.kept) or self._is_observed:

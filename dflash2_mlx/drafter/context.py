@@ -31,6 +31,11 @@ class LayerContext:
         start = self._first_visible(self.length)
         return [buffer[:, :, start:end] for buffer in self.buffers]
 
+    def visible(self) -> list[mx.array]:
+        """The keys and values that the next block will see."""
+        start = self._first_visible(self.length)
+        return [buffer[:, :, start : self.length] for buffer in self.buffers]
+
     def _rebuild(self, new: list[mx.array], block_rows: int) -> int:
         """Moves to fresh buffers without the rows past the window; returns the rows in use."""
         if self.buffers:

@@ -103,6 +103,12 @@ class Drafter(nn.Module):
     def dtype(self) -> mx.Dtype:
         return self.norm.weight.dtype
 
+    @property
+    def context_layout(self) -> list[Any]:
+        """A context's features, windows and positions, as JSON can hold them."""
+        config, rope = self.config, self.config.rope
+        return [config.target_layer_ids, config.windows, rope.kind, rope.theta, rope.factor]
+
     def fuse(self) -> None:
         for layer in self.layers:
             layer.mlp.fuse()

@@ -49,7 +49,7 @@ class Conversation:
         settings = self._settings.within(self._context_limit, len(prompt.tokens))
         settings = self._reasoning.applied_to(settings, self._format, prompt.text)
         entry = self._cache.take(self._cache.find(prompt.key, in_use=[]))
-        sequence = entry.start(self._decoder, prompt, settings, fork=None)
+        sequence = entry.start(self._decoder, prompt, settings, fork=None, saves_inside_turns=False)
         transcript = Transcript(self._format.reader(prompt.text))
 
         has_begun = False
@@ -67,3 +67,4 @@ class Conversation:
             while entry.has_spare_point:  # a chat never goes back to an earlier turn
                 entry.drop_point()
             self._cache.shrink(sys.maxsize)
+            self._decoder.save_costs()

@@ -29,8 +29,9 @@ class LiveJob:
 
     @property
     def points(self) -> int:
-        """How many points it has saved, or still will."""
-        return len({point.length for point in self.entry.points}.union(self.sequence.to_save) - {0})
+        """How many points it has saved, or still must."""
+        coming = set(self.entry.named).intersection(self.sequence.to_save)
+        return len(coming.union(point.length for point in self.entry.points) - {0})
 
     @property
     def is_wide(self) -> bool:

@@ -15,6 +15,8 @@ from ..system.awake import StayAwake
 from ..system.memory import wired_limit
 from ..target.caches.options import CacheOptions
 from .capacity import Capacity
+from .disk.archive import Archive, Reading
+from .entry import Entry
 from .job import Busy, Failed, Job, Started, Stopping
 from .live import LiveJob
 from .prefix_cache import Found, PrefixCache
@@ -40,13 +42,16 @@ class Engine:
         max_live: int,
         max_waiting: int,
         max_cached: int | None = None,
+        archive: Archive | None = None,
     ) -> None:
         self.vocab_size = decoder.target.parts.vocab_size
         self.has_drafter = decoder.lattices is not None
         self.is_running = False
         self._decoder, self._capacity = decoder, capacity
         self._max_live, self.max_jobs = max_live, max_live + max_waiting
-        self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options), max_cached)
+        self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options), max_cached, archive)
+        self._archive = archive
+        self._reading: Reading | None = None  # its job has been admitted, but is listed as waiting
         self._cache_bytes = 0
         self._arrival = threading.Condition()  # guards the two lists
         self._waiting: list[Job] = []
@@ -85,31 +90,55 @@ class Engine:
                     if self._live:
                         awake.renew()
                         self._take_turn()
+                    if self._archive:
+                        self._archive.write_what_is_due()
         finally:
-            self._abandon_jobs()
+            interrupted = self._abandon_jobs()
+        self._save_for_the_next_start(interrupted)
 
     def _await_work(self) -> None:
+        def has_work() -> bool:
+            if self._reading and not self._live:  # later jobs are looked at when this times out
+                return self._reading.result.done()
+            return bool(self._waiting or self._live)
+
         with self._arrival:
-            self._arrival.wait_for(lambda: self._waiting or self._live, _IDLE_SECONDS)
+            self._arrival.wait_for(has_work, _IDLE_SECONDS)
             self._waiting = [job for job in self._waiting if not job.cancelled]
 
-    def _admit(self) -> None:
-        for job in list(self._waiting):
-            prompt = job.prompt.key
-            needed = self._capacity.bytes_for(len(prompt), len(job.prompt.save_points) or 1)
-            if len(self._live) == self._max_live or (self._live and not self._fits(needed)):
-                return  # later jobs wait too, or a long prompt might never start
-            found = self._cache.find(prompt, [live.entry for live in self._live])
-            if not any(live.will_save_for(prompt, found.length) for live in self._live):
-                self._start(job, found)
+    def _wake(self) -> None:
+        with self._arrival:
+            self._arrival.notify()
 
-    def _start(self, job: Job, found: Found) -> None:
+    def _admit(self) -> None:
+        if self._reading and self._reading.result.done():
+            reading, self._reading = self._reading, None
+            if not reading.job.cancelled:
+                self._start(reading.job, self._find(reading.job), reading)
+        for job in [job for job in self._waiting if job not in self._being_read]:
+            admitted = len(self._live) + len(self._being_read)
+            if admitted == self._max_live or (admitted and not self._fits(self._bytes_for(job))):
+                return  # later jobs wait too, or a long prompt might never start
+            found = self._find(job)
+            if any(live.will_save_for(job.prompt.key, found.length) for live in self._live):
+                continue
+            if not (self._archive and (points := self._archive.longer_points(job, found.length))):
+                self._start(job, found)
+            elif not self._reading:  # one at a time, as the next may well share its prefix
+                self._reading = self._archive.read(job, points, self._wake)
+                self._trim_cache()
+
+    def _find(self, job: Job) -> Found:
+        return self._cache.find(job.prompt.key, [live.entry for live in self._live])
+
+    def _start(self, job: Job, found: Found, reading: Reading | None = None) -> None:
         seconds, started = min((live.seconds for live in self._live), default=0.0), []
         with self._failure_reported([job]):
-            entry = self._cache.take(found)
+            entry = (reading and reading.entry(self._cache.new_prefix())) or self._cache.take(found)
+            cached = len(entry.prefix.tokens)
             sequence = entry.start(self._decoder, job.prompt, job.settings, found.fork)
             started = [LiveJob(job, entry, sequence, seconds)]
-            job.listener(Started(found.length))
+            job.listener(Started(cached))
         with self._arrival:
             self._waiting.remove(job)
             self._live += started
@@ -182,9 +211,17 @@ class Engine:
                 _fail(job, error.with_traceback(None))  # the frames would keep its caches alive
             self._remove(jobs)
 
+    @property
+    def _being_read(self) -> list[Job]:
+        return [self._reading.job] if self._reading else []
+
+    def _bytes_for(self, job: Job) -> int:
+        return self._capacity.bytes_for(len(job.prompt.tokens), len(job.prompt.save_points) or 1)
+
     def _room(self) -> int:
         sizes = ((len(live.sequence.tokens), live.points) for live in self._live)
-        return self._capacity.room - sum(self._capacity.bytes_for(*size) for size in sizes)
+        live = sum(self._capacity.bytes_for(*size) for size in sizes)
+        return self._capacity.room - live - sum(map(self._bytes_for, self._being_read))
 
     def _fits(self, needed: int) -> bool:
         """Whether that many bytes fit beside the live jobs, which give up spare points for it."""
@@ -196,14 +233,24 @@ class Engine:
     def _trim_cache(self) -> None:
         self._cache_bytes = self._cache.shrink(min(self._capacity.cache_bytes, self._room()))
 
-    def _abandon_jobs(self) -> None:
+    def _abandon_jobs(self) -> list[Entry]:
+        """Fails every job, and gives the entries of those that were live."""
         with self._arrival:
             self.is_running, self._stopping = False, True
             jobs = self._waiting + [live.job for live in self._live]
+            entries = [live.entry for live in self._live]
             self._waiting, self._live = [], []
         for job in jobs:
             _fail(job, Stopping())
         mx.synchronize()
+        return entries
+
+    def _save_for_the_next_start(self, interrupted: list[Entry]) -> None:
+        self._decoder.save_costs()
+        if self._archive:
+            for entry in interrupted:
+                self._cache.give_back(entry)
+            self._archive.close()
 
 
 def _fail(job: Job, error: Exception) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..decoding.prefix import Prefix
 from ..overlap import common_length
+from .disk.archive import Archive
 from .entry import Entry
 
 # Besides the bytes: a lookup compares the prompt with each, and Metal limits its buffers.
@@ -28,8 +29,13 @@ class Found(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, new_prefix: Callable[[], Prefix], most_entries: int | None = None) -> None:
-        self._new_prefix = new_prefix
+    def __init__(
+        self,
+        new_prefix: Callable[[], Prefix],
+        most_entries: int | None = None,
+        archive: Archive | None = None,
+    ) -> None:
+        self.new_prefix, self._archive = new_prefix, archive
         self._most_entries = _MOST_ENTRIES if most_entries is None else most_entries
         self._idle: dict[Entry, _Idle] = {}  # least recently used first
         self._requests = 0
@@ -37,7 +43,8 @@ class PrefixCache:
     def find(self, prompt: list[int], in_use: list[Entry]) -> Found:
         """`prompt` is a prompt's `key`."""
         best, length, furthest = None, 0, 0
-        for entry in [*in_use, *self._idle]:
+        leaving = self._archive.being_written if self._archive else []
+        for entry in [*in_use, *leaving, *self._idle]:
             # The prompt's last token is always read, for its logits.
             shared = min(common_length(entry.prefix.key, prompt), len(prompt) - 1)
             reach = max((p.length for p in entry.points if p.length <= shared), default=0)
@@ -49,11 +56,13 @@ class PrefixCache:
     def take(self, found: Found) -> Entry:
         """An entry for one request alone, which stands at `found.length`."""
         if (source := found.entry) is None:
-            return Entry(self._new_prefix())
+            return Entry(self.new_prefix())
         points = [point for point in source.points if point.length <= found.length]
         if not self._gives_way(source, found.length):
             return Entry(source.prefix.fork(points[-1]), points, borrowed=found.length)
         del self._idle[source]
+        if self._archive:
+            self._archive.is_resumed(source)
         source.prefix.restore(points[-1])
         return Entry(source.prefix, points)
 
@@ -62,6 +71,8 @@ class PrefixCache:
             entry.add([end := entry.prefix.save()])
             self._requests += 1
             self._idle[entry] = _Idle(entry.prefix.nbytes - end.nbytes, self._requests)
+            if self._archive:
+                self._archive.falls_idle(entry)
 
     def shrink(self, budget: int) -> int:
         """Drops spare points and then idle entries until they fit, and gives their bytes."""
@@ -69,12 +80,19 @@ class PrefixCache:
             spare = next((entry for entry in self._idle if entry.has_spare_point), None)
             entry = self._next_to_go(budget)
             if spare and len(self._idle) <= self._most_entries:
-                spare.drop_point()
+                self._drop_point(spare)
             elif len(self._idle) == 1 and len(entry.points) > 1:
-                entry.drop_point()
+                self._drop_point(entry)
             else:
+                if self._archive:
+                    self._archive.is_evicted(entry)
                 del self._idle[entry]
         return self._bytes()
+
+    def _drop_point(self, entry: Entry) -> None:
+        if self._archive and entry.least_point in entry.lasting_points:
+            self._archive.is_evicted(entry)
+        entry.drop_point()
 
     def _next_to_go(self, budget: int) -> Entry:
         for entry, idle in self._idle.items():

@@ -103,6 +103,12 @@ class CopyIndex:
     def copy(self) -> Self:
         return type(self)(self._runs, self._length)
 
+    def dump(self) -> None:
+        """The index is built again from the tokens."""
+
+    def load(self, dump: None, tokens: list[int]) -> None:
+        self.observe(tokens)
+
     @property
     def arrays(self) -> list[mx.array]:
         return []

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,6 +14,7 @@ from ..drafter.packing import split_rows
 from ..drafter.selector import Lattice
 from ..kernels.choice import choose_kernels
 from ..kernels.examples import Shapes
+from ..target.caches.kind import Growing
 from ..target.parts import TargetParts, find_parts, model_name
 from .protocol import DraftRequest
 
@@ -47,6 +48,18 @@ class DFlashState:
         other = copy.copy(self)
         other.context, other._unread = copy.deepcopy(self.context), list(self._unread)
         return other
+
+    def dump(self) -> list[Any]:
+        layers: list[Any] = []
+        for layer in self.context.layers:
+            visible = layer.visible()
+            layers.append(list(map(Growing, visible)) if layer.reach is None else visible)
+        return layers
+
+    def load(self, dump: list[Any], tokens: list[int]) -> None:
+        self.context.position = len(tokens)
+        for layer, buffers in zip(self.context.layers, dump, strict=True):
+            layer.buffers, layer.length = buffers, buffers[0].shape[2]
 
     @property
     def arrays(self) -> list[mx.array]:

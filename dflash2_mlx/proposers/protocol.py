@@ -1,7 +1,7 @@
 """What the cycle needs of any source of drafts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import mlx.core as mx
 
@@ -22,6 +22,13 @@ class ProposerState(Protocol):
 
     def copy(self) -> Self:
         """A state that goes on from here on its own. It must be cheap: saved points hold one."""
+
+    def dump(self) -> Any:
+        """What the disk is to keep once it has caught up: lists of arrays, of `Growing` arrays and
+        of what JSON can hold."""
+
+    def load(self, dump: Any, tokens: list[int]) -> None:
+        """Makes a new state what one was after `tokens`. The dump's arrays come back unmarked."""
 
     @property
     def arrays(self) -> list[mx.array]:

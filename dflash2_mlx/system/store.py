@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import platform
+import re
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -27,6 +28,16 @@ def cache_folder() -> Path:
     return Path(named).expanduser() if named else user_cache_path("dflash2-mlx")
 
 
+def measurements_folder() -> Path:
+    return cache_folder() / "measured"
+
+
+def measurement_files() -> list[Path]:
+    """Those of any machine and release, and no file that is not ours."""
+    files = measurements_folder().glob("*.json")
+    return [path for path in files if re.fullmatch(r"[a-z]+-[0-9a-f]{24}", path.stem)]
+
+
 class Measurement:
     """One file of timings, or of choices made by timing, that hold for this chip and this MLX.
 
@@ -37,7 +48,7 @@ class Measurement:
         """`subject` names all else that the result depends on."""
         self._header = {"format": _FORMAT, "kind": kind, "machine": _machine(), "subject": subject}
         # The format is in the name too, so that two releases do not overwrite each other's files.
-        self.path = cache_folder() / "measured" / f"{kind}-{_digest(self._header)[:24]}.json"
+        self.path = measurements_folder() / f"{kind}-{_digest(self._header)[:24]}.json"
 
     def recall(self, parse: Callable[[Any], Value]) -> Value | None:
         """`parse` of what was stored. It may refuse that by raising."""

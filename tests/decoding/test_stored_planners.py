@@ -47,6 +47,11 @@ def test_the_server_stores_its_costs_when_it_falls_idle(cache_folder):
     assert at_the_start() != COLD
 
 
+def test_a_chat_stores_its_costs(dflash2, pair_flags, cache_folder):
+    assert dflash2("chat", *pair_flags, "--max-tokens", 8, stdin=b"Hello\n")[0] == 0
+    assert list(cache_folder.glob("measured/costs-*.json"))
+
+
 def test_another_model_cache_or_mlx_starts_cold(monkeypatch):
     after_a_reply()
     assert at_the_start(tiny_target(intermediate_size=64)) == COLD

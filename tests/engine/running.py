@@ -11,6 +11,10 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.capacity import Capacity
+from dflash2_mlx.engine.disk.archive import Archive
+from dflash2_mlx.engine.disk.fingerprint import fingerprint
+from dflash2_mlx.engine.disk.folder import Folder
+from dflash2_mlx.engine.disk.points import StoredPoints
 from dflash2_mlx.engine.job import Decoded, Failed, Job
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.target.caches.options import CacheOptions
@@ -21,15 +25,22 @@ def tiny_decoder(family="qwen3_5"):
     return Decoder(tiny_target(family), tiny_drafter())
 
 
+def archive_in(path, budget, decoder, options):
+    (folder := Folder(path)).prepare()
+    return Archive(StoredPoints(folder, budget, fingerprint(decoder, options, None), "tiny"))
+
+
 @contextmanager
-def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, **capacity):
+def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, disk=None, **capacity):
+    """`disk` is a folder and its budget."""
     made, options = Future(), cache_options or CacheOptions()
 
     def serve():
         try:
             decoder = tiny_decoder(family) if isinstance(family, str) else family()
             limits = replace(Capacity.of(decoder.model, decoder.drafter, 8192, options), **capacity)
-            engine = Engine(decoder, options, limits, max_live, max_waiting)
+            archive = disk and archive_in(*disk, decoder, options)
+            engine = Engine(decoder, options, limits, max_live, max_waiting, archive=archive)
         except Exception as error:
             made.set_exception(error)
         else:

@@ -85,6 +85,21 @@ def test_tokens_are_reported_while_the_device_verifies_the_next():
     assert re.fullmatch("rvcrvc(vrc)+r", "".join(event[0] for event in events))
 
 
+def test_no_tokens_are_kept_waiting_for_another_jobs_chunk(monkeypatch):
+    reply, waiting, real = Recorded([1], max_tokens=5000), [], Decoder.read
+
+    def read(decoder, sequence, most):
+        waiting.append(engine._live[0].sequence.generated - len(reply.tokens))
+        real(decoder, sequence, most)
+
+    monkeypatch.setattr(Decoder, "read", read)
+    with running() as engine:
+        engine.submit([reply.job])
+        wait_until(lambda: len(reply.blocks) > 2)
+        Recorded(random_prompt(81), prefill_step_size=8, max_tokens=1).on(engine)
+    assert set(waiting) == {0}
+
+
 def test_a_stop_in_a_late_report_leaves_no_later_token_in_the_cache():
     def stop_at_the_second_block(recorded):
         if len(recorded.blocks) == 2:

@@ -174,3 +174,26 @@ def test_common_length(shared, a, b):
     length = common_length(a, b)
     assert a[:length] == b[:length]
     assert length == min(len(a), len(b)) or a[length] != b[length]
+
+
+@pytest.mark.parametrize("length", [1500, 1535])
+def test_a_long_system_turn_whose_end_changed_is_mostly_cached(length):
+    system = random_prompt(length)
+    first, second = (
+        Recorded([*system[:-1], last, *FIRST], (length, length + 38), max_tokens=3)
+        for last in (256, 257)
+    )
+    with running("qwen3_5") as engine:
+        first.on(engine)
+        assert length - 512 <= second.on(engine).cached < length
+    assert second.tokens == tokens_of(
+        plain_reply(tiny_target("qwen3_5"), second.job.prompt.tokens, 3)
+    )
+
+
+def test_a_long_last_message_has_points_near_its_end_and_before():
+    message = random_prompt(3600)
+    with running("qwen3") as engine:
+        turn(message, max_tokens=1).on(engine)
+        changed = [turn(message[:at], max_tokens=1).on(engine).cached for at in (3590, 2500, 1400)]
+    assert changed == [3328, 2304, 1280]

@@ -4,10 +4,11 @@ import copy
 from typing import Any
 
 from mlx.utils import tree_map
+from mlx_lm.models.cache import QuantizedKVCache
 
 from ..tree import Kept, Tree
 from ..tree_attention import TreeKV
-from .kind import CacheKind
+from .kind import CacheKind, Growing
 
 
 class Attention(CacheKind):
@@ -26,6 +27,15 @@ class Attention(CacheKind):
         other.keys, other.values = tree_map(lambda x: x[:, :, :saved], (cache.keys, cache.values))
         other.offset = saved
         return other
+
+    def dump(self, cache: Any) -> Any:
+        keys, values, offset, *quantization = cache.state
+        rows = tree_map(lambda x: Growing(x[:, :, :offset]), [keys, values])
+        return [*rows, offset, *quantization]
+
+    def load(self, cache: Any, dump: Any) -> Any:
+        is_quantized = isinstance(dump[0], list)
+        return super().load(QuantizedKVCache() if is_quantized else cache, dump)
 
     def for_tree(self, cache: Any, tree: Tree) -> TreeKV:
         return TreeKV(cache, tree, cache.offset)

@@ -67,6 +67,13 @@ class TargetCache:
         other.entries = [kind.fork(entry, state) for (kind, entry), state in each]
         return other
 
+    def dump(self) -> list[Any]:
+        return [kind.dump(entry) for kind, entry in self._each()]
+
+    def load(self, dump: list[Any]) -> None:
+        each = zip(self._each(), dump, strict=True)
+        self.entries = [kind.load(entry, own) for (kind, entry), own in each]
+
     def keep(self, given: list[Any], kept: Kept) -> None:
         for (kind, entry), stand_in in zip(self._each(), given, strict=True):
             kind.keep(entry, stand_in, kept)

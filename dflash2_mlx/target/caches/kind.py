@@ -1,9 +1,20 @@
 """What we need of each kind of cache, and the answers that hold for any kind."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
+import mlx.core as mx
+
 from ..tree import Kept, Tree
+
+
+@dataclass(frozen=True)
+class Growing:
+    """Marks an array of a dump that has a row for each token, which later tokens leave as it is.
+    Conversations that begin alike can then share those rows on disk."""
+
+    array: mx.array  # [1, heads, tokens, width]
 
 
 class CacheKind:
@@ -26,6 +37,15 @@ class CacheKind:
         other = copy.copy(cache)
         self.restore(other, saved)
         return other
+
+    def dump(self, cache: Any) -> Any:
+        """All that `cache` holds, as lists of arrays and of what JSON can hold."""
+        return cache.state
+
+    def load(self, cache: Any, dump: Any) -> Any:
+        """A cache with what was dumped, in place of the empty `cache`."""
+        cache.state = dump
+        return cache
 
     def for_chain(self, cache: Any, rows: int) -> Any:
         """What the model gets as its cache in a pass that must equal single steps."""

@@ -1,0 +1,61 @@
+"""From `serve`'s flags to its saved points on disk."""
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from rich.filesize import decimal as size
+
+from ..decoding.decoder import Decoder
+from ..engine.disk.archive import Archive
+from ..engine.disk.fingerprint import fingerprint
+from ..engine.disk.folder import Folder
+from ..engine.disk.points import StoredPoints
+from ..errors import DFlashError, warn
+from ..loading.target_files import TargetFiles
+from ..system.files import read_json
+from ..target.caches.options import CacheOptions
+from .options import refuse_typed
+from .output import note
+
+_USUAL_BUDGET, _SHARE_OF_FREE_SPACE = 20 * 10**9, 0.1
+
+
+def prepared_folder(args: Namespace) -> Folder | None:
+    """The folder, if it is wanted and can be had. Call it before the model loads."""
+    if args.prefix_cache_disk_gb == 0:
+        refuse_typed(args, ["prefix_cache_dir"], "has no use with --prefix-cache-disk-gb 0")
+        return None
+    folder = Folder(args.prefix_cache_dir)
+    try:
+        folder.prepare()
+    except OSError as error:
+        problem = f"{folder.path} cannot hold saved prompts ({error.strerror})."
+        if args.prefix_cache_dir:
+            raise DFlashError(f"{problem} Name another --prefix-cache-dir.") from None
+        warn(f"{problem} None will outlast this run, unless --prefix-cache-dir names a folder.")
+        return None
+    return folder
+
+
+def open_archive(
+    args: Namespace, folder: Folder, decoder: Decoder, caching: CacheOptions, files: TargetFiles
+) -> Archive:
+    listing = folder.listing()
+    if args.prefix_cache_disk_gb is None:
+        # What we hold counts as free, or the budget would shrink with each start.
+        free = shutil.disk_usage(folder.path).free + sum(each.size for each in listing)
+        budget = min(_USUAL_BUDGET, int(_SHARE_OF_FREE_SPACE * free))
+    else:
+        budget = int(args.prefix_cache_disk_gb * 1e9)
+    adapter = args.adapter_path and read_json(Path(args.adapter_path, "adapter_config.json"))
+    own = fingerprint(decoder, caching, [files.config, adapter, args.quantize_activations])
+    note(
+        args,
+        f"Prompts are saved in {folder.path}, up to {size(budget)}. "
+        "--prefix-cache-disk-gb 0 turns that off.",
+    )
+    points = [each.name for each in listing if each.name.kind == "point"]
+    if foreign := sum(name.fingerprint != own for name in points):
+        note(args, f"Of its {len(points)} saved points, {foreign} are for other models or flags.")
+    return Archive(StoredPoints(folder, budget, own, files.repository.name))

@@ -1,0 +1,1 @@
+"""Saved points on disk. docs/prefix-cache.md describes the format."""

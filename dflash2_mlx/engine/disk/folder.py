@@ -1,0 +1,119 @@
+"""The folder of saved points: which files are ours, and which go when it is full.
+
+The files and their times are all the state there is, so several servers can share a folder.
+"""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from ...system.store import cache_folder
+
+_NAME = re.compile(r"([0-9a-f]{16})-(point|segment)-([0-9]{1,10})-([0-9a-f]{32})\.safetensors")
+_STAGING = re.compile(r"\.dflash2-writing-([0-9]{1,9})")
+
+
+class Name(NamedTuple):
+    fingerprint: str  # of the model that it belongs to
+    kind: str  # "point" or "segment"
+    length: int  # of the prefix that it ends
+    digest: str  # of that prefix
+
+    def __str__(self) -> str:
+        return f"{self.fingerprint}-{self.kind}-{self.length}-{self.digest}.safetensors"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = _NAME.fullmatch(text)
+        return cls(match[1], match[2], int(match[3]), match[4]) if match else None
+
+
+class Listed(NamedTuple):
+    used_at: int  # in nanoseconds
+    name: Name
+    size: int
+
+
+class Folder:
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path.expanduser() if path else cache_folder() / "prefixes"
+
+    def prepare(self) -> None:
+        """Makes the folder, and removes what a killed server had half written."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in self._all_names():
+            if (staging := _STAGING.fullmatch(name)) and not _is_running(int(staging[1])):
+                shutil.rmtree(self.path / name, ignore_errors=True)
+
+    def path_of(self, name: Name) -> Path:
+        return self.path / str(name)
+
+    def names(self) -> list[Name]:
+        return list(filter(None, map(Name.parse, self._all_names())))
+
+    def listing(self) -> list[Listed]:
+        """Our files, the least recently used first."""
+        found = []
+        for name in self.names():
+            with suppress(FileNotFoundError):  # another server has just removed it
+                status = self.path_of(name).lstat()
+                found.append(Listed(status.st_mtime_ns, name, status.st_size))
+        return sorted(found)
+
+    @contextmanager
+    def staged(self, name: Name) -> Iterator[Path]:
+        """A path to write to. The file gets its name, for its owner alone, once it is whole."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        staging = self.path / f".dflash2-writing-{os.getpid()}"
+        staging.mkdir(mode=0o700, exist_ok=True)
+        try:
+            yield (path := staging / str(name))
+            path.chmod(0o600)
+            path.replace(self.path_of(name))
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def touch(self, names: list[Name]) -> None:
+        """Marks these files as just used. Of them, the last will be the first to go."""
+        now = time.time_ns()
+        for age, name in enumerate(names):
+            with suppress(OSError):
+                os.utime(self.path_of(name), ns=(now, now - 1000 * age))
+
+    def shrink(self, budget: int) -> None:
+        listing = self.listing()
+        excess = sum(each.size for each in listing) - budget
+        for each in listing:
+            if excess > 0:
+                self.remove(each.name)
+                excess -= each.size
+
+    def remove(self, name: Name) -> None:
+        self.path_of(name).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        for name in self.names():
+            self.remove(name)
+        if self.path.is_dir():
+            self.prepare()
+
+    def _all_names(self) -> list[str]:
+        try:
+            return [path.name for path in self.path.iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)  # signal 0 only asks
+    except ProcessLookupError:
+        return False
+    except PermissionError:  # it is another user's
+        return True
+    return True

@@ -1,0 +1,92 @@
+"""Real processes that share a folder of saved points, and `dflash2 cache`."""
+
+import random
+import re
+import time
+
+import pytest
+
+from dflash2_mlx import generate, load
+from dflash2_mlx.engine.disk.folder import Folder
+from tests.support.soak import sized
+from tests.support.tiny import random_prompt
+
+from .process import server_process, wait_until
+from .scripted import strict_client
+
+QUESTION = [{"role": "user", "content": "What is the capital of France? " * 20}]
+GREEDY = {"model": "any", "max_tokens": 6, "temperature": 0}
+
+
+def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
+    pair_flags, cache_folder, dflash2
+):
+    def second_turn(server, answer):
+        messages = [*QUESTION, {"role": "assistant", "content": answer}]
+        messages.append({"role": "user", "content": "Why?"})
+        return strict_client(server.url).chat.completions.create(messages=messages, **GREEDY)
+
+    with server_process(*pair_flags) as server:
+        assert f"Prompts are saved in {cache_folder / 'prefixes'}, up to " in server.log
+        strict_client(server.url).chat.completions.create(messages=QUESTION, **GREEDY)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    with server_process(*pair_flags) as server:
+        usage = second_turn(server, "Paris.").usage
+    assert usage.prompt_tokens_details.cached_tokens > 0.9 * usage.prompt_tokens
+
+    code, out, _ = dflash2("cache")
+    assert code == 0
+    assert re.search(r"target +\| [12] +\| [\d,]+ tokens", out)
+    strangers = [cache_folder / "prefixes/notes.safetensors", cache_folder / "measured/mine.json"]
+    for path in strangers:
+        path.write_text("not ours")
+    assert dflash2("cache", "clear")[0] == 0
+    assert sorted(path for path in cache_folder.rglob("*") if path.is_file()) == sorted(strangers)
+    assert dflash2("cache")[1].startswith("0 saved points, 0 bytes")
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_two_servers_that_are_killed_as_they_write_never_give_other_text(
+    pair_flags, target_folder, tmp_path
+):
+    chance, folder = random.Random(0), Folder(tmp_path / "shared")
+    model, tokenizer, _ = load(target_folder, False)
+    prompts = [random_prompt(600, seed) for seed in range(3)]
+    expected = [generate(model, tokenizer, prompt, max_tokens=6) for prompt in prompts]
+    flags = [*pair_flags, "--prefix-cache-gb", 0, "--prefix-cache-dir", folder.path]
+    flags += ["--prefix-cache-disk-gb", 0.0013]  # two of the three
+    cached = 0
+    for _ in range(sized(2, soak=10)):
+        with server_process(*flags, ready=False) as one, server_process(*flags) as other:
+            one.wait_for_health()
+            assert not list(folder.path.glob(".*"))  # what the killed ones had half written
+            for server in [one, other, *chance.choices([one, other], k=4)]:
+                index = chance.randrange(len(prompts))
+                reply = strict_client(server.url).completions.create(
+                    prompt=prompts[index], **GREEDY
+                )
+                assert reply.choices[0].text == expected[index].replace("\ufffd", "")
+                cached += reply.usage.prompt_tokens_details.cached_tokens
+            wait_until(folder.names)
+            time.sleep(chance.uniform(0, 0.004))
+            one.process.kill()
+            other.process.kill()
+            assert "Traceback" not in one.log + other.log
+        (folder.path / f".dflash2-writing-{one.process.pid}").mkdir(exist_ok=True)
+    assert cached
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "cannot hold saved prompts"),
+        (["--prefix-cache-disk-gb", 0], "has no use with --prefix-cache-disk-gb 0"),
+    ],
+)
+def test_a_folder_that_cannot_be_used_is_refused(dflash2, pair_flags, tmp_path, flags, message):
+    (tmp_path / "file").touch()
+    code, _, errors = dflash2(
+        "serve", "--port", 0, *pair_flags, "--prefix-cache-dir", tmp_path / "file", *flags
+    )
+    assert code == 1 and message in errors
