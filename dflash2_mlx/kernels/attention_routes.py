@@ -10,7 +10,7 @@ import mlx.core as mx
 from ..system.store import Measurement
 from .examples import AttentionShapes, attention_examples
 from .launch import on_metal
-from .tree_attention import WIDTHS, one_call, tree_attention, tree_attention_twin
+from .tree_attention import WIDTHS, one_call, tiling, tree_attention, tree_attention_twin
 from .trials import best_seconds, fault_of, warn_of
 
 WAYS: dict[str, Callable[..., mx.array]] = {
@@ -49,8 +49,15 @@ def choose_routes(shapes: AttentionShapes) -> Routes:
 
 
 def kernel_fault(shapes: AttentionShapes) -> str | None:
-    """Runs every size, which also builds each variant of the kernel before a reply needs it."""
-    examples = attention_examples(shapes, _CHECKED_CONTEXT, ROWS)
+    """Runs each variant of the kernel, so that none is first built in the middle of a reply."""
+
+    def variant(rows: int) -> int:
+        return tiling(shapes.heads // shapes.kv_heads * rows, shapes.width)[1]
+
+    between = {variant(rows): rows for rows in range(ROWS[0], ROWS[-1])}
+    missed = between.keys() - set(map(variant, ROWS))
+    sizes = [*ROWS, *(between[each] for each in missed)]
+    examples = attention_examples(shapes, _CHECKED_CONTEXT, sizes)
     return fault_of(WAYS["kernel"], _twin_in_float32, list(examples.values()))
 
 

@@ -134,7 +134,9 @@ def attention_examples(
         for row in range(1, rows):
             mask[row] |= mask[(row - 1) // 2]  # a binary tree
         calls[rows, False] = (queries, keys, values, width**-0.5, "causal")
-        calls[rows, True] = (queries, keys, values, width**-0.5, mx.array(mask))
+        # A tree's RoPE leaves the heads of a row side by side.
+        by_row = mx.contiguous(queries.swapaxes(1, 2)).swapaxes(1, 2)
+        calls[rows, True] = (by_row, keys, values, width**-0.5, mx.array(mask))
     mx.eval(list(calls.values()))
     return calls
 

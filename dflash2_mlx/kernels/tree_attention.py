@@ -32,8 +32,7 @@ def tree_attention(
     """Two dispatches: each span of the keys, and then their merge."""
     _, heads, rows, width = queries.shape
     _, kv_heads, length, _ = keys.shape
-    tiles = math.ceil(heads // kv_heads * rows / 8)
-    batches = math.ceil(tiles / min(_MOST_TILES, _MOST_SUMS_PER_THREAD * 32 // width))
+    batches, tiles = tiling(heads // kv_heads * rows, width)
     spans = min(math.ceil(length / (2 * _KEYS_PER_STEP)), _MOST_SPANS)
     seen = _chain_mask(rows) if isinstance(mask, str) else mask
 
@@ -41,7 +40,7 @@ def tree_attention(
         "tree_attention", "queries keys values scale mask", "sums norms", takes_strides=True
     )(
         inputs=[queries, keys, values, mx.array([scale], mx.float32), seen],
-        template=[("WIDTH", width), ("TILES", math.ceil(tiles / batches))],
+        template=[("WIDTH", width), ("TILES", tiles)],
         grid=(spans * MAX_THREADS, kv_heads, batches),
         threadgroup=(MAX_THREADS, 1, 1),
         output_shapes=[(spans, rows, heads, width), (spans, rows, heads, 2)],
@@ -56,6 +55,16 @@ def tree_attention(
         output_dtypes=[queries.dtype],
     )
     return out.swapaxes(1, 2)  # models swap them back, and then need no copy
+
+
+def tiling(queries: int, width: int) -> tuple[int, int]:
+    """How many threadgroups share a KV head's queries, and the tiles of each.
+
+    Metal builds the kernel anew for each number of tiles.
+    """
+    tiles = math.ceil(queries / 8)
+    batches = math.ceil(tiles / min(_MOST_TILES, _MOST_SUMS_PER_THREAD * 32 // width))
+    return batches, math.ceil(tiles / batches)
 
 
 def tree_attention_twin(

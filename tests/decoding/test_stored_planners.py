@@ -60,6 +60,20 @@ def test_another_model_cache_or_mlx_starts_cold(monkeypatch):
     assert at_the_start() == COLD
 
 
+def test_another_release_starts_cold(monkeypatch):
+    after_a_reply()
+    real = store.version
+    monkeypatch.setattr(store, "version", lambda name: "9" if name == "dflash2-mlx" else real(name))
+    assert at_the_start() == COLD
+
+
+def test_a_checkout_that_is_not_installed_stores_too(monkeypatch):
+    real = store.version
+    monkeypatch.setattr(store, "version", lambda name: real(name.replace("dflash2", "absent")))
+    after_a_reply()
+    assert at_the_start() != COLD
+
+
 def resealed(text, change):
     """With a right checksum, as another release might write it."""
     stored = json.loads(text)
@@ -91,6 +105,11 @@ def test_a_damaged_or_foreign_file_costs_only_the_measuring(cache_folder, damage
 def test_a_folder_that_cannot_be_written_costs_only_the_measuring(cache_folder):
     cache_folder.write_text("a file in the folder's place")
     assert after_a_reply() != COLD
+    assert at_the_start() == COLD
+
+
+def test_a_folder_in_a_home_that_does_not_exist_is_no_error(monkeypatch):
+    monkeypatch.setenv("DFLASH2_CACHE_DIR", "~no-such-user/cache")
     assert at_the_start() == COLD
 
 

@@ -7,7 +7,7 @@ from dflash2_mlx import batch_generate, stream_generate
 from dflash2_mlx.kernels import attention_routes, choice
 from dflash2_mlx.kernels.attention_routes import LEAST_CONTEXT, WAYS, Routes, choose_routes
 from dflash2_mlx.kernels.examples import AttentionShapes
-from dflash2_mlx.kernels.tree_attention import one_call, tree_attention, tree_attention_twin
+from dflash2_mlx.kernels.tree_attention import one_call, tiling, tree_attention, tree_attention_twin
 from dflash2_mlx.target import routed_attention
 from tests.support.scripted import Scripted, assert_same_reply, plain_reply, tokens_of
 from tests.support.soak import sized
@@ -65,6 +65,15 @@ def test_a_wrong_kernel_serves_no_size_even_if_it_once_did(timed, monkeypatch):
     monkeypatch.setitem(WAYS, "kernel", lambda *call: tree_attention(*call[:-1], "causal"))
     with pytest.warns(RuntimeWarning, match="tree_attention disagrees"):
         assert choose_routes(SHAPES) == Routes(["mlx", "mlx"], ["twin", "twin"])
+
+
+@pytest.mark.parametrize(("group", "width"), [(2, 128), (4, 128), (6, 256), (8, 256)])
+def test_the_check_runs_every_variant_that_a_reply_can_need(monkeypatch, group, width):
+    checked = []
+    monkeypatch.setattr(attention_routes, "fault_of", lambda _, __, calls: checked.extend(calls))
+    attention_routes.kernel_fault(AttentionShapes(group, 1, width, mx.float32))
+    built = {tiling(group * queries.shape[2], width)[1] for queries, *_ in checked}
+    assert built == {tiling(group * rows, width)[1] for rows in range(2, 65)}
 
 
 def test_heads_of_another_width_do_without_the_kernel(timed, launched):

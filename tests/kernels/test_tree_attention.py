@@ -120,6 +120,7 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
         ("if (query < rows * group)", "if (true)", "race on sums"),
         ("if (watched < QUERIES)", "if (watched < QUERIES - 1)", "only some threads"),
         ("kv_head * keys_strides[1]", "kv_head * keys_shape[2] * WIDTH", "disagrees"),
+        ("ROW_OF(query) * queries_strides[2]", "ROW_OF(query) * WIDTH", "disagrees"),
         ("(lane >> 2 & 4)", "(lane >> 1 & 4)", "race on weights"),
         ("key >= context", "key > context + 1", "disagrees"),
         ("total *= fade;", "", "disagrees"),

@@ -49,6 +49,14 @@ def test_a_planner_that_resumes_makes_no_trials():
     assert min(shape.rows for shape in shapes(warm, 1, 180)) >= 12
 
 
+def test_what_is_stored_includes_the_last_cycles_timing():
+    server = Server(FLAT_TO_16)
+    server.serve([request(length=200)])
+    assert server.planner._backlog
+    server.planner.measured()
+    assert not server.planner._backlog
+
+
 def test_a_drafter_that_keeps_paying_starts_before_anything_is_weighed(monkeypatch):
     early, real = [], Plan._weigh
     monkeypatch.setattr(Plan, "_weigh", lambda p: early.append(not hasattr(p, "depths")) or real(p))
