@@ -18,6 +18,7 @@ from .decoding.sequence import Sequence
 from .decoding.settings import BlockSize, ProposalKind, Settings, requested_block_size
 from .drafter.model import Drafter
 from .errors import DFlashError
+from .images.reader import ImageReader
 from .sampling.acceptance import SamplerFunction
 from .sampling.processors import Processor
 from .system.blas import use_openblas
@@ -46,6 +47,8 @@ def stream_generate(
     quantized_kv_start: int = 5000,
     prompt_progress_callback: Progress | None = None,
     input_embeddings: None = None,
+    images: list[Any] | None = None,
+    max_image_pixels: int | None = None,
 ) -> Generator[GenerationResponse, None, None]:
     """Yields one response for each token, as `mlx_lm.stream_generate` does.
 
@@ -60,12 +63,15 @@ def stream_generate(
         num_draft_tokens: mlx-lm's way to say `block_size - 1`.
         prompt_cache: Updated in place. When the generator finishes or is closed, it holds
             exactly the prompt and the tokens yielded.
+        images: Paths or Pillow images, one for each of the prompt's image placeholders. They
+            need the `vision` extra, and a model from `load`.
+        max_image_pixels: Larger images are scaled down to this. By default, to 1,536 tokens.
 
     The other arguments are mlx-lm's. `input_embeddings` is refused.
     """
     if input_embeddings is not None:
         raise DFlashError(
-            "input_embeddings is not supported. Pass text or token ids as the prompt."
+            "input_embeddings is not supported. Pass text or token ids, and any images."
         )
     use_openblas()
     tokenizer = wrapped(tokenizer)
@@ -82,7 +88,8 @@ def stream_generate(
         prefill_step_size=prefill_step_size,
     )
     cache_options = CacheOptions(max_kv_size, kv_bits, kv_group_size, quantized_kv_start)
-    sequence = start_alone(decoder, tokens, settings, cache_options, prompt_cache)
+    whole = with_images(tokens, ImageReader(decoder.vision, max_image_pixels), images)
+    sequence = start_alone(decoder, whole, settings, cache_options, prompt_cache)
     yield from stream_reply(decoder, sequence, tokenizer, prompt_progress_callback, stream)
 
 
@@ -104,17 +111,31 @@ def generate(
     return "".join(pieces)
 
 
+def with_images(tokens: list[int], reader: ImageReader, images: list[Any] | None) -> Prompt:
+    """The prompt of tokens that have one placeholder for each path or Pillow image."""
+    if images is None or (isinstance(images, list | tuple) and not images):
+        return Prompt(tokens)
+    tokens, placed = reader.placed(tokens, reader.read_all(images))
+    return Prompt(tokens, images=placed)
+
+
 def start_alone(
     decoder: Decoder,
-    prompt: list[int],
+    prompt: Prompt | list[int],
     settings: Settings,
     cache_options: CacheOptions,
     prompt_cache: list[Any] | None = None,
 ) -> Sequence:
     """A sequence on a prefix that no later one will use."""
-    settings.check_vocabulary(prompt, decoder.target.parts.vocab_size)
+    prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+    settings.check_vocabulary(prompt.tokens, decoder.target.parts.vocab_size)
+    if prompt_cache is not None and any(span.grid_width for span in prompt.spans):
+        raise DFlashError(
+            "prompt_cache cannot be used with this model's images: they move the positions of all "
+            "later tokens, which such a cache does not record. Pass the whole prompt without it."
+        )
     prefix = decoder.new_prefix(cache_options, prompt_cache, only_for=settings)
-    return decoder.start(prefix, Prompt(prompt), settings)
+    return decoder.start(prefix, prompt, settings)
 
 
 def stream_reply(

@@ -7,6 +7,7 @@ from typing import TypeVar
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from dflash2_mlx.chat.template import ChatPrompt
 from dflash2_mlx.engine.job import Busy
 
 from . import limits
@@ -21,6 +22,7 @@ from .planning import count_tokens, plan
 from .served import Served
 
 _Prepared = TypeVar("_Prepared")
+_EXPLAINED_IMAGES = 3
 
 
 class Intake:
@@ -37,6 +39,11 @@ class Intake:
         ask, choices, replies = await self._prepared(http, prepare)
         if isinstance(ask.prompt, Chat) and (kinds := ask.prompt.tools.left_out):
             note(http.scope, f"left out {', '.join(kinds)}: this server runs no tools")
+        if isinstance(prompt := choices[0].job.prompt, ChatPrompt) and prompt.left_out:
+            # A history repeats them with every turn, so only the latest are explained.
+            note(http.scope, f"images left out: {len(prompt.left_out)}")
+            for reason in prompt.left_out[-_EXPLAINED_IMAGES:]:
+                note(http.scope, reason)
         return Responding(Exchange(self._served.engine, choices, ask.n), replies, ask.streams)
 
     async def count(self, http: Request, dialect: Dialect) -> int:

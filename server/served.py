@@ -8,6 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from dflash2_mlx.chat.reading.format import reply_format
 from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.engine.loop import Engine
+from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.sampling.grammar import GrammarCompiler
 
 from .defaults import Defaults
@@ -21,14 +22,15 @@ class Served:
         max_context: int,
         name: str = "dflash2",
         defaults: Defaults | None = None,
+        images: ImageReader | None = None,
     ) -> None:
-        defaults = defaults or Defaults()
+        defaults, images = defaults or Defaults(), images or ImageReader()
         self.engine, self.name, self.tokenizer = engine, name, tokenizer
         self.max_context, self.max_jobs = max_context, engine.max_jobs
         self.may_draft = engine.has_drafter or defaults.settings.proposal == "copy"
         settings = replace(defaults.settings, end_tokens=frozenset(tokenizer.eos_token_ids))
         self.defaults = replace(defaults, settings=settings)
-        self.template = ChatTemplate(tokenizer, defaults.template_variables, max_context)
+        self.template = ChatTemplate(tokenizer, defaults.template_variables, max_context, images)
         self.format = reply_format(tokenizer)
         self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
         self.created = int(time.time())

@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import signal
+from importlib.util import find_spec
 from pathlib import Path
 from uuid import uuid4
 
@@ -58,6 +59,12 @@ def compiled():
     yield
     if "MLX_DISABLE_COMPILE" in os.environ:
         mx.disable_compile()
+
+
+@pytest.fixture(scope="session")
+def vision_extra():
+    if not find_spec("mlx_vlm"):
+        pytest.skip("the vision extra is not installed: `uv sync --extra vision`")
 
 
 @pytest.fixture(scope="session")

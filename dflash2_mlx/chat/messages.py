@@ -1,12 +1,15 @@
 """Messages as clients send them, brought to one shape."""
 
+from itertools import pairwise
 from typing import Any
 
 from ..errors import DFlashError
+from ..images.reader import ImageReader
 from .calls import plain_call, results_in_call_order
+from .images import ConversationImages, SentImage
 
-# Its `content` is a string. An assistant's may have `reasoning_content` and `tool_calls`; a tool's
-# has the `name` and `tool_call_id` of its call.
+# Its `content` is a string, with a mark for each image. An assistant's may have `reasoning_content`
+# and `tool_calls`; a tool's has the `name` and `tool_call_id` of its call.
 Message = dict[str, Any]
 
 _ROLES = {
@@ -18,12 +21,15 @@ _ROLES = {
     "function": "tool",
 }
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_MEDIA = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
+_MEDIA = {"audio": "audio", "video": "video", "file": "files"}
 
 
 def plain_messages(
-    messages: list[dict], think_markers: tuple[str, str] | None = None
+    messages: list[dict],
+    think_markers: tuple[str, str] | None = None,
+    images: ConversationImages | None = None,
 ) -> list[Message]:
+    images = images or ConversationImages(ImageReader())
     if not messages:
         raise DFlashError("The conversation is empty. Send at least one message.")
     roles = [_role(f"messages[{index}]", sent) for index, sent in enumerate(messages)]
@@ -32,8 +38,11 @@ def plain_messages(
     for index, (role, sent) in enumerate(zip(roles, messages, strict=True)):
         where = f"messages[{index}]"
         if role == "assistant":
-            sent = _reasoning_parts_moved(where, sent)
-        message: Message = {"role": role, "content": _text(where, sent, index == newest)}
+            sent = _reasoning_parts_moved(where, sent, images)
+        message: Message = {
+            "role": role,
+            "content": _text(where, sent, images, role, index == newest),
+        }
         if role == "assistant":
             if reasoning := _reasoning(where, sent):
                 message["reasoning_content"] = reasoning
@@ -67,7 +76,7 @@ def _role(where: str, sent: dict) -> str:
     return _ROLES[role]
 
 
-def _reasoning_parts_moved(where: str, sent: dict) -> dict:
+def _reasoning_parts_moved(where: str, sent: dict, images: ConversationImages) -> dict:
     """Moves the content's reasoning parts to their own field, unless the client has filled one."""
     if not isinstance(sent.get("content"), list):
         return sent
@@ -81,19 +90,53 @@ def _reasoning_parts_moved(where: str, sent: dict) -> dict:
             case _:
                 others.append(part)
     if thoughts and not any(map(sent.get, REASONING_NAMES)):
-        sent = sent | {"reasoning_content": _text(where, {"content": thoughts})}
+        sent = sent | {
+            "reasoning_content": _text(where, {"content": thoughts}, images, "assistant")
+        }
     return sent | {"content": others}
 
 
-def _text(where: str, sent: dict, is_newest: bool = False) -> str:
-    """A message's text. Media are refused in the newest question, which its user can take back.
+def _text(
+    where: str, sent: dict, images: ConversationImages, role: str, is_newest: bool = False
+) -> str:
+    """A message's text. Media that cannot be used are refused in the newest question, which its
+    user can take back.
 
     Clients send the rest again with every turn, so there a line stands for each.
     """
-    content = sent.get("content") or sent.get("refusal") or []
-    parts = content if isinstance(content, list) else [content]
-    beside = [{"type": field} for field in ("images", "audio") if sent.get(field)]
-    return "\n".join(_part_text(where, part, is_newest) for part in [*parts, *beside])
+    texts = [
+        (images.mark(part, role, is_newest) or _left_out("image"))
+        if isinstance(part, SentImage)
+        else _part_text(where, part, is_newest)
+        for part in _parts(where, sent)
+    ]
+    # Each text starts a line, but templates write nothing between an image and its neighbours.
+    joined = texts[:1]
+    for before, text in pairwise(texts):
+        joined.append(text if images.is_mark(before) or images.is_mark(text) else f"\n{text}")
+    return "".join(joined)
+
+
+def _parts(where: str, sent: dict) -> list[Any]:
+    """The content's parts, and the media that some clients put beside it."""
+    parts = []
+    for index, part in enumerate(_listed(sent.get("content") or sent.get("refusal"))):
+        is_image = isinstance(part, dict) and "image" in str(part.get("type"))
+        parts.append(SentImage.of(f"{where}.content[{index}]", part) if is_image else part)
+    for index, data in enumerate(_listed(sent.get("images"))):
+        place = f"{where}.images[{index}]"
+        parts.append(SentImage.of(place, data if isinstance(data, dict) else {"url": data}))
+    return [*parts, {"type": "audio"}] if sent.get("audio") else parts
+
+
+def _listed(value: Any) -> list[Any]:
+    if not value:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _left_out(media: str) -> str:
+    return f"[{media.capitalize()} left out: this model reads text only.]"
 
 
 def _part_text(where: str, part: Any, is_newest: bool) -> str:
@@ -105,10 +148,10 @@ def _part_text(where: str, part: Any, is_newest: bool) -> str:
         case {"type": str(kind)} if media := next((m for m in _MEDIA if m in kind), None):
             if is_newest:
                 raise DFlashError(
-                    f"Only text is supported, not {_MEDIA[media]}. "
+                    f"The model can be given text, but not {_MEDIA[media]}. "
                     f"Remove the {_MEDIA[media]} from the newest user message."
                 )
-            return f"[{media.capitalize()} left out: this model reads text only.]"
+            return _left_out(media)
     raise DFlashError(
         f"{where} has content that is not text: {part!r:.60}. "
         'Send a string, or parts like {"type": "text", "text": "..."}.'

@@ -12,9 +12,12 @@ from transformers import PreTrainedTokenizerBase
 from ..checks import check_utf8
 from ..decoding.prompt import Prompt
 from ..errors import DFlashError
+from ..images.layout import PlacedImage
+from ..images.reader import ImageReader
 from .calls import plain_tools
 from .effort import EFFORT_VARIABLES, EffortControls
 from .fitting import fitted, fitted_tools
+from .images import ConversationImages
 from .length import check_text
 from .markers import Markers
 from .messages import Message, plain_messages
@@ -29,6 +32,7 @@ _NOT_VARIABLES = {
 }
 # Whoever starts the command may give the others, such as `tools`, as mlx-lm allows.
 _SET_BY_US = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
+_NO_PLACE_FOR_IMAGES = "The chat template has no place for images. Use the model's own template."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +44,7 @@ class ChatPrompt(Prompt):
 
     text: str  # with the markers in its messages escaped
     continues_answer: bool = False  # it ends inside an answer that the client began
+    left_out: tuple[str, ...] = ()  # for the log: each image that became a line of text, and why
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class ChatTemplate:
     tokenizer: TokenizerWrapper
     variables: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
     max_context: int | None = None  # a text far beyond it is refused before it is tokenized
+    images: ImageReader = field(default_factory=ImageReader)
 
     def prompt(
         self,
@@ -69,7 +75,8 @@ class ChatTemplate:
         """
         options = self._options(tools, reasoning_effort, variables or {})
         start, end = self.tokenizer.think_start, self.tokenizer.think_end
-        history = plain_messages(messages, (start, end) if start else None)
+        images = ConversationImages(self.images, self.image_fault)
+        history = plain_messages(messages, (start, end) if start else None, images)
         if "tool_calls" in history[-1]:
             raise DFlashError("The last message has tool calls. Send their results after it.")
         is_begun = continues and history[-1]["role"] == "assistant"
@@ -78,7 +85,7 @@ class ChatTemplate:
         if not continued:
             history = earlier = earlier or [{"role": "user", "content": ""}]
 
-        written = self._written(history)
+        written = self._written(history, images)
         if continued:  # a client that begins the reply may write its markers
             written[-1] = fitted(history, self._traits)[-1]
         text = self._apply(
@@ -91,10 +98,26 @@ class ChatTemplate:
             raise DFlashError("The conversation gives an empty prompt. Send some text.")
 
         def closed(some: list[Message]) -> str:
-            return self._try(self._written(some), **options)
+            return self._try(self._written(some, images), **options)
 
         points = save_points(earlier, text, tokens, closed, self.encode)
-        return ChatPrompt(tokens, points, text=text, continues_answer=continued is True)
+        placed: tuple[PlacedImage, ...] = ()
+        if shown := images.in_order(history):
+            points = self.images.lengths_once_placed(points, tokens, shown)
+            tokens, placed = self.images.placed(tokens, shown)
+        return ChatPrompt(
+            tokens,
+            points,
+            placed,
+            text=text,
+            continues_answer=continued is True,
+            left_out=tuple(images.left_out),
+        )
+
+    @property
+    def image_fault(self) -> str | None:
+        """Why a conversation can have no images, with the remedy."""
+        return self.images.fault or (None if self._writes_images else _NO_PLACE_FOR_IMAGES)
 
     def encode(self, text: str) -> list[int]:
         check_utf8("The conversation", text)
@@ -122,9 +145,15 @@ class ChatTemplate:
     def _traits(self) -> Traits:
         return Traits.of(self._probe)
 
-    def _written(self, messages: list[Message]) -> list[Message]:
+    @cached_property
+    def _writes_images(self) -> bool:
+        text = self._probe([{"role": "user", "content": [{"type": "image"}]}])
+        return self.images.vision.placeholder in self._markers.encode(text)
+
+    def _written(self, messages: list[Message], images: ConversationImages) -> list[Message]:
         """The messages as the template gets them."""
-        return list(map(self._markers.escaped_message, fitted(messages, self._traits)))
+        escaped = map(self._markers.escaped_message, fitted(messages, self._traits))
+        return list(map(images.with_parts, escaped))
 
     def _options(self, tools: list[dict] | None, effort: str | None, variables: dict) -> dict:
         check_variables(variables, _NOT_VARIABLES)

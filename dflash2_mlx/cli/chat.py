@@ -14,7 +14,14 @@ from ..system.interrupts import on_interrupt
 from ..system.memory import wired_limit
 from .keyboard import typed_messages
 from .load import load_from_flags
-from .options import cache_options, chat_template, check_flags, generation_settings, reasoning_rules
+from .options import (
+    cache_options,
+    chat_template,
+    check_flags,
+    generation_settings,
+    image_files,
+    reasoning_rules,
+)
 from .output import note, print_reply, prompt_progress
 
 _HELP = "q or Ctrl-D quits, r starts over, h shows this. Ctrl-C stops a reply."
@@ -22,18 +29,23 @@ _HELP = "q or Ctrl-D quits, r starts over, h shows this. Ctrl-C stops a reply."
 
 def run(args: Namespace) -> None:
     check_flags(args)
+    images = image_files(args)
     decoder, tokenizer, files = load_from_flags(args, cache_options(args))
     if not tokenizer.has_chat_template:
         raise DFlashError(f"{args.model} has no chat template. Use `dflash2 generate` with it.")
+    template = chat_template(args, decoder, tokenizer, files)
+    if images:  # a bad one would otherwise fail every message
+        template.prompt([{"role": "user", "content": images}])
     new_conversation = partial(
         Conversation,
         decoder,
-        chat_template(args, tokenizer, files),
+        template,
         generation_settings(args, decoder, tokenizer, files),
         cache_options(args),
         files.context_limit,
         args.system_prompt,
         reasoning_rules(args),
+        images,
     )
     conversation = new_conversation()
     note(args, _HELP)

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..chat.images import SentImage
 from ..chat.length import check_text
 from ..chat.reading.format import reply_format
 from ..chat.template import opening_messages
 from ..checks import check_utf8
+from ..decoding.decoder import Decoder
+from ..decoding.prompt import Prompt
 from ..errors import DFlashError
 from ..generation import start_alone, stream_reply
 from ..loading.target_files import TargetFiles
@@ -21,6 +24,8 @@ from .options import (
     chat_template,
     check_flags,
     generation_settings,
+    image_files,
+    image_reader,
     reasoning_rules,
     refuse_typed,
     spelled_as_flags,
@@ -44,13 +49,13 @@ def run(args: Namespace) -> None:
     if args.ignore_chat_template:
         refuse_typed(args, _NEED_A_TEMPLATE, "has no use with --ignore-chat-template")
     text = _prompt_text(args.prompt)
-    cached = _cache_file(args)
+    cached, images = _cache_file(args), image_files(args)
     caching = cache_options(args)
     tokenizer_config = cached.tokenizer_config if cached else None
     decoder, tokenizer, files = load_from_flags(args, caching, tokenizer_config)
 
-    prompt, rendered = _prompt(args, tokenizer, files, text)
-    used = len(prompt) + (cached.length if cached else 0)
+    prompt, rendered = _prompt(args, decoder, tokenizer, files, text, images)
+    used = len(prompt.tokens) + (cached.length if cached else 0)
     settings = generation_settings(args, decoder, tokenizer, files)
     settings = settings.within(files.context_limit, used)
     if rendered is not None:
@@ -79,6 +84,7 @@ def _cache_file(args: Namespace) -> CacheFile | None:
     if args.prompt_cache_file is None:
         return None
     refuse_typed(args, ["system_prompt"], "cannot come before a cached prompt")
+    refuse_typed(args, ["image"], "cannot follow a cached prompt")
     cached = read_cache_file(Path(args.prompt_cache_file).expanduser())
     if args.model not in (None, cached.model):
         raise DFlashError(
@@ -89,21 +95,34 @@ def _cache_file(args: Namespace) -> CacheFile | None:
 
 
 def _prompt(
-    args: Namespace, tokenizer: TokenizerWrapper, files: TargetFiles, text: str
-) -> tuple[list[int], str | None]:
-    """The tokens to read, and the conversation's text if a template wrote it."""
+    args: Namespace,
+    decoder: Decoder,
+    tokenizer: TokenizerWrapper,
+    files: TargetFiles,
+    text: str,
+    images: list[SentImage],
+) -> tuple[Prompt, str | None]:
+    """The prompt to read, and the conversation's text if a template wrote it."""
     continues = args.prompt_cache_file is not None
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         refuse_typed(args, _NEED_A_TEMPLATE, "needs a chat template, and this model has none")
         check_text(tokenizer, text, files.context_limit)
-        return tokenizer.encode(text, add_special_tokens=not continues), None
+        tokens = tokenizer.encode(text, add_special_tokens=not continues)
+        if not images:
+            return Prompt(tokens), None
+        reader = image_reader(args, decoder)
+        tokens, placed = reader.placed(
+            tokens, [reader.read(each.place, each.data) for each in images]
+        )
+        return Prompt(tokens, images=placed), None
 
     # A cache file ends inside the user's message, so the template's text before that is cut.
     marker = "<end of the cached prompt>" if continues else ""
-    messages = [*opening_messages(args.system_prompt), {"role": "user", "content": marker + text}]
+    question = {"role": "user", "content": [*images, marker + text]}
+    messages = [*opening_messages(args.system_prompt), question]
     if args.prefill_response is not None:
         messages.append({"role": "assistant", "content": args.prefill_response})
-    template = chat_template(args, tokenizer, files)
+    template = chat_template(args, decoder, tokenizer, files)
     prompt = template.prompt(messages)
     tokens = template.encode(prompt.text.partition(marker)[2]) if continues else prompt.tokens
-    return tokens, prompt.text
+    return Prompt(tokens, images=prompt.images), prompt.text

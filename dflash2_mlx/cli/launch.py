@@ -83,7 +83,10 @@ def _setup(
             file=sys.stderr,
         )
     efforts, default = card["reasoning_efforts"], card["default_reasoning_effort"]
-    server = Server(host, url_of(host, port), api_key(args), context, efforts, default)
+    reads_images = card.get("reads_images", False)  # an older server does not say
+    server = Server(
+        host, url_of(host, port), api_key(args), context, efforts, default, reads_images
+    )
     setup = setup_for(args.agent, server, folder, inherited)
     return setup._replace(command=setup.command + args.agent_arguments)
 

@@ -9,12 +9,15 @@ from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..chat.images import SentImage
 from ..chat.reasoning import ReasoningRules
 from ..chat.template import ChatTemplate, check_variables
 from ..checks import whole_number
 from ..decoding.decoder import Decoder
 from ..decoding.settings import Settings, requested_block_size
 from ..errors import DFlashError, warn
+from ..images.reader import ImageReader
+from ..images.sources import file_bytes
 from ..loading.defaults import model_defaults, settings_from
 from ..loading.target_files import TargetFiles
 from ..target.caches.options import CacheOptions
@@ -31,8 +34,8 @@ _NEEDED_BY = {
 
 def check_flags(args: Namespace) -> None:
     """Refuses all that can be refused without a model."""
-    if args.image:
-        raise DFlashError("--image is not supported: this is a text engine. Use mlx_lm.generate.")
+    if args.command in ("generate", "chat") and not args.image:
+        refuse_typed(args, ["max_image_pixels"], "has no use without --image")
     if args.pipeline:
         raise DFlashError("--pipeline is not supported: the model runs on one machine. Drop it.")
     if args.kv_bits is None:
@@ -45,6 +48,8 @@ def check_flags(args: Namespace) -> None:
     with spelled_as_flags(args):
         if args.reasoning_budget not in (None, -1):
             whole_number("reasoning_budget, unless -1 for no limit,", args.reasoning_budget, 0)
+        if args.max_image_pixels is not None:
+            whole_number("max_image_pixels", args.max_image_pixels, 0)
         block_size = requested_block_size(args.block_size, args.num_draft_tokens)
         settings_from(_typed(args) | {"block_size": block_size})
     cache_options(args)
@@ -78,8 +83,20 @@ def template_variables(args: Namespace) -> dict[str, Any]:
     return (args.chat_template_config or {}) | effort
 
 
-def chat_template(args: Namespace, tokenizer: TokenizerWrapper, files: TargetFiles) -> ChatTemplate:
-    template = ChatTemplate(tokenizer, template_variables(args), files.context_limit)
+def image_files(args: Namespace) -> list[SentImage]:
+    """The files of `--image`. They are read before the model is, and only once."""
+    return [SentImage(path, file_bytes(path)) for path in args.image or ()]
+
+
+def image_reader(args: Namespace, decoder: Decoder) -> ImageReader:
+    return ImageReader(decoder.vision, args.max_image_pixels)
+
+
+def chat_template(
+    args: Namespace, decoder: Decoder, tokenizer: TokenizerWrapper, files: TargetFiles
+) -> ChatTemplate:
+    images = image_reader(args, decoder)
+    template = ChatTemplate(tokenizer, template_variables(args), files.context_limit, images)
     check_effort(args, template)
     return template
 

@@ -71,6 +71,13 @@ def _add_generation_flags(parser: Parser) -> None:
     )
     _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES, windowed=_PENALTIES)
     _add_cache_flags(parser)
+    _add_image_flags(parser)(
+        "--image",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="PNG, JPEG, WebP or GIF files that go with the first message",
+    )
     _add_refused_flags(parser)
 
 
@@ -84,6 +91,7 @@ def _add_serve_flags(parser: Parser) -> None:
     _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES | _REPLY_PENALTIES, ["repetition"])
     # Other requests wait while one pass reads a prompt.
     _add_cache_flags(parser, prefill_step_size=512)
+    _add_image_flags(parser)
     _add_refused_flags(parser)
 
 
@@ -95,9 +103,19 @@ def _add_launch_flags(parser: Parser) -> None:
     _add_serve_flags(parser)
 
 
+def _add_image_flags(parser: Parser) -> AddFlag:
+    add = parser.add_argument_group("images", "They need the vision extra.").add_argument
+    add(
+        "--max-image-pixels",
+        type=int,
+        metavar="N",
+        help="scale larger images down to this; 0 takes none (default: that of 1,536 tokens)",
+    )
+    return add
+
+
 def _add_refused_flags(parser: Parser) -> None:
     # mlx-lm's, and parsed only to be refused with a reason.
-    parser.add_argument("--image", nargs="+", help=argparse.SUPPRESS)
     parser.add_argument("--pipeline", action="store_true", help=argparse.SUPPRESS)
 
 

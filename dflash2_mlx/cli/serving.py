@@ -33,6 +33,7 @@ from .options import (
     check_effort,
     check_flags,
     generation_values,
+    image_reader,
     reasoning_rules,
     refuse_typed,
     spelled_as_flags,
@@ -98,6 +99,9 @@ def _served(args: Namespace) -> Served:
     if args.max_live > 1 and not decoder.target.verdicts.packs:
         note(args, "This model cannot decode several replies in one pass, so they take turns.")
     cache_bytes = None if args.prefix_cache_gb is None else int(args.prefix_cache_gb * 1e9)
+    images = image_reader(args, decoder)
+    if images.fault and args.max_image_pixels:
+        warn(f"--max-image-pixels has no effect. {images.fault}")
     plan = partial(
         Capacity.of,
         decoder.model,
@@ -105,6 +109,7 @@ def _served(args: Namespace) -> Served:
         files.context_limit,
         cache_options=caching,
         prefill_step_size=args.prefill_step_size,
+        image_bytes=images.reserved_bytes,
     )
     with spelled_as_flags(args):
         capacity = plan(max_context=args.max_context, cache_bytes=cache_bytes)
@@ -115,7 +120,7 @@ def _served(args: Namespace) -> Served:
         decoder, caching, capacity, args.max_live, args.max_waiting, args.prompt_cache_size
     )
     name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
-    served = Served(engine, tokenizer, capacity.max_context, name, defaults)
+    served = Served(engine, tokenizer, capacity.max_context, name, defaults, images)
     _check_template(args, served)
     served.grammars.prepare()
     return served

@@ -10,10 +10,11 @@ import mlx.nn as nn
 
 from ..drafter.model import Drafter
 from ..errors import DFlashError
+from ..images.vision import vision_of
 from ..planning.planner import Claim, Outcome, Plan, Planner
 from ..proposers.copy import CopyProposer
 from ..proposers.dflash import DFlashProposer
-from ..proposers.lattice import HostLattice, NoisyLattice, walk
+from ..proposers.lattice import HostLattice, NoisyLattice, walk, without
 from ..proposers.protocol import DraftRequest, LatticeProposer, Proposer
 from ..sampling.acceptance import Picks, Token
 from ..system.interrupts import uninterrupted
@@ -44,7 +45,8 @@ class Decoder:
         self.model = model
         self.drafter = drafter if isinstance(drafter, Drafter) else None
         self.lattices = _as_proposer(model, drafter)
-        self.copies = CopyProposer()
+        self.vision = vision_of(model)
+        self.copies = CopyProposer(self.vision.placeholder if self.vision else None)
         self.target = Target(model, self.lattices.layer_ids if self.lattices else ())
         if self.lattices:
             self._check_drafts()
@@ -97,8 +99,10 @@ class Decoder:
             start, stop = len(prefix.tokens), min([*sequence.to_save, len(sequence.tokens) - 1])
             end = min(start + (most_tokens or sequence.settings.prefill_step_size), stop)
             if chunk := sequence.tokens[start:end]:
+                images = self.vision.rows(sequence.images, start, end) if self.vision else None
+                features = self.target.read(prefix.cache, mx.array(chunk), images)
                 # A saved point needs the drafter's whole window, so none is skipped past `stop`.
-                prefix.extend(chunk, self.target.read(prefix.cache, mx.array(chunk)), stop - end)
+                prefix.extend(chunk, features, stop - end)
                 mx.clear_cache()
             if sequence.to_save[:1] == [end]:
                 sequence.saved.append(prefix.save())
@@ -160,6 +164,8 @@ class Decoder:
             walked: dict[Sequence, NoisyLattice] = {}
             read: dict[Sequence, NoisyLattice] = {}
             for each, lattice in zip(depths, proposer.draft(requests), strict=True):
+                if each.images and self.vision:
+                    lattice = without(lattice, self.vision.placeholder)
                 rule = each.rule if proposer.can_sample else None
                 noisy = NoisyLattice.of(lattice, rule, len(each.tokens))
                 (walked if each.settings.is_fixed_walk else read)[each] = noisy

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..images.layout import Span, keyed
 from ..proposers.protocol import Proposer, ProposerState
 from ..system.interrupts import uninterrupted
 from ..system.memory import array_bytes
@@ -42,6 +43,7 @@ class Prefix:
     def __init__(self, cache: TargetCache, states: States) -> None:
         self.tokens: list[int] = []
         self.cache, self.states = cache, states
+        self._spans: tuple[Span, ...] = ()  # of its latest prompt's images
         self._block: Block | None = None
         self._is_observed = False  # whether the proposers have the open block's kept rows
         self._before_block: list[Any] | None = None
@@ -49,7 +51,11 @@ class Prefix:
     @property
     def key(self) -> list[int]:
         """As `Prompt.key`, for the tokens that have been read."""
-        return self.tokens
+        return keyed(self.tokens, self._spans)
+
+    def set_images(self, spans: tuple[Span, ...]) -> None:
+        """Takes all that it must know of a new prompt's images, read or not."""
+        self._spans, self.cache.shift = spans, sum(span.shift for span in spans)
 
     @property
     def nbytes(self) -> int:
@@ -122,6 +128,7 @@ class Prefix:
         """Another prefix that stands at `point`. This one stays as it is, even inside a block."""
         other = Prefix(self.cache.fork(point.cache), _copied(point.states))
         other.tokens = self.tokens[: point.length]
+        other.set_images(self._spans)
         return other
 
     def _show_kept_rows(self) -> None:

@@ -24,6 +24,8 @@ class Sequence:
         self.prefix, self.settings, self.planner = prefix, settings, planner
         self.tokens = list(prompt.tokens)  # then the reply; between cycles the last is the anchor
         self.prompt_length = len(prompt.tokens)
+        self.images = prompt.images
+        prefix.set_images(prompt.spans)
         self.cycles = 0
         self.refused = 0  # drafts of the last cycle that were not emitted
         self.finish_reason: str | None = None

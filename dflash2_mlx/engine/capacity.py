@@ -47,9 +47,10 @@ class Capacity:
         *,
         prefill_step_size: int = Settings.prefill_step_size,
         working_set: int | None = None,
+        image_bytes: int = 0,
     ) -> "Capacity":
         """Works out the limits. `max_context` and `cache_bytes` are by default what memory allows,
-        and `working_set` is by default this machine's.
+        and `working_set` is by default this machine's. `image_bytes` are set aside for the tower.
 
         Memory goes first to the context, with room for a shrunk chunk at its end. Then comes the
         prefix cache, and what is left keeps the chunks at `prefill_step_size` for longer.
@@ -57,7 +58,7 @@ class Capacity:
         size = _with_drafter(cache_size(model, cache_options), drafter)
         unquantized = cache_size(model, replace(cache_options, kv_bits=None))
         passes = pass_size(model, cache_options)
-        left = (working_set or _working_set()) - weight_bytes(model, drafter)
+        left = (working_set or _working_set()) - weight_bytes(model, drafter) - image_bytes
 
         def conversation(tokens: int) -> int:
             # A cache that is to be quantized takes its full size until then.

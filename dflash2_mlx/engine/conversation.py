@@ -1,9 +1,10 @@
 """A chat in the terminal, whose turns reuse the caches as the server's requests do."""
 
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 
+from ..chat.images import SentImage
 from ..chat.reading.format import reply_format
 from ..chat.reasoning import ReasoningRules
 from ..chat.template import ChatTemplate, opening_messages
@@ -25,7 +26,10 @@ class Conversation:
         context_limit: int | None = None,
         system_prompt: str | None = None,
         reasoning: ReasoningRules | None = None,
+        images: Sequence[SentImage] = (),
     ) -> None:
+        """`images` go with the first message."""
+        self._images = images
         self._reasoning = reasoning or ReasoningRules()
         self.messages = opening_messages(system_prompt)
         self._decoder, self._template = decoder, template
@@ -44,7 +48,8 @@ class Conversation:
         A reply that is stopped early stays in the history, as far as it got. If it had not begun,
         `text` is forgotten too.
         """
-        messages = [*self.messages, {"role": "user", "content": text}]
+        content = [*self._images, text] if self._images else text
+        messages = [*self.messages, {"role": "user", "content": content}]
         prompt, tokenizer = self._template.prompt(messages), self._template.tokenizer
         settings = self._settings.within(self._context_limit, len(prompt.tokens))
         settings = self._reasoning.applied_to(settings, self._format, prompt.text)
@@ -62,6 +67,7 @@ class Conversation:
         finally:
             if has_begun:
                 self.messages = [*messages, transcript.message()]
+                self._images = ()
             entry.add(sequence.saved)
             self._cache.give_back(entry)
             while entry.has_spare_point:  # a chat never goes back to an earlier turn

@@ -14,6 +14,7 @@ from ..drafter.checkpoint import Bits, Checkpoint, check_bits
 from ..drafter.model import Drafter, drafter_dtype
 from ..drafter.source import DrafterSource
 from ..errors import DFlashError
+from ..images.vision import attach_vision
 from ..kernels.launch import on_metal
 from ..system.blas import use_openblas
 from ..system.files import check_present, check_safetensors
@@ -116,6 +117,7 @@ def load_models(
     network, tokenizer = open_target(files.fetch(), **mlx_lm_options)
     if wanted_dtype := wanted_dtype or _fastest_dtype(network):
         cast_target(network, wanted_dtype)
+    attach_vision(network, tokenizer, files.fetch(), files.config)
     precision = drafter_dtype(find_parts(network).dtype)
     drafter_bytes = checkpoint.bytes_in_memory(draft_bits, precision) if checkpoint else 0
     warn_if_too_large(weight_bytes(network) + drafter_bytes)

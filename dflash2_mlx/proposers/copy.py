@@ -63,6 +63,7 @@ class Copies:
     _runs: _Runs
     _length: int  # of the context; the runs may grow past it while these copies are in use
     _anchor: int
+    _placeholder: int | None = None  # an image's, at which a copy ends
 
     def find(self, path: Path) -> Copy | None:
         tokens, length = self._runs.tokens, self._length
@@ -71,12 +72,16 @@ class Copies:
             end = self._runs.ends.get(hash(latest[-run_length:]), 0)
             if 0 < end <= length:
                 before = tokens[max(end - _LONGEST_MATCH, 0) : end]
-                return Copy(self._token_at(end, path), end, _common_ending(before, latest))
+                return self._copy_at(end, path, _common_ending(before, latest))
         return None
 
-    def follow(self, copy: Copy, path: Path) -> Copy:
+    def follow(self, copy: Copy, path: Path) -> Copy | None:
         """The next token of `copy`, with which `path` ends."""
-        return Copy(self._token_at(copy.source + 1, path), copy.source + 1, copy.matched + 1)
+        return self._copy_at(copy.source + 1, path, copy.matched + 1)
+
+    def _copy_at(self, source: int, path: Path, matched: int) -> Copy | None:
+        token = self._token_at(source, path)
+        return None if token == self._placeholder else Copy(token, source, matched)
 
     def _token_at(self, position: int, path: Path) -> int:
         """The token at a position of the context, or of the anchor and `path` after it. So a copy
@@ -107,8 +112,8 @@ class CopyIndex:
     def arrays(self) -> list[mx.array]:
         return []
 
-    def copies(self, anchor: int) -> Copies:
-        return Copies(self._own_runs(), self._length, anchor)
+    def copies(self, anchor: int, placeholder: int | None = None) -> Copies:
+        return Copies(self._own_runs(), self._length, anchor, placeholder)
 
     def _own_runs(self) -> _Runs:
         if len(self._runs.tokens) > self._length:
@@ -119,6 +124,10 @@ class CopyIndex:
 class CopyProposer:
     layer_ids: tuple[int, ...] = ()
 
+    def __init__(self, placeholder: int | None = None) -> None:
+        """`placeholder` is the token of an image's rows, which is never copied."""
+        self._placeholder = placeholder
+
     def new_state(self) -> CopyIndex:
         return CopyIndex(_Runs())
 
@@ -127,7 +136,10 @@ class CopyProposer:
 
         Copies are looked up as a tree grows, so the depth is left to the planner.
         """
-        return [cast(CopyIndex, state).copies(anchor) for state, anchor, _ in requests]
+        return [
+            cast(CopyIndex, state).copies(anchor, self._placeholder)
+            for state, anchor, _ in requests
+        ]
 
 
 def _common_ending(first: list[int], second: Path) -> int:

@@ -57,6 +57,12 @@ class NoisyLattice(NamedTuple):
         return mx.softmax(scores, axis=-1)
 
 
+def without(lattice: Lattice, token: int) -> Lattice:
+    """The lattice, with no chance for any step to `token`."""
+    is_token = (lattice.candidates == token)[:, None]
+    return Lattice(lattice.candidates, mx.where(is_token, -1e9, lattice.scores))
+
+
 def walk(lattices: Sequence[NoisyLattice], anchors: Sequence[int], kernels: Kernels) -> list[Block]:
     """A chain through each lattice, in one launch that runs while the host builds the next pass."""
     depths = [len(each.candidates) for each in lattices]

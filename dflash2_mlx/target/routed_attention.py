@@ -13,6 +13,7 @@ from mlx_lm.models.cache import KVCache
 
 from ..kernels.attention_routes import LEAST_CONTEXT, choose_routes
 from ..kernels.examples import AttentionShapes
+from .image_rows import ShiftedKV
 from .tree_attention import TreeKV
 
 _FUNCTION = "scaled_dot_product_attention"
@@ -65,6 +66,8 @@ def _attend(
 
 def _sees_all_the_context(cache: Any, mask: Any) -> bool:
     """Whether this is a block over a plain KV cache, with no window and no mask of the model's."""
+    if isinstance(cache, ShiftedKV):
+        cache = cache.unshifted
     if isinstance(cache, TreeKV):
         return cache.is_unwindowed(mask)
     return type(cache) is KVCache and isinstance(mask, str)

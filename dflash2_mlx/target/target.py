@@ -13,6 +13,7 @@ import mlx.nn as nn
 from .caches.cache import TargetCache
 from .caches.recurrent import is_gated_delta
 from .delta_mixer import DeltaMixer
+from .image_rows import ImageRows, shifted
 from .packing import Layout, PackedCache, packed
 from .parts import find_parts
 from .probe import Verdicts, probe
@@ -56,10 +57,16 @@ class Target:
     def verdicts(self) -> Verdicts:
         return probe(self)
 
-    def read(self, cache: TargetCache, tokens: mx.array) -> mx.array:
+    def read(
+        self, cache: TargetCache, tokens: mx.array, images: ImageRows | None = None
+    ) -> mx.array:
         """Keeps every row and returns its features. The head never runs."""
+        view = self._reading
+        if images:
+            adapt = partial(images.stand_in, self.parts.embed)
+            view = RecordingView(self.model, self._layers(self._layer_ids), adapt)
         with _restored_on_failure([_Rows(cache, tokens, None, cache.entries, cache.save())]):
-            _, tape = self._reading(tokens, cache.entries)
+            _, tape = view(tokens, cache.entries)
         cache.quantize_when_due()
         return self._features(tape, len(tokens))
 
@@ -79,12 +86,12 @@ class Target:
         (rows,) = batch
         with _restored_on_failure(batch):
             view = self._branching if rows.tree else self._chaining
-            logits, tape = view(rows.tokens, rows.given, start_at)
+            logits, tape = view(rows.tokens, shifted(rows.given, rows.cache.shift), start_at)
         return [Verified(logits, self._features(tape, len(logits)), self._keeper(rows))]
 
     def _verify_packed(self, batch: list[_Rows], start_at: Collection[int]) -> list[Verified]:
         layout, tokens = _layout_of(batch), mx.concatenate([rows.tokens for rows in batch])
-        by_layer = zip(*(rows.given for rows in batch), strict=True)
+        by_layer = zip(*(shifted(rows.given, rows.cache.shift) for rows in batch), strict=True)
         given = [PackedCache(layout, list(entries)) for entries in by_layer]
         with _restored_on_failure(batch):
             logits, tape = self._packing(tokens, given, start_at)
@@ -104,7 +111,9 @@ class Target:
                 cache.keep(given, kept)
             elif kept.dropped:
                 cache.restore(saved)
-                self._reading(tokens[: kept.count], cache.for_chain(kept.count))
+                self._reading(
+                    tokens[: kept.count], shifted(cache.for_chain(kept.count), cache.shift)
+                )
             cache.quantize_when_due()
 
         return keep
@@ -156,7 +165,7 @@ def _rows_of(cache: TargetCache, tokens: mx.array, parents: Sequence[int] | None
 def _layout_of(batch: list[_Rows]) -> Layout:
     counts, positions = [len(rows.tokens) for rows in batch], []
     for rows, count in zip(batch, counts, strict=True):
-        start = rows.cache.length
+        start = rows.cache.length + rows.cache.shift
         positions += [start + depth for depth in (rows.tree.depths if rows.tree else range(count))]
     branches = [rows.tree is not None for rows in batch]
     return Layout(counts, list(accumulate(counts[:-1])), branches, mx.array(positions))

@@ -20,6 +20,7 @@ class ModelCard(BaseModel):
     default_reasoning_effort: str | None  # None for the template's own
     may_draft: bool  # whether a request can have drafts
     drafts: bool  # whether one has them if it names no block_size
+    reads_images: bool
 
 
 class ModelList(BaseModel):
@@ -40,4 +41,5 @@ def model_card(served: Served) -> ModelCard:
         default_reasoning_effort=served.template.variables.get("reasoning_effort"),
         may_draft=served.may_draft,
         drafts=served.may_draft and served.defaults.settings.block_size != 1,
+        reads_images=served.template.image_fault is None,
     )

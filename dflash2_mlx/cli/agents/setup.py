@@ -27,6 +27,7 @@ class Server(NamedTuple):
     max_context: int
     efforts: list[str]
     default_effort: str | None
+    reads_images: bool = False
 
 
 class Setup(NamedTuple):
@@ -65,6 +66,7 @@ def setup_for(agent: str, server: Server, folder: Path, inherited: Mapping[str, 
 
 
 def _values(row: dict[str, Any], server: Server) -> dict[str, Any]:
+    inputs = ["text", "image"] if server.reads_images else ["text"]
     values = {
         "url": server.url,
         "key": server.key or "none",  # without one, some agents would send the user's real key
@@ -74,6 +76,8 @@ def _values(row: dict[str, Any], server: Server) -> dict[str, Any]:
         "patience": 1000 * _PATIENCE_SECONDS,
         "patience_seconds": _PATIENCE_SECONDS,
         "reasons": bool(server.efforts),
+        "inputs": inputs,
+        "modalities": {"input": inputs, "output": ["text"]} if server.reads_images else None,
         "effort": row.get("efforts", {}).get(server.default_effort),
         "no_thinking": 0 if server.default_effort == "none" else None,
         **{f"has_{level}": level for level in EFFORTS if level in server.efforts},

@@ -30,6 +30,7 @@ class TargetCache:
         self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
         self.options = options
         self.is_callers = entries is not None
+        self.shift = 0  # a row's position minus its index, after the prompt's images
         self.start = self.length  # the position of the first row that we read
         # Layers that share another's keys have no entry, and come last.
         layers = zip(self.entries, model.layers, strict=False)

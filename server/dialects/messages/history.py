@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from dflash2_mlx.chat.images import SentImage
+
 from ...ask import Object
 from ...errors import ApiError, invalid
 from ..fields import Effort, Items
@@ -108,11 +110,11 @@ def _results_and_question(blocks: _Placed, toolbox: Toolbox) -> list[Object]:
     return [*results, {"role": "user", "content": parts}] if parts or not results else results
 
 
-def _parts(where: str, block: Any, toolbox: Toolbox) -> list[str | Object]:
+def _parts(where: str, block: Any, toolbox: Toolbox) -> list[str | Object | SentImage]:
     """A block of a user's or a tool's. Images and files stay, for the template to deal with."""
     match block:
         case {"type": "image"}:
-            return [{"type": "image"}]
+            return [SentImage.of(where, block)]
         case {"type": "tool_reference", "tool_name": str(name)}:
             return [toolbox.definition(name)]
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:

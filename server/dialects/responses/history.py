@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from dflash2_mlx.chat.images import SentImage
+
 from ... import limits
 from ...ask import Object
 from ...errors import ApiError, invalid
@@ -115,20 +117,21 @@ def _parts(where: str, content: Any) -> Any:
         return content or ""
     if not isinstance(content, list):
         raise _not_text(where, content)
-    return [part if _is_media(part) else _part_text(where, part) for part in content]
+    return [_part(where, index, part) for index, part in enumerate(content)]
+
+
+def _part(where: str, index: int, part: Any) -> Any:
+    match part:
+        case {"type": "input_image"}:
+            return SentImage.of(f"{where}[{index}]", part)
+        case {"type": "input_file" | "input_audio"}:
+            return part
+    return _part_text(where, part)
 
 
 def _text(where: str, content: Any) -> str:
     parts = content if isinstance(content, list) else [content or ""]
     return "\n".join(_part_text(where, part) for part in parts)
-
-
-def _is_media(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in (
-        "input_image",
-        "input_file",
-        "input_audio",
-    )
 
 
 def _part_text(where: str, part: Any) -> str:

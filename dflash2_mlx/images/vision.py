@@ -1,0 +1,114 @@
+"""One model's vision tower, which is loaded at the first image, and its latest outputs."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..errors import DFlashError
+from ..target.image_rows import ImageRows
+from ..target.parts import find_parts
+from ..target.tree_attention import has_other_rope
+from .families import FAMILIES, Family
+from .layout import Image, PlacedImage, positions
+
+_ATTRIBUTE = "dflash2_vision"
+_TOWER_PREFIXES = ("vision_", "model.vision_", "model.visual.", "model.language_model.visual.")
+# As many as the requests that read at once by default, since a chunk can end inside an image.
+_KEPT_IMAGES = 8
+
+
+class Vision:
+    """Only the thread that runs the model may ask it for `rows`."""
+
+    def __init__(
+        self, family: Family, frame: list[int], stored: list[mx.array], dtype: mx.Dtype
+    ) -> None:
+        """`stored` is the tower's tensors, unread, and `dtype` is the language model's."""
+        self.family, self.frame = family, frame
+        self.placeholder: int = family.config["image_token_id"]
+        self.fault: str | None = None  # why the tower did not load
+        self._dtype = dtype
+        # In float16 a tower may overflow, so it follows the model only into float32.
+        self._widens = dtype == mx.float32
+        self._weight_bytes = sum(4 * w.size if self._widens else w.nbytes for w in stored)
+        self._tower: nn.Module | None = None
+        self._features: OrderedDict[int, mx.array] = OrderedDict()
+
+    def bytes_for(self, tokens: int) -> int:
+        """The memory of the tower, its pass and its kept outputs, for images of this size."""
+        config, patches = self.family.config, tokens * self.family.merge_size**2
+        tower = config["vision_config"]
+        # An estimate: a layer's MLP rows and about eight arrays as wide as the tower.
+        width = tower.get("intermediate_size", 0) + 8 * tower.get("hidden_size", 0)
+        kept = _KEPT_IMAGES * tokens * config["hidden_size"]
+        return self._weight_bytes + (patches * width + kept) * self._dtype.size
+
+    def rows(self, images: Sequence[PlacedImage], start: int, stop: int) -> ImageRows | None:
+        """What a prompt's images change in its chunk from `start` to `stop`, if anything."""
+        if not images or stop <= images[0].span.start:
+            return None
+        features = {}
+        for span, image in images:
+            first, last = max(span.start, start), min(span.stop, stop)
+            if first < last:
+                own = self._encoded(image)
+                features[first - start] = own[first - span.start : last - span.start]
+        if (sections := self.family.rope_sections) is None:
+            return ImageRows(features)
+        return ImageRows(features, positions([span for span, _ in images], start, stop), sections)
+
+    def _encoded(self, image: Image) -> mx.array:
+        if image.key not in self._features:
+            tower, processed = self._loaded_tower(), image.processed()
+            pixels, grid = (mx.array(processed[key]) for key in ("pixel_values", "image_grid_thw"))
+            features = self.family.encode(tower, pixels, grid).astype(self._dtype)
+            mx.eval(features)  # now, so that the tower's buffers are free before the chunk's pass
+            self._features[image.key] = features
+        self._features.move_to_end(image.key)
+        if len(self._features) > _KEPT_IMAGES:
+            self._features.popitem(last=False)
+        return self._features[image.key]
+
+    def _loaded_tower(self) -> nn.Module:
+        if self._tower is None:
+            try:
+                tower = self.family.open_tower()
+            except Exception as error:  # mlx-vlm raises many kinds for a bad checkpoint
+                self.fault = (
+                    f"mlx-vlm cannot load the vision tower of {self.family.folder} "
+                    f"({' '.join(str(error).split()):.200}). Use another conversion of the model."
+                )
+                raise DFlashError(self.fault) from error
+            if self._widens:
+                tower.set_dtype(mx.float32)
+            mx.eval(tower.parameters())
+            self._tower = tower
+        return self._tower
+
+
+def attach_vision(
+    model: nn.Module, tokenizer: TokenizerWrapper, folder: Path, config: dict[str, Any]
+) -> None:
+    """Notes on the model where its tower is, if it has one that we can run. Reads headers alone.
+
+    mlx-lm drops the tower and forgets the folder, and `stream_generate` is given only the model.
+    """
+    kind = FAMILIES.get(getattr(model, "model_type", ""))
+    is_described = isinstance(config.get("vision_config"), dict) and "image_token_id" in config
+    if kind is None or not is_described or has_other_rope(model):
+        return
+    shards: list[Any] = [mx.load(str(path)) for path in folder.glob("model*.safetensors")]
+    stored = [w for each in shards for name, w in each.items() if name.startswith(_TOWER_PREFIXES)]
+    frame = tokenizer.convert_tokens_to_ids(list(kind.frame))
+    if stored and None not in frame:
+        vision = Vision(kind(folder, config), frame, stored, find_parts(model).dtype)
+        setattr(model, _ATTRIBUTE, vision)
+
+
+def vision_of(model: nn.Module) -> Vision | None:
+    return getattr(model, _ATTRIBUTE, None)
