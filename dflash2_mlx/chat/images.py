@@ -6,13 +6,15 @@ template gets it as a part.
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from ..errors import DFlashError
-from ..images.layout import Image
-from ..images.reader import ImageReader, unusable
-from ..images.sources import Inline
+from ..images.sources import Inline, unusable
+
+if TYPE_CHECKING:  # `dflash2 --help` imports this module, and must not wait for MLX
+    from ..images.layout import Image
+    from ..images.reader import ImageReader
 
 MAX_IMAGES = 100
 _TOO_MANY = f"A conversation holds at most {MAX_IMAGES} images. Start a new one."
@@ -42,10 +44,10 @@ class SentImage:
 
 
 class ConversationImages:
-    def __init__(self, reader: ImageReader, fault: str | None = None) -> None:
-        """`fault` says why no image can be used, if the reader does not."""
+    def __init__(self, reader: "ImageReader", fault: str | None) -> None:
+        """`fault` says why no image can be used, if none can."""
         self.left_out: list[str] = []  # the place, cause and remedy of each
-        self._reader, self._fault = reader, fault or reader.fault
+        self._reader, self._fault = reader, fault
         self._images: list[Image] = []
         self._tried = 0
         self._name = uuid4().hex  # so that no message's own text passes for a mark
@@ -78,12 +80,12 @@ class ConversationImages:
             parts += [{"type": "image"}, {"type": "text", "text": text}]
         return message | {"content": [part for part in parts if part.get("text") != ""]}
 
-    def in_order(self, messages: list[dict[str, Any]]) -> list[Image]:
+    def in_order(self, messages: list[dict[str, Any]]) -> list["Image"]:
         """The images as these messages have them. Results may have changed places."""
         marks = (mark for each in messages for mark in self._marks.findall(each["content"]))
         return [self._images[int(mark)] for mark in marks]
 
-    def _read(self, sent: SentImage, role: str) -> Image:
+    def _read(self, sent: SentImage, role: str) -> "Image":
         if self._fault:
             raise unusable(sent.place, self._fault)
         if role not in ("user", "tool"):

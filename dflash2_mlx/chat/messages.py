@@ -4,7 +4,6 @@ from itertools import pairwise
 from typing import Any
 
 from ..errors import DFlashError
-from ..images.reader import ImageReader
 from .calls import plain_call, results_in_call_order
 from .images import ConversationImages, SentImage
 
@@ -26,10 +25,9 @@ _MEDIA = {"audio": "audio", "video": "video", "file": "files"}
 
 def plain_messages(
     messages: list[dict],
-    think_markers: tuple[str, str] | None = None,
-    images: ConversationImages | None = None,
+    think_markers: tuple[str, str] | None,
+    images: ConversationImages,
 ) -> list[Message]:
-    images = images or ConversationImages(ImageReader())
     if not messages:
         raise DFlashError("The conversation is empty. Send at least one message.")
     roles = [_role(f"messages[{index}]", sent) for index, sent in enumerate(messages)]

@@ -11,7 +11,7 @@ from ..checks import whole_number
 from ..errors import DFlashError
 from .families import FAMILIES, Processor
 from .layout import Image, PlacedImage, Span
-from .sources import Inline, file_bytes, inline_bytes
+from .sources import Inline, file_bytes, inline_bytes, unusable
 from .vision import Vision
 
 _DEFAULT_TOKENS = 1536  # of one image
@@ -154,10 +154,6 @@ class ImageReader:
             return family.processor(self._max_pixels)
         except ImportError as error:
             raise DFlashError(f"mlx-vlm cannot be imported ({error}). {_NO_EXTRA}") from None
-
-
-def unusable(place: str, cause: str) -> DFlashError:
-    return DFlashError(f"The image at {place} cannot be used. {cause}")
 
 
 def _processed(processor: Processor, source: Any) -> dict[str, Any]:

@@ -17,6 +17,10 @@ class Inline(NamedTuple):
     sent: object
 
 
+def unusable(place: str, cause: str) -> DFlashError:
+    return DFlashError(f"The image at {place} cannot be used. {cause}")
+
+
 def file_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
         with Path(path).expanduser().open("rb") as file:

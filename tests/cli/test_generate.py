@@ -25,14 +25,14 @@ def received(monkeypatch):
     """The arguments that the command hands to the library."""
     arguments, real_prompt, real_start = {}, command._prompt, command.start_alone
 
-    def prompt(args, tokenizer, *others):
-        tokens, rendered = real_prompt(args, tokenizer, *others)
-        arguments["prompt"] = tokenizer.decode(tokens)
-        return tokens, rendered
+    def prompt(args, decoder, tokenizer, *others):
+        whole, rendered = real_prompt(args, decoder, tokenizer, *others)
+        arguments["prompt"] = tokenizer.decode(whole.tokens)
+        return whole, rendered
 
     def start(decoder, prompt, settings, *caches):
         arguments.update(vars(settings), draft_model=decoder.drafter)
-        prompt = sized(prompt[-4:], soak=prompt)
+        prompt = sized(prompt.tokens[-4:], soak=prompt)
         return real_start(decoder, prompt, replace(settings, max_tokens=2), *caches)
 
     monkeypatch.setattr(command, "_prompt", prompt)
