@@ -34,6 +34,7 @@ from .options import (
     check_effort,
     check_flags,
     generation_values,
+    image_reader,
     reasoning_rules,
     refuse_typed,
     spelled_as_flags,
@@ -99,6 +100,9 @@ def _served(args: Namespace) -> Served:
     if args.max_live > 1 and not decoder.target.verdicts.packs:
         note(args, "This model cannot decode several replies in one pass, so they take turns.")
     cache_bytes = None if args.prefix_cache_gb is None else int(args.prefix_cache_gb * 1e9)
+    images = image_reader(args, decoder)
+    if images.fault and args.max_image_pixels:
+        warn(f"--max-image-pixels has no effect. {images.fault}")
     plan = partial(
         Capacity.of,
         decoder.model,
@@ -106,6 +110,7 @@ def _served(args: Namespace) -> Served:
         files.context_limit,
         cache_options=caching,
         prefill_step_size=args.prefill_step_size,
+        image_bytes=images.reserved_bytes,
     )
     with spelled_as_flags(args):
         capacity = plan(max_context=args.max_context, cache_bytes=cache_bytes)
@@ -116,7 +121,7 @@ def _served(args: Namespace) -> Served:
     limits = args.max_live, args.max_waiting, args.prompt_cache_size
     engine = Engine(decoder, caching, capacity, *limits, archive)
     name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
-    served = Served(engine, tokenizer, capacity.max_context, name, defaults)
+    served = Served(engine, tokenizer, capacity.max_context, name, defaults, images)
     _check_template(args, served)
     served.grammars.prepare()
     return served

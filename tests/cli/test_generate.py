@@ -25,14 +25,14 @@ def received(monkeypatch):
     """The arguments that the command hands to the library."""
     arguments, real_prompt, real_start = {}, command._prompt, command.start_alone
 
-    def prompt(args, tokenizer, *others):
-        tokens, rendered = real_prompt(args, tokenizer, *others)
-        arguments["prompt"] = tokenizer.decode(tokens)
-        return tokens, rendered
+    def prompt(args, decoder, tokenizer, *others):
+        whole, rendered = real_prompt(args, decoder, tokenizer, *others)
+        arguments["prompt"] = tokenizer.decode(whole.tokens)
+        return whole, rendered
 
     def start(decoder, prompt, settings, *caches):
         arguments.update(vars(settings), draft_model=decoder.drafter)
-        prompt = sized(prompt[-4:], soak=prompt)
+        prompt = sized(prompt.tokens[-4:], soak=prompt)
         return real_start(decoder, prompt, replace(settings, max_tokens=2), *caches)
 
     monkeypatch.setattr(command, "_prompt", prompt)
@@ -66,7 +66,7 @@ def test_help_does_not_load_mlx():
 def test_we_know_every_flag_of_mlx_lm(dflash2, name):
     theirs = import_module(f"mlx_lm.{name}").setup_arg_parser()._option_string_actions
     usage = dflash2(name, "--help")[1].replace(",", " ").split()
-    assert set(theirs) - set(usage) <= {"--image", "--pipeline"}
+    assert set(theirs) - set(usage) <= {"--pipeline"}
 
 
 def test_the_prompt_reaches_the_template_as_typed(dflash2, pair_flags, received):
@@ -215,7 +215,7 @@ def test_a_prompt_cache_file(dflash2, pair_flags, target_folder, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--image", "cat.png"], "--image is not supported"),
+        (["--image", "cat.png"], "cat.png cannot be read"),
         (["--pipeline"], "--pipeline is not supported"),
         (["--max-kv-size", 512], "--max-kv-size cannot be honoured"),
         (["--kv-bits", 8, "--kv-group-size", 32], "--kv-bits cannot be honoured"),
