@@ -14,8 +14,10 @@ from ..drafter.checkpoint import Bits
 from ..errors import DFlashError
 from ..loading.load import load_models
 from ..loading.pairing import SMALL_MODEL
+from ..loading.several import load_with_drafters
 from ..loading.target_files import TargetFiles
 from ..target.caches.options import CacheOptions, check_cache
+from ..target.parts import find_parts
 from .options import refuse_typed, spelled_as_flags
 from .output import note
 
@@ -32,39 +34,60 @@ def load_from_flags(
 
     Where no drafter is known, this also settles `--proposal`.
     """
+    names = [] if args.draft_model is None else [args.draft_model]
+    model, tokenizer, drafters, files = load_networks(args, names, cache_options, tokenizer_config)
+    decoder = Decoder(model, *drafters)
+    if _wants_drafter(args) and not drafters:
+        _draft_from_the_context(args, decoder)
+    return decoder, tokenizer, files
+
+
+def load_networks(
+    args: Namespace,
+    drafter_names: list[str],
+    cache_options: CacheOptions | None = None,
+    tokenizer_config: dict[str, Any] | None = None,
+) -> tuple[nn.Module, TokenizerWrapper, list[nn.Module], TargetFiles]:
+    """Loads the model and the named drafters. With no names, a known drafter if there is one."""
     if args.model is None:
         command = f"dflash2 {args.command} {_REAL_PAIR}"
         command += " --prompt Hello" if args.command == "generate" else ""
         note(args, f"Using the small pair, {SMALL_MODEL}. For the real one: {command}")
-    wants_drafter = not vars(args).get("no_draft") and vars(args).get("proposal") != "copy"
 
     def check_choice(empty: nn.Module | None, has_drafter: bool) -> None:
         if empty is not None:
             with spelled_as_flags(args):
                 check_cache(empty, cache_options or CacheOptions())
-        if wants_drafter and not has_drafter:
+        if _wants_drafter(args) and not has_drafter:
             _refuse_what_needs_a_drafter(args)
 
     files = TargetFiles(SMALL_MODEL if args.model is None else args.model)
-    model, tokenizer, drafter = load_models(
-        files,
-        args.draft_model if wants_drafter else False,
-        draft_bits=_BITS[args.draft_bits],
-        dtype=args.dtype,
-        announce=lambda choice: note(args, choice) if args.model else None,
-        check_choice=check_choice,
-        adapter_path=args.adapter_path,
-        tokenizer_config=tokenizer_config,
-        model_config={"quantize_activations": True} if args.quantize_activations else None,
-        trust_remote_code=args.trust_remote_code,
-    )
+    options: dict[str, Any] = {
+        "draft_bits": _BITS[args.draft_bits],
+        "dtype": args.dtype,
+        "announce": lambda choice: note(args, choice) if args.model else None,
+        "check_choice": check_choice,
+        "adapter_path": args.adapter_path,
+        "tokenizer_config": tokenizer_config,
+        "model_config": {"quantize_activations": True} if args.quantize_activations else None,
+        "trust_remote_code": args.trust_remote_code,
+    }
+    if len(drafter_names) > 1:
+        model, tokenizer, drafters = load_with_drafters(files, drafter_names, **options)
+    else:
+        name = drafter_names[0] if drafter_names else None
+        model, tokenizer, drafter = load_models(
+            files, name if _wants_drafter(args) else False, **options
+        )
+        drafters = [] if drafter is None else [drafter]
     if not any(isinstance(module, nn.QQLinear) for module in model.modules()):
         refuse_typed(args, ["quantize_activations"], "needs a model in nvfp4 or mxfp8")
-    decoder = Decoder(model, drafter)
-    _suggest_float16(args, decoder.target.parts.dtype)
-    if wants_drafter and drafter is None and args.command != "bench":
-        _draft_from_the_context(args, decoder)
-    return decoder, tokenizer, files
+    _suggest_float16(args, find_parts(model).dtype)
+    return model, tokenizer, drafters, files
+
+
+def _wants_drafter(args: Namespace) -> bool:
+    return not vars(args).get("no_draft") and vars(args).get("proposal") != "copy"
 
 
 def _suggest_float16(args: Namespace, dtype: mx.Dtype) -> None:

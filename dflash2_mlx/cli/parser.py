@@ -122,13 +122,14 @@ def _add_refused_flags(parser: Parser) -> None:
     parser.add_argument("--pipeline", action="store_true", help=argparse.SUPPRESS)
 
 
-def _add_model_flags(parser: Parser) -> None:
+def _add_model_flags(parser: Parser, several_drafters: bool = False) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="folder or hub id (default: a small pair that runs anywhere)")
-    add(
-        "--draft-model",
-        help="folder, GGUF file or owner/name[/subfolder][@revision] (default: a known drafter)",
-    )
+    drafter = "folder, GGUF file or owner/name[/subfolder][@revision] (default: a known drafter)"
+    if several_drafters:
+        add("--draft-model", nargs="+", action="extend", help=f"{drafter}; name several to race")
+    else:
+        add("--draft-model", help=drafter)
     add(
         "--draft-bits",
         choices=["4", "8", "none"],
@@ -241,7 +242,7 @@ def _add_cache_flags(parser: Parser, prefill_step_size: int = 2048) -> None:
 
 
 def _add_bench_flags(parser: Parser) -> None:
-    _add_model_flags(parser)
+    _add_model_flags(parser, several_drafters=True)
     add = parser.add_argument_group("benchmark").add_argument
     add(
         "--loops",

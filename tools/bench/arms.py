@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import mlx.nn as nn
 import mlx_lm
@@ -14,11 +14,14 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.sequence import Sequence
 from dflash2_mlx.decoding.settings import BlockSize, ProposalKind
+from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.generation import settings_for, start_alone, stream_reply
 from dflash2_mlx.sampling.sampler import make_sampler
 from dflash2_mlx.target.caches.options import CacheOptions
 
 Prompts = list[list[int]]
+
+PLAIN = "mlx-lm"  # the name of the arm that decodes plainly
 
 
 class Step(NamedTuple):
@@ -46,6 +49,11 @@ class Arm:
     run: Callable[[Prompts, int, Sampling], Iterator[Step]]  # the number is max_tokens
 
 
+def is_dflash(drafter: object) -> TypeGuard[Drafter]:
+    """Whether the official loop and the dissection of a cycle apply to this drafter."""
+    return isinstance(drafter, Drafter)
+
+
 def plain_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
     def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
         (prompt,), sampler = prompts, sample_utils.make_sampler(sampling.temp, top_k=sampling.top_k)
@@ -54,7 +62,7 @@ def plain_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
         ):
             yield Step({0: [response.token]}, response.generation_tokens - 1)
 
-    return Arm("mlx-lm", run)
+    return Arm(PLAIN, run)
 
 
 def our_arm(

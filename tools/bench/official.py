@@ -13,11 +13,11 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.drafter.model import Drafter
 
-from .arms import Arm, Prompts, Sampling, Step
+from .arms import Arm, Prompts, Sampling, Step, is_dflash
 
 
 def official_arm(decoder: Decoder, tokenizer: TokenizerWrapper, block_size: int) -> Arm | None:
-    if find_spec("dflash") is None or decoder.drafter is None or block_size < 2:
+    if find_spec("dflash") is None or not is_dflash(decoder.drafter) or block_size < 2:
         return None
     config = decoder.drafter.config
     if config.attention_bias or config.draft_vocab_size or config.sample_from_anchor:

@@ -1,4 +1,4 @@
-"""The benchmark's tables."""
+"""The benchmark's tables, and the closing lines of a race."""
 
 from collections import defaultdict
 
@@ -6,7 +6,9 @@ from rich import box
 from rich.table import Column, Table
 
 from .anatomy import Anatomy
+from .arms import PLAIN
 from .passes import PassCost
+from .race import Winner
 from .serving import Comparison
 from .summary import Row
 
@@ -94,6 +96,30 @@ def server_table(comparisons: list[Comparison]) -> Table:
             "-" if each.same_text is None else f"{each.same_text}/{each.runs}",
         )
     return table
+
+
+def winner_lines(rows: list[Row], winners: list[Winner]) -> list[str]:
+    """A heading, and a line for each task and sampling of `rows`."""
+    verdicts = {(winner.task, winner.sampling): _verdict(winner) for winner in winners}
+    untimed = "the replies ended too soon to be timed. Use prompts with longer answers."
+    lines = ["The fastest for each task:"]
+    for task, sampling in dict.fromkeys((row.task, row.sampling) for row in rows):
+        lines.append(f"- {task}, {sampling}: {verdicts.get((task, sampling), untimed)}")
+    return lines
+
+
+def _verdict(winner: Winner) -> str:
+    first, second = (
+        "plain decoding" if arm == PLAIN else arm for arm in (winner.arm, winner.runner_up)
+    )
+    text = f"{first} at {winner.tokens_per_second:.1f} tokens/s, {winner.lead:.1%} over {second}."
+    if winner.drafter is None:
+        text += " No drafter was faster."
+    if winner.noise is None:
+        text += " One run cannot tell that from noise; raise --repeats."
+    elif not winner.clear:
+        text += f" That is within this run's noise of {winner.noise:.1%}."
+    return text
 
 
 def _table(labels: list[str], figures: list[str]) -> Table:
