@@ -17,7 +17,7 @@ from .decoding.decoder import Decoder
 from .decoding.known_decoders import decoder_for
 from .decoding.sequence import Sequence
 from .decoding.settings import BlockSize, ProposalKind, requested_block_size
-from .drafter.model import Drafter
+from .drafter.network import DraftNetwork
 from .errors import DFlashError
 from .generation import prompt_tokens, settings_for, start_alone, wrapped
 from .sampling.acceptance import SamplerFunction, Token, normalised
@@ -57,7 +57,7 @@ def batch_generate(
     return_token_ids: bool = False,
     return_logprobs: bool = False,
     *,
-    draft_model: Drafter | None = None,
+    draft_model: DraftNetwork | None = None,
     block_size: BlockSize | None = "auto",
     proposal: ProposalKind | None = None,
     sampler: SamplerFunction | None = None,

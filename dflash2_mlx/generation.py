@@ -16,7 +16,7 @@ from .decoding.prompt import Prompt
 from .decoding.responses import GenerationResponse, Progress, responses, summary
 from .decoding.sequence import Sequence
 from .decoding.settings import BlockSize, ProposalKind, Settings, requested_block_size
-from .drafter.model import Drafter
+from .drafter.network import DraftNetwork
 from .errors import DFlashError
 from .images.reader import ImageReader
 from .sampling.acceptance import SamplerFunction
@@ -31,7 +31,7 @@ def stream_generate(
     tokenizer: Any,
     prompt: str | list[int] | mx.array,
     max_tokens: int = 256,
-    draft_model: Drafter | None = None,
+    draft_model: DraftNetwork | None = None,
     stream: mx.Stream | None = None,
     *,
     block_size: BlockSize | None = "auto",

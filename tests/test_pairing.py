@@ -2,15 +2,20 @@
 
 import shutil
 
+import mlx.core as mx
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-from dflash2_mlx import load
-from dflash2_mlx.loading import pairing
-from dflash2_mlx.loading.pairing import KnownPair, find_drafter, pair_by_name
+from dflash2_mlx import DFlashError, load
+from dflash2_mlx.loading import known_pairs, room
+from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
+from dflash2_mlx.loading.pairing import find_drafter
+from dflash2_mlx.loading.room import drafter_bytes
 from dflash2_mlx.loading.target_files import TargetFiles
-from tests.support import CHECKPOINTS, edit_json
-from tests.support.tiny import save_drafter
+from dflash2_mlx.target.caches.options import CacheOptions
+from tests.support import CHECKPOINTS, edit_json, read_config
+from tests.support.heads import REFERENCE, as_qwens, beside, in_shards, tensors_in
+from tests.support.tiny import as_dflash1, as_dspark, save_drafter, save_head, save_target
 
 QWEN38 = CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit"
 
@@ -36,7 +41,7 @@ def chosen(hub):
         ("mlx-community/Qwen3.6-27B-4bit", "Qwen3.6-27B"),
         ("mlx-community/Meta-Llama-3.1-8B-Instruct-4bit", "Llama-3.1-8B-Instruct"),
         ("mlx-community/gpt-oss-120b-MXFP4-Q8", "gpt-oss-120b"),
-        ("mlx-community/Qwen3-14B-4bit", None),
+        ("mlx-community/Qwen3-32B-4bit", None),
         ("mlx-community/Qwen3-30B-A3B-4bit", None),
     ],
 )
@@ -47,7 +52,8 @@ def test_conversions_by_name(name, target):
 def test_a_hub_model_by_name_and_never_by_shape(chosen, hub):
     hub.repositories |= {"anyone/Qwen3.8-27B-6bit": QWEN38, "anyone/Other-27B": QWEN38}
     assert chosen("anyone/Qwen3.8-27B-6bit") == (
-        "Drafting with incoai/Qwen3.8-27B-DFlash2: the model's name matches Qwen3.8-27B."
+        "Drafting with incoai/Qwen3.8-27B-DFlash2: the model's name matches Qwen3.8-27B. "
+        "It is DFlash 2, chosen as it is the first choice."
     )
     assert chosen("anyone/Other-27B") is None
 
@@ -79,8 +85,12 @@ def test_the_first_drafter_that_fits_is_the_only_one_downloaded(
         "a/first": retrained,
         "a/second": drafter_folder,
     }
-    pairs = [KnownPair("Tiny-1B", ["a/first", "a/second"], "llama")]
-    monkeypatch.setattr(pairing, "known_pairs", lambda: pairs)
+    pairs = [
+        KnownPair(
+            "Tiny-1B", [KnownDrafter(name, "DFlash 2") for name in ("a/first", "a/second")], "llama"
+        )
+    ]
+    monkeypatch.setattr(known_pairs, "known_pairs", lambda: pairs)
     code, _, err = dflash2("generate", "--model", "x/Tiny-1B-4bit", "-p", "hi", "-m", 4)
     assert code == 0
     assert "Drafting with a/second" in err
@@ -95,7 +105,121 @@ def test_the_first_drafter_that_fits_is_the_only_one_downloaded(
 def test_the_models_command(dflash2):
     code, out, _ = dflash2("models")
     assert code == 0
-    assert out.splitlines()[1].split() == ["Qwen3.8-27B", "incoai/Qwen3.8-27B-DFlash2"]
-    assert all(name in out for pair in pairing.known_pairs() for name in pair.drafters)
+    assert out.splitlines()[1].split() == [
+        "Qwen3.8-27B",
+        "DFlash",
+        "2",
+        "1.27",
+        "incoai/Qwen3.8-27B-DFlash2",
+    ]
+    assert all(each.name in out for pair in known_pairs.known_pairs() for each in pair.drafters)
     marked = {line.split()[0] for line in out.splitlines() if line.split()[1:2] == ["*"]}
     assert marked == {"Qwen3.8-Flash-Next", "GLM-5.3-Flash", "Flint"}
+
+
+DFLASH2, DSPARK, MTP = (
+    "incoai/Qwen3.8-27B-DFlash2",
+    "RedHatAI/Qwen3.8-27B-speculator.dspark",
+    "mlx-community/Qwen3.8-27B-MTP-4bit",
+)
+
+
+def real_config(name):
+    folder = CHECKPOINTS / name.replace("incoai/Qwen3.8", "z-lab/Qwen3.8").replace("/", "--")
+    return next(folder.glob("config*.json"), None)
+
+
+def test_the_table_is_in_order_and_agrees_with_the_real_configs():
+    checked = 0
+    for pair in known_pairs.known_pairs():
+        kinds = [each.kind for each in pair.drafters]
+        assert kinds == sorted(kinds, key=["DFlash 2", "DSpark", "DFlash 1", "MTP"].index)
+        for name, kind, gigabytes in pair.drafters:
+            if gigabytes and (path := real_config(name)):
+                config, checked = read_config(path), checked + 1
+                size = drafter_bytes(config, 8 if name.endswith("8bit") else 4) / 1e9
+                assert (kind, gigabytes) == (config.kind, pytest.approx(size, abs=0.006))
+    assert checked >= 15
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "options", "expected", "reason"),
+    [
+        (25.7, {}, DFLASH2, "it is the first choice"),
+        (19.1, {}, MTP, f"{DFLASH2} would not fit this Mac beside 32K of context"),
+        (19.1, {"kv_bits": 4}, DFLASH2, "it is the first choice"),
+        (17.1, {}, MTP, "would not fit"),  # nor does this one, but it is the smallest
+    ],
+)
+def test_a_smaller_drafter_where_the_larger_would_not_fit(
+    hub, monkeypatch, tmp_path, gigabytes, options, expected, reason
+):
+    for index, name in enumerate((DFLASH2, DSPARK, MTP)):
+        (folder := tmp_path / str(index)).mkdir()
+        hub.repositories[name] = shutil.copy(real_config(name), folder / "config.json").parent
+    monkeypatch.setattr(room, "recommended_bytes", lambda: int(gigabytes * 1e9))
+    files, said = TargetFiles(QWEN38), []
+    lack = room.Room(files, "auto", CacheOptions(**options)).lack
+    assert (
+        find_drafter(files.repository, files.config, said.append, lack).repository.name == expected
+    )
+    assert reason in said[0]
+
+
+@pytest.fixture
+def tiny_kinds(hub, monkeypatch, tmp_path):
+    """The model `x/Tiny-1B` has a known drafter of each kind, and has dropped its own head."""
+    target = save_target(tmp_path / "model", "qwen3_5", mtp_num_hidden_layers=1)
+    hub.repositories = {
+        "x/Tiny-1B": target,
+        "a/two": save_drafter(tmp_path / "two"),
+        "a/spark": save_drafter(tmp_path / "spark", **as_dspark()),
+        "a/one": save_drafter(tmp_path / "one", **as_dflash1()),
+        "a/head": save_head(tmp_path / "head"),
+    }
+    kinds = {"a/two": "DFlash 2", "a/spark": "DSpark", "a/one": "DFlash 1", "a/head": "MTP"}
+    pair = KnownPair("Tiny-1B", [KnownDrafter(*each) for each in kinds.items()], "llama")
+    monkeypatch.setattr(known_pairs, "known_pairs", lambda: [pair])
+    return kinds
+
+
+def test_the_order_of_the_kinds(tiny_kinds, hub):
+    files = TargetFiles("x/Tiny-1B")
+    for name, kind in tiny_kinds.items():
+        assert find_drafter(files.repository, files.config, print).config.kind == kind
+        del hub.repositories[name]
+
+
+def test_a_word_picks_a_kind_and_what_is_on_disk_then_goes_first(tiny_kinds, dflash2):
+    def said(*flags):
+        code, _, err = dflash2("generate", "--model", "x/Tiny-1B", "-p", "hi", "-m", 4, *flags)
+        assert code == 0, err
+        return " ".join(err.split())
+
+    assert "Drafting with a/head" in said("--draft-model", "mtp")
+    assert "It is MTP, chosen as it is on disk already; --draft-model a/two may be" in said()
+    assert "Drafting with a/spark" in said("--draft-model", "dspark")
+    assert "Drafting with a/spark" in said()
+    assert "Drafting with a/two" in said("--draft-model", "dflash")
+    assert "It is DFlash 2, chosen as it is the first choice" in said()
+
+
+def test_a_folder_goes_before_the_word_of_its_name(tiny_kinds, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "one").rename("mtp")
+    assert load("x/Tiny-1B", "mtp")[2].config.kind == "DFlash 1"
+
+
+def test_a_word_with_no_known_drafter(target_folder):
+    with pytest.raises(DFlashError, match=r"No dspark drafter is known for .*`dflash2 models`"):
+        load(target_folder, "dspark")
+
+
+def test_a_models_own_head_is_found(dflash2, tmp_path):
+    pack = in_shards(REFERENCE / "target", tmp_path / "p", as_qwens(tensors_in(REFERENCE / "head")))
+    code, _, err = dflash2("generate", "--model", pack, "-p", "hi", "-m", 4)
+    assert (code, "Drafting with the model's own head" in err) == (0, True)
+    assert load(pack, "mtp")[2].config.kind == "MTP"
+    assert load(REFERENCE / "target")[2] is None
+    unusable = beside(REFERENCE / "target", tmp_path / "q", {"mtp.fc.weight": mx.zeros(3)})
+    assert load(unusable)[2] is None

@@ -16,13 +16,13 @@ from mlx_lm.models import qwen3_5
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.drafter.checkpoint import empty_network
 from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.keep_rows import keep_rows
 from dflash2_mlx.kernels.tree_delta import tree_delta
 from dflash2_mlx.planning.planner import Claim, Outcome
-from dflash2_mlx.proposers import dflash
+from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.proposers.lattice import NoisyLattice, walk
 from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.target import delta_mixer, routed_attention, target
@@ -35,6 +35,7 @@ from tests.support.graphs import primitives, traced
 from tests.support.soak import sized
 
 CONTEXT, KEPT = 4000, 5
+MTP, DSPARK = "mlx-community--Qwen3.8-27B-MTP-4bit", "RedHatAI--Qwen3.8-27B-speculator.dspark"
 # Of z-lab's drafter in `dflash` 0.1.0, on a CPU's graph. The last test checks it.
 OFFICIAL_PRIMITIVES = 1885
 VIEWS = "Broadcast ExpandDims Flatten Reshape Slice SliceUpdate Split Squeeze Transpose Unflatten"
@@ -48,17 +49,21 @@ def nothing_is_evaluated():
 
 
 @pytest.fixture
-def decoder():
+def decoder(request):
+    """With DFlash 2, unless the test names another drafter's folder."""
     config = json.loads((CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit/config.json").read_text())
     model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
-    drafter = Drafter(read_config(CHECKPOINTS / "z-lab--Qwen3.8-27B-DFlash2/config.json"))
+    folder = CHECKPOINTS / getattr(request, "param", "z-lab--Qwen3.8-27B-DFlash2")
+    drafter = empty_network(read_config(next(folder.glob("config*.json"))))
+    nn.quantize(model, bits=4)
+    nn.quantize(drafter, bits=4, class_predicate=drafter.is_worth_packing)
     for module in (model, drafter):
-        nn.quantize(module, bits=4)
         module.set_dtype(mx.bfloat16)
         module.eval()
     with (
         patch.object(target, "probe", return_value=Verdicts(None, True, True)),
         patch.object(dflash, "choose_kernels", return_value=METAL),
+        patch.object(mtp, "choose_kernels", return_value=METAL),
         patch.object(delta_mixer, "choose_tree_delta", return_value=tree_delta),
         patch.object(delta_mixer, "choose_keep_rows", return_value=keep_rows),
     ):
@@ -131,10 +136,11 @@ def sequence_at_context(decoder, context=CONTEXT, **options):
                 *(mx.zeros((1, 4, context + 96, 256), mx.bfloat16) for _ in "kv"),
                 context,
             )
-    for state in prefix.states.values():
-        state.observe([], mx.zeros((CONTEXT, 25600), mx.bfloat16))
-        state.catch_up()
-        state.observe([], mx.zeros((KEPT, 25600), mx.bfloat16))
+    for proposer, state in prefix.states.items():
+        for rows in (CONTEXT, KEPT):
+            state.catch_up()
+            width = 5120 * len(proposer.layer_ids)
+            state.observe([0] * rows if width else [], mx.zeros((rows, width), mx.bfloat16))
     sequence = decoder.start(prefix, Prompt([1]), settings)
     sequence.tokens.append(2)
     return sequence
@@ -145,11 +151,11 @@ def owners(decoder, batch):
     return decoder, [sequence.prefix.cache for sequence in batch], states
 
 
-def walked(decoder, sequence):
+def walked(decoder, sequence, depth=7):
     (lattice,) = decoder.lattices.draft(
-        [DraftRequest(sequence.prefix.states[decoder.lattices], 1, 7)]
+        [DraftRequest(sequence.prefix.states[decoder.lattices], 1, depth)]
     )
-    return walk([NoisyLattice.of(lattice, None, 0)], [1], METAL)[0]
+    return walk([NoisyLattice.of(lattice, None)], [1], METAL)[0]
 
 
 def traced_cycle(decoder, batch, cycles=1):
@@ -176,16 +182,22 @@ def traced_cycle(decoder, batch, cycles=1):
         return trace_from_memory(cycle, *owners(decoder, batch))
 
 
-def test_a_cycle_reads_little_more_than_a_plain_step(decoder):
-    plain, drafting = (sequence_at_context(decoder, block_size=size) for size in (1, 8))
+@pytest.mark.parametrize(
+    ("decoder", "drafts", "most"),
+    [("z-lab--Qwen3.8-27B-DFlash2", 7, 1.15), (MTP, 3, 1.25), (DSPARK, 8, 1.2)],
+    indirect=["decoder"],
+)
+def test_a_cycle_reads_little_more_than_a_plain_step(decoder, drafts, most):
+    plain, drafting = (sequence_at_context(decoder, block_size=size) for size in (1, 1 + drafts))
+    kept = min(KEPT, drafts)
 
     def plain_step():
         decoder.verify([plain], [block := Block.of(1)])
         return block.logits
 
     def cycle():
-        decoder.verify([drafting], [block := walked(decoder, drafting)])
-        drafting.prefix.keep(list(range(1, KEPT)), [1] * (KEPT - 1))
+        decoder.verify([drafting], [block := walked(decoder, drafting, drafts)])
+        drafting.prefix.keep(list(range(1, kept)), [1] * (kept - 1))
         drafting.prefix.close_block()
         return block.logits, drafting.prefix.cache.arrays
 
@@ -193,7 +205,7 @@ def test_a_cycle_reads_little_more_than_a_plain_step(decoder):
     ratio = bytes_read(trace_from_memory(cycle, *owners(decoder, [drafting]))) / step
     print(f"plain step {step / 1e9:.2f} GB; a cycle {ratio:.3f} of that")
     assert 14e9 < step < 16e9
-    assert 1.1 < ratio <= 1.15
+    assert 1.1 < ratio <= most
 
 
 def fused_on_metal(queries, keys, mask):
@@ -272,6 +284,7 @@ WALK, TREE, AUTO = {"block_size": 8}, {"block_size": 8, "proposal": "tree"}, {"b
 
 
 @pytest.mark.parametrize(("options", "waits"), [(WALK, 1), (TREE, 2), (AUTO, 2)])
+@pytest.mark.parametrize("decoder", ["z-lab--Qwen3.8-27B-DFlash2", MTP, DSPARK], indirect=True)
 def test_the_hosts_waits_in_a_cycle(decoder, options, waits):
     teach_cheap_rows(decoder)
     sequence = sequence_at_context(decoder, **options)

@@ -21,8 +21,9 @@ from transformers import PreTrainedTokenizerFast
 
 import dflash2_mlx
 from dflash2_mlx.decoding.known_decoders import decoder_for
+from dflash2_mlx.drafter.checkpoint import empty_network
 from dflash2_mlx.drafter.config import parse_config
-from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.drafter.network import DraftNetwork
 from dflash2_mlx.kernels import attention_routes
 from dflash2_mlx.kernels.choice import METAL, TWINS
 from dflash2_mlx.kernels.examples import (
@@ -140,7 +141,7 @@ def attention_table(with_kernel: bool) -> Iterator[str]:
 
 def decoding_checks() -> Iterator[Check]:
     model = _randomized(qwen3_5.Model(qwen3_5.ModelArgs.from_dict(_TARGET)), seed=0)
-    drafter = _randomized(Drafter(parse_config(_DRAFTER, Path("config.json"))), seed=1)
+    drafter = _randomized(empty_network(parse_config(_DRAFTER, Path("config.json"))), seed=1)
     words = Tokenizer(models.WordLevel({str(token): token for token in range(_VOCAB)}, "0"))
     tokenizer = TokenizerWrapper(PreTrainedTokenizerFast(tokenizer_object=words), eos_token_ids=[])
     for name, options in _LOOPS.items():
@@ -192,7 +193,7 @@ def _check_loop(model: nn.Module, tokenizer: Any, options: dict[str, Any]) -> tu
     return True, f"{len(ours)} tokens equal mlx-lm's, {drafted} of them from drafts"
 
 
-def _check_batch(model: nn.Module, tokenizer: Any, drafter: Drafter) -> tuple[bool, str]:
+def _check_batch(model: nn.Module, tokenizer: Any, drafter: DraftNetwork) -> tuple[bool, str]:
     if not decoder_for(model, drafter).target.verdicts.packs:
         return False, "the probe found packed rows wrong, so replies would take turns"
     prompts = [_PROMPT[start:] for start in range(_BATCH)]

@@ -2,27 +2,28 @@
 
 from huggingface_hub import ModelCardData, metadata_load
 
+from dflash2_mlx.drafter.keys import Kind
 from dflash2_mlx.drafter.quantization import Packing
 from dflash2_mlx.system.hub import Repository
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
-def model_card(source: Repository, packing: Packing) -> str:
+def model_card(source: Repository, kind: Kind, packing: Packing) -> str:
     licence = _licence(source)
     # Of a local source only the last name: the card may be published.
     name = source.gguf or source.folder.resolve().name if source.folder else source.name
     header = ModelCardData(
         base_model=None if source.folder else "/".join(name.partition("@")[0].split("/")[:2]),
         library_name="mlx",
-        tags=["mlx", "dflash", "speculative-decoding"],
+        tags=["mlx", kind.split()[0].lower(), "speculative-decoding"],
     )
     for key, value in licence.items():
         header[key] = value
     stated = licence.get("license_name") or licence.get("license")
     return (
         f"---\n{header.to_yaml()}\n---\n\n"
-        "# A quantized DFlash drafter\n\n"
+        f"# A quantized {kind} drafter\n\n"
         f"- Source: `{name}`\n"
         f"- Licence: that of the source, {stated or 'whose card does not state one'}\n"
         f"- Quantization: {packing.bits} bits, {packing.mode}, in groups of {packing.group_size}, "

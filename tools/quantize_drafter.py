@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from dflash2_mlx.drafter.checkpoint import Checkpoint
-from dflash2_mlx.drafter.dialects import FORMAT_KEY, FORMAT_VERSION
+from dflash2_mlx.drafter.keys import FORMAT_KEY, FORMAT_VERSION
 from dflash2_mlx.drafter.quantization import PACKINGS, Matrix, Packing
 from dflash2_mlx.drafter.source import DrafterSource
 from dflash2_mlx.errors import DFlashError
@@ -19,7 +19,7 @@ from .whole_folder import whole_folder
 
 _LICENCE_FILES = ("LICENSE", "NOTICE")
 # The error is measured in float32, so on a slice of a large matrix at a time.
-_ROWS_AT_ONCE = 512
+_VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ def quantize_drafter(
             f"Writing {destination} failed, and nothing was changed: {error}. "
             "Check the free space and the permissions."
         ) from None
-    before = sum(path.stat().st_size for path in source.weight_paths)
-    return Report(before, (destination / "model.safetensors").stat().st_size, errors, skipped)
+    after = (destination / "model.safetensors").stat().st_size
+    return Report(checkpoint.stored_bytes, after, errors, skipped)
 
 
 def _convert(
@@ -111,9 +111,10 @@ def _convert(
 
 def _relative_error(original: Matrix, packed: Matrix) -> float:
     error = norm = 0.0
-    for start in range(0, len(original.arrays[0]), _ROWS_AT_ONCE):
+    rows = max(_VALUES_AT_ONCE // original.arrays[0][0].size, 1)
+    for start in range(0, len(original.arrays[0]), rows):
         before, after = (
-            matrix.rows(start, start + _ROWS_AT_ONCE).cast(mx.float32).unpacked().astype(mx.float32)
+            matrix.rows(start, start + rows).cast(mx.float32).unpacked().astype(mx.float32)
             for matrix in (original, packed)
         )
         error += float(mx.square(after - before).sum())
@@ -139,7 +140,8 @@ def _write(
         FORMAT_KEY: FORMAT_VERSION,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    (folder / "README.md").write_text(model_card(source.repository, packing), encoding="utf-8")
+    card = model_card(source.repository, source.config.kind, packing)
+    (folder / "README.md").write_text(card, encoding="utf-8")
     for name in _LICENCE_FILES:
         if path := source.repository.find(name):
             shutil.copyfile(path, folder / name)

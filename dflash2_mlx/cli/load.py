@@ -65,6 +65,7 @@ def load_networks(
     options: dict[str, Any] = {
         "draft_bits": _BITS[args.draft_bits],
         "dtype": args.dtype,
+        "cache_options": cache_options,
         "announce": lambda choice: note(args, choice) if args.model else None,
         "check_choice": check_choice,
         "adapter_path": args.adapter_path,

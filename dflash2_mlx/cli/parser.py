@@ -125,7 +125,10 @@ def _add_refused_flags(parser: Parser) -> None:
 def _add_model_flags(parser: Parser, several_drafters: bool = False) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="folder or hub id (default: a small pair that runs anywhere)")
-    drafter = "folder, GGUF file or owner/name[/subfolder][@revision] (default: a known drafter)"
+    drafter = (
+        "folder, GGUF file, owner/name[/subfolder][@revision], or the known one of a kind: "
+        "dflash, dspark or mtp (default: the best known drafter)"
+    )
     if several_drafters:
         add("--draft-model", nargs="+", action="extend", help=f"{drafter}; name several to race")
     else:

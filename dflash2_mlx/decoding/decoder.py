@@ -8,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..drafter.model import Drafter
+from ..drafter.network import DraftNetwork
 from ..errors import DFlashError
 from ..images.vision import vision_of
 from ..planning.planner import Claim, Outcome, Plan, Planner
 from ..proposers.copy import CopyProposer
-from ..proposers.dflash import DFlashProposer
-from ..proposers.lattice import HostLattice, NoisyLattice, walk, without
+from ..proposers.joining import proposer_for
+from ..proposers.lattice import HostLattice, NoisyLattice, draw_by, walk, without
 from ..proposers.protocol import DraftRequest, LatticeProposer, Proposer
 from ..sampling.acceptance import Picks, Token
 from ..system.interrupts import uninterrupted
@@ -41,18 +41,19 @@ class Decoder:
     """Advances sequences on one model. It owns the target, the proposers and the planner, and
     threads that share it take turns."""
 
-    def __init__(self, model: nn.Module, drafter: Drafter | LatticeProposer | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, drafter: DraftNetwork | LatticeProposer | None = None
+    ) -> None:
         self.model = model
-        self.drafter = drafter if isinstance(drafter, Drafter) else None
-        self.lattices = _as_proposer(model, drafter)
+        self.drafter = drafter if isinstance(drafter, DraftNetwork) else None
+        self.lattices = proposer_for(model, drafter)
         self.vision = vision_of(model)
         self.copies = CopyProposer(self.vision.placeholder if self.vision else None)
         self.target = Target(model, self.lattices.layer_ids if self.lattices else ())
         if self.lattices:
             self._check_drafts()
-            planner = partial(
-                Planner, self.lattices.trained_depth, self.target.verdicts.takes_trees
-            )
+            depth, is_stepwise = self.lattices.full_depth, self.lattices.is_stepwise
+            planner = partial(Planner, depth, self.target.verdicts.takes_trees, is_stepwise)
         else:  # copies are chains, and plain steps must not wait for the probe
             planner = partial(Planner, 0, takes_trees=False)
         self.planners = StoredPlanners(planner, model, drafter)
@@ -160,14 +161,15 @@ class Decoder:
         if not (depths and (proposer := self.lattices)):
             return {}, {}
         with self.stopwatch.drafting():
-            requests = [_request(proposer, each, depth) for each, depth in depths.items()]
+            requests = [_request(proposer, *each, proposer.can_sample) for each in depths.items()]
             walked: dict[Sequence, NoisyLattice] = {}
             read: dict[Sequence, NoisyLattice] = {}
-            for each, lattice in zip(depths, proposer.draft(requests), strict=True):
+            for each, asked, lattice in zip(
+                depths, requests, proposer.draft(requests), strict=True
+            ):
                 if each.images and self.vision:
                     lattice = without(lattice, self.vision.placeholder)
-                rule = each.rule if proposer.can_sample else None
-                noisy = NoisyLattice.of(lattice, rule, len(each.tokens))
+                noisy = NoisyLattice.of(lattice, asked.draw)
                 (walked if each.settings.is_fixed_walk else read)[each] = noisy
             anchors = [each.tokens[-1] for each in walked]
             walks = walk(list(walked.values()), anchors, proposer.kernels) if walked else []
@@ -292,23 +294,15 @@ class Decoder:
             )
 
 
-def _as_proposer(model: nn.Module, drafter: Any) -> LatticeProposer | None:
-    if isinstance(drafter, Drafter):
-        return DFlashProposer(model, drafter)
-    if drafter is None or isinstance(drafter, LatticeProposer):
-        return drafter
-    raise DFlashError(
-        "draft_model must be a DFlash drafter from `load_drafter` or `load`, "
-        f"not a {type(drafter).__module__}.{type(drafter).__name__}."
-    )
-
-
-def _request(proposer: Proposer[Any], sequence: Sequence, depth: int) -> DraftRequest:
-    return DraftRequest(sequence.prefix.state_of(proposer), sequence.tokens[-1], depth)
+def _request(
+    proposer: Proposer[Any], sequence: Sequence, depth: int, samples: bool = False
+) -> DraftRequest:
+    draw = draw_by(sequence.rule, len(sequence.tokens)) if samples else None
+    return DraftRequest(sequence.prefix.state_of(proposer), sequence.tokens[-1], depth, draw)
 
 
 def _await_lattices(batch: Batch, plan: Plan, lattices: list[NoisyLattice]) -> list[HostLattice]:
-    arrays = [(lattice.candidates, lattice.probabilities()) for lattice in lattices]
+    arrays = [(lattice.candidates, lattice.probabilities(), lattice.stem) for lattice in lattices]
     mx.async_eval(arrays)
     # The host works while the device drafts, and then the device while the host grows trees.
     prefixes = [sequence.prefix for sequence in batch if not sequence.started_block]

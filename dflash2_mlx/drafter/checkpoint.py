@@ -10,7 +10,11 @@ from mlx.utils import tree_flatten
 
 from ..errors import DFlashError, warn
 from ..kernels.launch import on_metal
-from .model import Drafter, drafter_dtype
+from .config import Config
+from .model import Drafter
+from .mtp.config import MtpConfig
+from .mtp.head import MtpHead
+from .network import DraftNetwork, drafter_dtype
 from .quantization import Matrix, Packing
 from .source import DrafterSource
 from .tensors import match_tensors
@@ -24,25 +28,31 @@ def check_bits(bits: Bits) -> None:
         raise DFlashError(f"A drafter's bits must be 4, 8 or None (as stored), not {bits!r}.")
 
 
+def empty_network(config: Config) -> DraftNetwork:
+    return MtpHead(config) if isinstance(config, MtpConfig) else Drafter(config)
+
+
 class Checkpoint:
     """A drafter's tensors, checked against its config and not yet read. They are read once."""
 
     def __init__(self, source: DrafterSource) -> None:
         self.source = source
-        empty = Drafter(source.config)
+        empty = empty_network(source.config)
         expected = dict(tree_flatten(empty.parameters()))
         _ = source.weight_paths  # a missing or damaged file has its own error
         try:
             self._files = source.tensors()
-            self.stored = match_tensors(self._files, expected, source.config.copies_target)
+            self.stored = match_tensors(self._files, expected, source.config.skipped_tensors)
         except DFlashError:
             _refuse_foreign_quantization(source)
             raise
+        names = (name for stored in self.stored.values() for name in stored.names)
+        self.stored_bytes = sum(self._files.outlines[name].nbytes for name in names)
         self.sizes = {name: array.size for name, array in expected.items()}
         self.linear_widths = {
-            f"{path}.weight": module.weight.shape[1]
+            f"{path}.weight": module.weight.shape[-1]
             for path, module in empty.named_modules()
-            if isinstance(module, nn.Linear)
+            if empty.is_worth_packing(path, module)
         }
         self.dtype = drafter_dtype(self._files.outlines[self.stored["norm.weight"].names[0]].dtype)
 
@@ -78,7 +88,7 @@ class Checkpoint:
         plan = self.plan(bits)
         return int(sum(size * per_weight(plan.get(name)) for name, size in self.sizes.items()))
 
-    def load(self, bits: Bits, dtype: mx.Dtype | None = None) -> Drafter:
+    def load(self, bits: Bits, dtype: mx.Dtype | None = None) -> DraftNetwork:
         dtype = dtype or (mx.float32 if bits == "auto" and not on_metal() else self.dtype)
         plan = self.plan(bits)
         if isinstance(bits, int) and any(p and p.bits < bits for p in plan.values()):
@@ -95,7 +105,7 @@ class Checkpoint:
             packing = plan.get(f"{path}.weight")
             return asdict(packing) if packing else False
 
-        drafter = Drafter(self.source.config)
+        drafter = empty_network(self.source.config)
         nn.quantize(drafter, class_predicate=quantization_of)
         drafter.load_weights(list(weights.items()))
         weights.clear()  # so that fusing frees each layer's halves as it goes

@@ -1,4 +1,4 @@
-"""A drafter's configuration, in whatever dialect, settled into one frozen dataclass."""
+"""A drafter's configuration, in whatever dialect, settled into a frozen dataclass."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,14 +6,16 @@ from typing import Any
 
 from ..checks import MAX_BLOCK_SIZE, flag, number, whole_number
 from ..errors import DFlashError
-from .dialects import Keys, flatten
+from .dialects import flatten, is_block_drafter
+from .keys import MAX_SIZE, Keys, Kind, check_format, size
+from .mtp.config import MtpConfig, describes_head, parse_head
 from .rope import Rope, parse_rope
 
 _MAX_LAYERS = 256
-_MAX_SIZE = 2**21
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
-# DFlash 1 has no selector to name a number of candidates.
-_DFLASH1_CANDIDATES = 16
+_USUAL_CANDIDATES = 16  # where no selector names a number
+# DSpark drafters with full attention fade in long contexts, unless they see only this much.
+_DSPARK_WINDOW = 4096
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class DrafterConfig:
     num_target_layers: int | None
     vocab_size: int | None  # the target's; DFlash 1 need not state it
     draft_vocab_size: int | None  # set if the drafter has a head of its own, for fewer tokens
-    copies_target: bool  # the file may repeat the target's embedding and head
+    skipped_tensors: tuple[str, ...]  # the starts of names that the file may have besides
     input_embedding_scale: float
     output_multiplier: float
     final_logit_softcapping: float  # 0 for none
@@ -47,10 +49,23 @@ class DrafterConfig:
     conv_kernel_size: int = 0
     conv_group_size: int = 0
     selector_rank: int = 0
+    markov_rank: int = 0  # DSpark's
+
+    @property
+    def kind(self) -> Kind:
+        if self.markov_rank:
+            return "DSpark"
+        return "DFlash 2" if self.selector_rank else "DFlash 1"
 
 
-def parse_config(raw: Keys, path: Path) -> DrafterConfig:
+Config = DrafterConfig | MtpConfig
+
+
+def parse_config(raw: Keys, path: Path) -> Config:
     try:
+        check_format(raw)
+        if describes_head(raw) and not is_block_drafter(raw):
+            return parse_head(raw)
         return _parse(flatten(raw))
     except DFlashError as error:
         raise DFlashError(f"{path}: {error}") from None
@@ -65,15 +80,15 @@ def _parse(keys: Keys) -> DrafterConfig:
         **_vocabulary_and_selector(keys),
         attention_bias=flag("attention_bias", keys.get("attention_bias", False)),
         rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 1e-30, 1),
-        windows=windows,
+        windows=tuple(w or _DSPARK_WINDOW for w in windows) if keys["dspark"] else windows,
         causal=tuple(
             w is not None if causal is None else flag("is_causal", causal) for w in windows
         ),
-        block_size=_size(keys, "block_size", high=MAX_BLOCK_SIZE - from_anchor) + from_anchor,
+        block_size=size(keys, "block_size", high=MAX_BLOCK_SIZE - from_anchor) + from_anchor,
         sample_from_anchor=from_anchor,
         target_layer_ids=_layer_ids(keys),
-        num_target_layers=_size(keys, "num_target_layers") if "num_target_layers" in keys else None,
-        copies_target=keys["copies_target"],
+        num_target_layers=size(keys, "num_target_layers") if "num_target_layers" in keys else None,
+        skipped_tensors=keys["skipped_tensors"],
         input_embedding_scale=number("input_embedding_scale", keys.get("input_embedding_scale", 1)),
         output_multiplier=number("output_multiplier", keys.get("output_multiplier", 1), 1e-9),
         final_logit_softcapping=number(
@@ -83,9 +98,9 @@ def _parse(keys: Keys) -> DrafterConfig:
 
 
 def _widths(keys: Keys) -> dict[str, Any]:
-    hidden, heads = _size(keys, "hidden_size"), _size(keys, "num_attention_heads", high=1024)
+    hidden, heads = size(keys, "hidden_size"), size(keys, "num_attention_heads", high=1024)
     keys = {"head_dim": hidden // heads, "num_key_value_heads": heads} | keys
-    head_dim, key_heads = _size(keys, "head_dim", high=4096), _size(keys, "num_key_value_heads")
+    head_dim, key_heads = size(keys, "head_dim", high=4096), size(keys, "num_key_value_heads")
     if heads % key_heads or head_dim % 2:
         raise DFlashError(
             f"num_key_value_heads ({key_heads}) must divide num_attention_heads ({heads}), "
@@ -93,7 +108,7 @@ def _widths(keys: Keys) -> dict[str, Any]:
         )
     return {
         "hidden_size": hidden,
-        "intermediate_size": _size(keys, "intermediate_size"),
+        "intermediate_size": size(keys, "intermediate_size"),
         "num_attention_heads": heads,
         "num_key_value_heads": key_heads,
         "head_dim": head_dim,
@@ -103,30 +118,34 @@ def _widths(keys: Keys) -> dict[str, Any]:
 
 def _vocabulary_and_selector(keys: Keys) -> dict[str, Any]:
     dflash2 = keys["dflash2"] or any(keys.get(key) for key in _DFLASH2_KEYS)
-    stated = dflash2 or "vocab_size" in keys or "draft_vocab_size" in keys
-    vocab = _size(keys, "vocab_size") if stated else _MAX_SIZE
-    drafted = _size({"draft_vocab_size": vocab} | keys, "draft_vocab_size", high=vocab)
+    stated = dflash2 or keys["dspark"] or "vocab_size" in keys or "draft_vocab_size" in keys
+    vocab = size(keys, "vocab_size") if stated else MAX_SIZE
+    drafted = size({"draft_vocab_size": vocab} | keys, "draft_vocab_size", high=vocab)
     values = {
         "vocab_size": vocab if stated else None,
         "draft_vocab_size": drafted if drafted < vocab else None,
-        "mask_token_id": _size(keys, "mask_token_id", 0, vocab - 1),
-        "selector_top_k": min(drafted, _DFLASH1_CANDIDATES),
+        "mask_token_id": size(keys, "mask_token_id", 0, vocab - 1),
+        "selector_top_k": min(drafted, _USUAL_CANDIDATES),
     }
+    if keys["dspark"]:
+        if dflash2:
+            raise DFlashError("DSpark with DFlash 2's convolution or selector is not implemented.")
+        return values | {"markov_rank": size(keys, "markov_rank")}
     if not dflash2:
         return values
-    group = _size(keys, "conv_group_size")
-    if _size(keys, "hidden_size") % group:
+    group = size(keys, "conv_group_size")
+    if size(keys, "hidden_size") % group:
         raise DFlashError(f"conv_group_size ({group}) must divide hidden_size.")
     return values | {
-        "conv_kernel_size": _size(keys, "conv_kernel_size", high=16),
+        "conv_kernel_size": size(keys, "conv_kernel_size", high=16),
         "conv_group_size": group,
-        "selector_rank": _size(keys, "selector_rank"),
-        "selector_top_k": _size(keys, "selector_top_k", high=min(drafted, 256)),
+        "selector_rank": size(keys, "selector_rank"),
+        "selector_top_k": size(keys, "selector_top_k", high=min(drafted, 256)),
     }
 
 
 def _windows(keys: Keys) -> tuple[int | None, ...]:
-    layers = _size(keys, "num_hidden_layers", high=_MAX_LAYERS)
+    layers = size(keys, "num_hidden_layers", high=_MAX_LAYERS)
     known = ("full_attention", "sliding_attention")
     kinds = keys.get("layer_types", [known[0]] * layers)
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
@@ -135,17 +154,11 @@ def _windows(keys: Keys) -> tuple[int | None, ...]:
     if flag("use_swa", keys.get("use_swa", False)) and not any(sliding):
         sliding = [True] * layers
     key = "swa_window_size" if "swa_window_size" in keys else "sliding_window"
-    return tuple(_size(keys, key, 2, 2**30) if slides else None for slides in sliding)
+    return tuple(size(keys, key, 2, 2**30) if slides else None for slides in sliding)
 
 
 def _layer_ids(keys: Keys) -> tuple[int, ...]:
     ids = keys.get("target_layer_ids")
     if not isinstance(ids, list) or not 0 < len(ids) <= _MAX_LAYERS:
         raise DFlashError(f"target_layer_ids must list 1 to {_MAX_LAYERS} layer numbers.")
-    return tuple(whole_number("target_layer_ids", index, 0, _MAX_SIZE) for index in ids)
-
-
-def _size(keys: Keys, key: str, low: int = 1, high: int = _MAX_SIZE) -> int:
-    if key not in keys:
-        raise DFlashError(f"{key} is missing. Download the file again.")
-    return whole_number(key, keys[key], low, high)
+    return tuple(whole_number("target_layer_ids", index, 0, MAX_SIZE) for index in ids)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..errors import DFlashError
-from .config import DrafterConfig
+from .config import Config, DrafterConfig
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class TargetShape:
     layers: int | None
 
 
-def mismatches(config: DrafterConfig, target: TargetShape) -> list[str]:
+def mismatches(config: Config, target: TargetShape) -> list[str]:
     sizes = [
         ("hidden size", config.hidden_size, target.hidden_size),
         ("vocabulary", config.vocab_size, target.vocab_size),
@@ -32,7 +32,11 @@ def mismatches(config: DrafterConfig, target: TargetShape) -> list[str]:
             f"layer ids: the drafter reads {list(config.target_layer_ids)}, "
             f"the model has {target.layers} layers (0 to {target.layers - 1})"
         )
-    if config.vocab_size is None and config.mask_token_id >= (target.vocab_size or math.inf):
+    if (
+        isinstance(config, DrafterConfig)
+        and config.vocab_size is None
+        and config.mask_token_id >= (target.vocab_size or math.inf)
+    ):
         found.append(
             f"vocabulary: the drafter's mask is token {config.mask_token_id}, "
             f"the model has {target.vocab_size} tokens"
@@ -40,7 +44,7 @@ def mismatches(config: DrafterConfig, target: TargetShape) -> list[str]:
     return found
 
 
-def check_fit(config: DrafterConfig, target: TargetShape, drafter: str, model: str) -> None:
+def check_fit(config: Config, target: TargetShape, drafter: str, model: str) -> None:
     if found := mismatches(config, target):
         listed = "".join(f"\n  {line}" for line in found)
         raise DFlashError(

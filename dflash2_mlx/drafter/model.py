@@ -1,6 +1,5 @@
-"""The drafter's network. Attributes are named as the checkpoint's tensors."""
+"""The network of DFlash and DSpark. Attributes are named as the checkpoint's tensors."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,16 +9,18 @@ import mlx.nn as nn
 from ..kernels.choice import Kernels
 from .config import DrafterConfig
 from .context import ContextCache
+from .lattice import Draw, Lattice
 from .layer import Layer
+from .markov import MarkovHead
+from .network import DraftNetwork
 from .packing import PackedBlocks, split_rows
-from .selector import Lattice, Selector, independent_scores
+from .selector import Selector, independent_scores, scaled
 
 
-class Drafter(nn.Module):
-    """The drafter's network.
+class Drafter(DraftNetwork):
+    """Drafts a whole block in one pass. As a rule its head is the target's."""
 
-    Holds no sequence's state. The embedding, and as a rule the head, are the target's.
-    """
+    config: DrafterConfig
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -31,6 +32,8 @@ class Drafter(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         if config.selector_rank:
             self.candidate_selector = Selector(config)
+        if config.markov_rank:
+            self.markov_head = MarkovHead(config)
         if config.draft_vocab_size:
             self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
             self.d2t = mx.zeros(config.draft_vocab_size, mx.int64)  # target id minus draft id
@@ -67,24 +70,32 @@ class Drafter(nn.Module):
             x = mx.concatenate([block[1:] for block in split_rows(x, lengths)])
         return self.norm(x)
 
-    def lattice(
+    def lattices(
         self,
         hidden: mx.array,
         target_head: Callable[[mx.array], mx.array],
         anchors: Sequence[int],
         drafts: Sequence[int],
+        draws: Sequence[Draw | None],
         kernels: Kernels,
-    ) -> Lattice:
-        """The lattices of several blocks, end to end: each has an anchor and a number of drafts."""
+    ) -> list[Lattice]:
+        """The lattices of several blocks: each has an anchor, a number of drafts and its draw."""
         config = self.config
-        head = self.lm_head if config.draft_vocab_size else target_head
-        logits, candidates = kernels.top_k(head(hidden), config.selector_top_k)
-        if config.draft_vocab_size:
-            candidates = (candidates + self.d2t[candidates]).astype(mx.uint32)
-        if not config.selector_rank:
-            return Lattice(candidates, independent_scores(logits, config))
-        scores = self.candidate_selector(hidden, logits, candidates, anchors, drafts, kernels)
-        return Lattice(candidates, scores)
+        logits = self.lm_head(hidden) if config.draft_vocab_size else target_head(hidden)
+        if config.markov_rank:
+            logits = scaled(logits.astype(mx.float32), config)
+            ids = self._target_ids
+            return self.markov_head.lattices(logits, ids, anchors, drafts, draws, kernels)
+        best, candidates = kernels.top_k(logits, config.selector_top_k)
+        candidates = self._target_ids(candidates)
+        if config.selector_rank:
+            scores = self.candidate_selector(hidden, best, candidates, anchors, drafts, kernels)
+        else:
+            scores = independent_scores(best, config)
+        return list(map(Lattice, split_rows(candidates, drafts), split_rows(scores, drafts)))
+
+    def _target_ids(self, ids: mx.array) -> mx.array:
+        return (ids + self.d2t[ids]).astype(mx.uint32) if self.config.draft_vocab_size else ids
 
     def read(self, features: mx.array, context: ContextCache, upcoming: int = 0) -> None:
         """Adds `features`, `[rows, taps * hidden]`; `upcoming` more precede the next block."""
@@ -100,34 +111,14 @@ class Drafter(nn.Module):
         return self.hidden_norm(self.fc(features.astype(self.dtype)))
 
     @property
-    def dtype(self) -> mx.Dtype:
-        return self.norm.weight.dtype
-
-    @property
     def context_layout(self) -> list[Any]:
-        """A context's features, windows and positions, as JSON can hold them."""
         config, rope = self.config, self.config.rope
         return [config.target_layer_ids, config.windows, rope.kind, rope.theta, rope.factor]
+
+    def is_worth_packing(self, path: str, module: nn.Module) -> bool:
+        # Of the Markov head's two tables, only this one is read whole.
+        return super().is_worth_packing(path, module) or path == "markov_head.markov_w2"
 
     def fuse(self) -> None:
         for layer in self.layers:
             layer.mlp.fuse()
-
-    def set_dtype(self, *args: Any, **kwargs: Any) -> None:
-        super().set_dtype(*args, **kwargs)
-        self.fuse()
-
-    def computing_in(self, dtype: mx.Dtype) -> "Drafter":
-        """This drafter, or a cast copy that shares its packed weights."""
-        if dtype == self.dtype:
-            return self
-        cast = copy.deepcopy(self)
-        cast.set_dtype(dtype)
-        mx.eval(cast.parameters())
-        return cast
-
-
-def drafter_dtype(dtype: mx.Dtype) -> mx.Dtype:
-    """The drafter's precision beside a target of `dtype`: float32, or else bfloat16. In float16 it
-    overflows, and then nothing is accepted."""
-    return mx.float32 if dtype == mx.float32 else mx.bfloat16

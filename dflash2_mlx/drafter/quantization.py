@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 import mlx.core as mx
 
-from .model import drafter_dtype
+from .network import drafter_dtype
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Packing:
     mode: str = "affine"
 
     def explains(self, arrays: Sequence[mx.array], shape: tuple[int, ...]) -> bool:
-        """Whether `arrays` are a matrix of `shape`, packed like this."""
-        (rows, width), (weight, *parts) = shape, arrays
+        """Whether `arrays` are a matrix of `shape`, or one for each expert, packed like this."""
+        (*rows, width), (weight, *parts) = shape, arrays
         # Only the affine mode has biases, and only its scales are floats.
         count, kind = (2, mx.floating) if self.mode == "affine" else (1, mx.uint8)
         return (
-            (weight.dtype, weight.shape) == (mx.uint32, (rows, width * self.bits / 32))
-            and [part.shape for part in parts] == [(rows, width / self.group_size)] * count
+            (weight.dtype, weight.shape) == (mx.uint32, (*rows, width * self.bits / 32))
+            and [part.shape for part in parts] == [(*rows, width / self.group_size)] * count
             and all(mx.issubdtype(part.dtype, kind) for part in parts)
         )
 

@@ -1,7 +1,6 @@
 """The selector: each row's best candidates, and a score for every step between them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,12 +8,6 @@ import mlx.nn as nn
 from ..kernels.choice import Kernels
 from ..kernels.pair_scores import NO_ANCHOR
 from .config import DrafterConfig
-
-
-@dataclass(frozen=True)
-class Lattice:
-    candidates: mx.array  # [drafts, k] token ids
-    scores: mx.array  # [drafts, predecessor, candidate], float32
 
 
 class Selector(nn.Module):
@@ -54,7 +47,12 @@ class Selector(nn.Module):
 
 def independent_scores(logits: mx.array, config: DrafterConfig) -> mx.array:
     """DFlash 1's lattice: a candidate scores the same after every predecessor."""
+    return mx.repeat(scaled(logits, config)[:, None], logits.shape[1], axis=1)
+
+
+def scaled(logits: mx.array, config: DrafterConfig) -> mx.array:
+    """The bare head's logits, after the config's multiplier and soft cap."""
     logits = logits * config.output_multiplier
     if (cap := config.final_logit_softcapping) > 0:
         logits = cap * mx.tanh(logits / cap)
-    return mx.repeat(logits[:, None], logits.shape[1], axis=1)
+    return logits

@@ -3,20 +3,23 @@
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..errors import DFlashError
 from ..system.files import check_safetensors, read_json, shard_names
 from ..system.hub import Repository
-from .config import DrafterConfig, parse_config
-from .dialects import Keys
+from .config import Config, parse_config
 from .gguf_file import GgufFile
+from .keys import Keys
+from .mtp import files as mtp
+from .mtp.config import SIDECAR_TYPE, MtpConfig, as_sidecar
 from .tensors import TensorFiles
 
 # The widest that is not wasted on a drafter held in 4 or 8 bits comes first.
 _GGUF_PREFERENCE = ("Q8_0", "BF16", "F16", "F32", "Q6", "Q5", "Q4")
+_INDEX = "model.safetensors.index.json"
 
 
 class DrafterSource:
@@ -25,14 +28,26 @@ class DrafterSource:
     Opening one reads its config: a few kilobytes, or the whole file if it is a GGUF.
     """
 
-    def __init__(self, name: str | Path, revision: str | None = None) -> None:
-        self.repository = repository = Repository(name, revision)
+    def __init__(self, name: str | Path | Repository, target_config: Keys | None = None) -> None:
+        """`target_config` serves an MTP head that lies in a folder with no config of its own."""
+        self.repository = repository = name if isinstance(name, Repository) else Repository(name)
         path = None if repository.gguf else repository.find("config.json")
         gguf = None if path else repository.gguf or _best_gguf(repository.names(".gguf"))
         self.config_path = path or repository.file(gguf or "config.json")
         self._gguf = GgufFile(self.config_path) if gguf else None
-        self.raw_config: Keys = self._gguf.config() if self._gguf else read_json(self.config_path)
-        self.config: DrafterConfig = parse_config(self.raw_config, self.config_path)
+        if self._gguf:
+            self.raw_config: Keys = self._gguf.config()
+        elif target_config and not path and mtp.own_file(repository, {}):
+            self.raw_config = target_config
+        else:
+            self.raw_config = read_json(self.config_path)
+        self.config: Config = parse_config(self.raw_config, self.config_path)
+        # An MTP head may lie among its model's files, and then the config is the model's.
+        self._model_config: Keys | None = None
+        if isinstance(self.config, MtpConfig) and self.raw_config["model_type"] != SIDECAR_TYPE:
+            self._model_config = self.raw_config
+            self.raw_config = as_sidecar(self.raw_config) | mtp.runtime_keys(repository)
+            self.config = parse_config(self.raw_config, self.config_path)
 
     @cached_property
     def weight_paths(self) -> list[Path]:
@@ -57,25 +72,43 @@ class DrafterSource:
             arrays |= shard
         where = self.weight_paths[0]
         where = where if len(self.weight_paths) == 1 else where.parent
-        return TensorFiles(where, arrays, arrays.pop)
+        files = TensorFiles(where, arrays, arrays.pop)
+        if isinstance(self.config, MtpConfig):
+            files = mtp.head_tensors(files, is_sidecar=self._model_config is None)
+            if not files.outlines:
+                raise mtp.no_head_in(self.repository)
+        return files
 
     def _weight_names(self) -> list[str]:
+        if self._model_config and (names := self._names_with_head(self._model_config)):
+            return names
         # Before the index, because converters leave stale ones behind.
         if self.repository.find("model.safetensors"):
             return ["model.safetensors"]
-        if index := self.repository.find("model.safetensors.index.json"):
-            return _indexed_names(index)
+        if index := self.repository.find(_INDEX):
+            return sorted(set(_weight_map(index).values()))
         return shard_names(self.repository.names(".safetensors")) or ["model.safetensors"]
 
+    def _names_with_head(self, model_config: Keys) -> list[str]:
+        """The few of a model's files that hold its head, or none if only their headers can tell."""
+        if name := mtp.own_file(self.repository, model_config):
+            return [name]
+        if not (index := self.repository.find(_INDEX)):
+            return []
+        names = {file for tensor, file in _weight_map(index).items() if mtp.is_head_tensor(tensor)}
+        if not names:
+            raise mtp.no_head_in(self.repository)
+        return sorted(names)
 
-def _indexed_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map: Any = read_json(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(
         isinstance(n, str) and re.fullmatch(r"[\w. +-]{1,200}", n) for n in names
     ):
         raise DFlashError(f"{index}: weight_map must name files beside it. Download it again.")
-    return sorted(set(names))
+    return weight_map
 
 
 def _load_lazily(path: Path) -> dict[str, mx.array]:

@@ -10,8 +10,6 @@ from ..errors import DFlashError
 from .quantization import PACKINGS, Packing
 
 _META_NAMES = {"encoder.fc.": "fc.", "encoder.output_norm_enc.": "hidden_norm."}
-# Copies of the target's tensors, and the inverse of `d2t`.
-_NOT_NEEDED = ("embed_tokens.", "lm_head.", "verifier_lm_head.", "verifier_norm.", "d2t", "t2d")
 
 
 @dataclass(frozen=True)
@@ -30,15 +28,16 @@ class Stored:
 
 
 def match_tensors(
-    files: TensorFiles, expected: dict[str, mx.array], copies_target: bool
+    files: TensorFiles, expected: dict[str, mx.array], skipped: tuple[str, ...]
 ) -> dict[str, Stored]:
+    """Refuses any other tensor, unless its name starts with one of `skipped`."""
     unclaimed = {_our_name(name): name for name in files.outlines}
     try:
         if len(unclaimed) < len(files.outlines):
             raise DFlashError("a tensor has both Meta's name and z-lab's in the drafter")
         found = {name: _claim(files, unclaimed, name, like) for name, like in expected.items()}
         for name in unclaimed:
-            if not (copies_target and name.startswith(_NOT_NEEDED)):
+            if not name.startswith(skipped):
                 raise DFlashError(f"tensor {name!s:.100} is not part of the drafter")
     except DFlashError as error:
         raise DFlashError(
@@ -61,7 +60,7 @@ def _claim(files: TensorFiles, unclaimed: dict[str, str], name: str, like: mx.ar
     keys = [name if name in unclaimed else f"{module}.weight"]
     if keys[0] not in unclaimed:
         raise DFlashError(f"tensor {name} is missing from the drafter")
-    packed = f"{module}.scales" in unclaimed and like.ndim == 2
+    packed = f"{module}.scales" in unclaimed and like.ndim >= 2
     if packed:
         keys += [key for key in (f"{module}.scales", f"{module}.biases") if key in unclaimed]
     names = tuple(unclaimed.pop(key) for key in keys)

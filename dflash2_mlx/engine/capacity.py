@@ -6,20 +6,16 @@ from dataclasses import dataclass, replace
 import mlx.nn as nn
 
 from ..decoding.settings import MAX_TREE_ROWS, Settings
-from ..drafter.model import Drafter
+from ..drafter.network import DraftNetwork
 from ..errors import DFlashError, warn
+from ..loading.room import SHRUNK_CHUNK, STATES_PER_CONVERSATION, with_drafter
 from ..system.memory import installed_bytes, recommended_bytes, weight_bytes
 from ..target.caches.options import CacheOptions
-from ..target.caches.size import CacheSize, PassSize, Window, cache_size, pass_size
+from ..target.caches.size import CacheSize, PassSize, cache_size, pass_size
 
 # Where the device recommends no working set.
 _SHARE_OF_MEMORY = 0.75
-# A chunk's attention scores grow with the context: at Qwen3.8's shapes, those of 2,048 rows outgrow
-# the KV. So chunks shrink, as far as this. Every chunk reads all the weights, however few its rows.
-_SHRUNK_CHUNK = 256
 _CHUNK_TILE = 32  # on Metal, a part of a tile of rows costs as much as a whole one
-# A live conversation's two, and those of the points that its prompt names.
-_STATES_PER_CONVERSATION = 4
 _LEAST_CONTEXT = 4096
 _LONGEST_CONTEXT = 2**20  # for a model that states none
 # By default the prefix cache holds the longest conversation and some side requests.
@@ -39,7 +35,7 @@ class Capacity:
     def of(
         cls,
         model: nn.Module,
-        drafter: Drafter | None,
+        drafter: DraftNetwork | None,
         context_limit: int | None,
         cache_options: CacheOptions,
         max_context: int | None = None,
@@ -55,7 +51,9 @@ class Capacity:
         Memory goes first to the context, with room for a shrunk chunk at its end. Then comes the
         prefix cache, and what is left keeps the chunks at `prefill_step_size` for longer.
         """
-        size = _with_drafter(cache_size(model, cache_options), drafter)
+        size = cache_size(model, cache_options)
+        if drafter is not None:
+            size = with_drafter(size, drafter.config, drafter.dtype)
         unquantized = cache_size(model, replace(cache_options, kv_bits=None))
         passes = pass_size(model, cache_options)
         left = (working_set or _working_set()) - weight_bytes(model, drafter) - image_bytes
@@ -63,10 +61,10 @@ class Capacity:
         def conversation(tokens: int) -> int:
             # A cache that is to be quantized takes its full size until then.
             early = min(tokens, cache_options.quantized_kv_start) * unquantized.per_token
-            states = _STATES_PER_CONVERSATION * size.state_bytes(tokens)
+            states = STATES_PER_CONVERSATION * size.state_bytes(tokens)
             return max(tokens * size.per_token, early) + states
 
-        least_rows = max(min(prefill_step_size, _SHRUNK_CHUNK), MAX_TREE_ROWS)
+        least_rows = max(min(prefill_step_size, SHRUNK_CHUNK), MAX_TREE_ROWS)
 
         def least_pass(tokens: int) -> int:
             return passes.bytes_for(least_rows, tokens)
@@ -115,13 +113,3 @@ def _context(asked: int | None, model_limit: int | None, fits: int) -> int:
 
 def _working_set() -> int:
     return recommended_bytes() or int(_SHARE_OF_MEMORY * installed_bytes())
-
-
-def _with_drafter(size: CacheSize, drafter: Drafter | None) -> CacheSize:
-    if drafter is None:
-        return size
-    config = drafter.config
-    row = 2 * config.num_key_value_heads * config.head_dim * drafter.dtype.size
-    windows = [Window(row, rows) for rows in config.windows if rows is not None]
-    unbounded = len(config.windows) - len(windows)
-    return CacheSize(size.per_token + row * unbounded, size.fixed, (*size.windows, *windows))

@@ -72,7 +72,7 @@ def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
         "top_k": [(logits.astype(shapes.logits_dtype), k)],
         "walk": [(scores, candidates, noise, mx.linspace(0.5, 1, rows))],
     }
-    if shapes.taps:  # DFlash 1 needs neither of these
+    if shapes.taps:  # only DFlash 2 needs these
         u, base = normal(rows, width), normal(2, shapes.taps, width)
         dynamic = normal(rows, 2 * shapes.taps * width // shapes.group)
         first_side = (u, dynamic, base, mx.array(depths))

@@ -11,16 +11,19 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..decoding.known_decoders import decoder_for
 from ..drafter.checkpoint import Bits, Checkpoint, check_bits
-from ..drafter.model import Drafter, drafter_dtype
+from ..drafter.network import DraftNetwork, drafter_dtype
 from ..drafter.source import DrafterSource
 from ..errors import DFlashError
 from ..images.vision import attach_vision
 from ..kernels.launch import on_metal
 from ..system.blas import use_openblas
 from ..system.files import check_present, check_safetensors
+from ..system.hub import Repository
 from ..system.memory import warn_if_too_large, weight_bytes
+from ..target.caches.options import CacheOptions
 from ..target.parts import find_parts
 from .pairing import SMALL_MODEL, find_drafter, named_drafter
+from .room import Room
 from .target_files import TargetFiles, cast_target, open_target
 
 # A name, None to find one, or False for no drafter.
@@ -43,13 +46,13 @@ def load(
     adapter_path: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> tuple[nn.Module, TokenizerWrapper, Drafter | None]:
+) -> tuple[nn.Module, TokenizerWrapper, DraftNetwork | None]:
     """Loads a model, its tokenizer and a drafter, each from a folder or the hub.
 
     Args:
         model: With none, the small pair.
-        draft_model: With None, a known drafter for the model. If there is none, or with False,
-            the third result is None.
+        draft_model: With None, a known drafter for the model; with "dflash", "dspark" or "mtp",
+            the known one of that kind. If None finds none, or with False, the third result is None.
         draft_bits: As `bits` of `load_drafter`.
         dtype: "float32", "bfloat16" or "float16". By default the model stays as stored,
             except that a small unquantized one runs in float32 on a CPU.
@@ -71,16 +74,19 @@ def load(
     return network, tokenizer, drafter
 
 
-def load_drafter(path: str | Path, bits: Bits = "auto", *, revision: str | None = None) -> Drafter:
-    """Loads a DFlash drafter from a folder or the hub, quantizing it as it is read.
+def load_drafter(
+    path: str | Path, bits: Bits = "auto", *, revision: str | None = None
+) -> DraftNetwork:
+    """Loads a DFlash or DSpark drafter or an MTP head, quantizing it as it is read.
 
     Args:
-        path: A folder, a GGUF file, or `owner/name[/subfolder or file.gguf][@revision]`.
+        path: A folder, a GGUF file, or `owner/name[/subfolder or file.gguf][@revision]`. A
+            model that has an MTP head among its files gives that head.
         bits: 4, 8, or None for as stored. By default 4 on Metal, where a quantized drafter
             stays as stored, and unpacked float32 on a CPU, which is faster there.
     """
     check_bits(bits)
-    return Checkpoint(DrafterSource(path, revision)).load(bits)
+    return Checkpoint(DrafterSource(Repository(path, revision))).load(bits)
 
 
 def load_models(
@@ -89,14 +95,16 @@ def load_models(
     *,
     draft_bits: Bits = "auto",
     dtype: str | mx.Dtype | None = None,
+    cache_options: CacheOptions | None = None,
     announce: Callable[[str], None] = _log.info,
     check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
     **mlx_lm_options: Any,
-) -> tuple[nn.Module, TokenizerWrapper, Drafter | None]:
+) -> tuple[nn.Module, TokenizerWrapper, DraftNetwork | None]:
     """Loads the model, its tokenizer and its drafter.
 
     `check_choice` may refuse before any weights are fetched. It gets the model without its
-    weights, if that can be built, and whether there is a drafter.
+    weights, if that can be built, and whether there is a drafter. `cache_options` count in the
+    choice of one.
     """
     check_bits(draft_bits)
     wanted_dtype = _parse_dtype(dtype)
@@ -105,9 +113,10 @@ def load_models(
         check_safetensors(Path(adapters, "adapters.safetensors"))
     source = None
     if draft_model is None:
-        source = find_drafter(files.repository, files.config, announce)
+        room = Room(files, draft_bits, cache_options or CacheOptions())
+        source = find_drafter(files.repository, files.config, announce, room.lack)
     elif draft_model is not False:
-        source = named_drafter(draft_model, files.repository, files.config)
+        source = named_drafter(draft_model, files.repository, files.config, announce)
     check_choice(files.empty_model(), source is not None)
     if files.repository.folder:
         files.fetch()  # a damaged folder is refused before the drafter is downloaded

@@ -1,92 +1,159 @@
-"""The drafter for a model: the known pairs, and the check of both configs before a download."""
+"""The choice of a model's drafter, and the check of both configs before any weights move."""
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
+from ..drafter.checkpoint import Checkpoint
+from ..drafter.config import Config
 from ..drafter.fit import TargetShape, check_fit
+from ..drafter.keys import Kind
+from ..drafter.mtp.config import describes_head
 from ..drafter.source import DrafterSource
 from ..errors import DFlashError, warn
-from ..system.files import read_json
 from ..system.hub import Repository
+from .known_pairs import pair_of, stated_sizes
 
 # The default pair, small enough for any CPU. Its drafter ships in the package.
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_DRAFTER = Path(__file__).parents[1] / "small_drafter"
 _SHIPPED = "(shipped)"  # how `known_pairs.json` names that drafter
 
-_SIZE_KEYS = ("hidden_size", "vocab_size", "num_hidden_layers")
+_KINDS: tuple[Kind, ...] = get_args(Kind)
+KINDS_BY_WORD: dict[str, tuple[Kind, ...]] = {
+    "dflash": ("DFlash 2", "DFlash 1"),
+    "dspark": ("DSpark",),
+    "mtp": ("MTP",),
+}
+
+Announce = Callable[[str], None]
+# The bytes that a Mac would lack for a long context, with a drafter of this config.
+Lack = Callable[[Config], int]
 
 
-@dataclass(frozen=True)
-class KnownPair:
-    target: str  # without an owner, so that it matches anyone's conversion
-    drafters: list[str]  # best first
-    model_type: str
-    sizes: list[int] | None = None  # hidden size, vocabulary, layers
+def named_drafter(
+    name: str | Path,
+    target: Repository,
+    config: dict[str, Any],
+    announce: Announce = lambda _: None,
+) -> DrafterSource:
+    """The drafter of that name, or the known one of the kind that a word such as `mtp` names.
 
-
-def known_pairs() -> list[KnownPair]:
-    """The pairs in `known_pairs.json`. Of two with one shape, the likelier comes first."""
-    pairs = read_json(Path(__file__).with_name("known_pairs.json"))["pairs"]
-    return [KnownPair(**pair) for pair in pairs]
-
-
-def pair_by_name(name: str) -> KnownPair | None:
-    """The pair whose target is in `name` as whole words; the longest, if several are."""
-    words = _words(name)
-    matching = [pair for pair in known_pairs() if _words(pair.target) in words]
-    return max(matching, key=lambda pair: len(pair.target), default=None)
-
-
-def named_drafter(name: str | Path, target: Repository, config: dict[str, Any]) -> DrafterSource:
-    """The drafter of that name, unless it does not fit the target with this `config`."""
-    source = DrafterSource(name)
-    check_fit(source.config, TargetShape(*_stated_sizes(config)), str(name), target.name)
-    return source
+    Refuses one that does not fit the target with this `config`.
+    """
+    if not isinstance(name, str) or name not in KINDS_BY_WORD or Path(name).is_dir():
+        return _fitting(Repository(name), target, config)
+    search = _Search(target, config, KINDS_BY_WORD[name])
+    if found := next(search.usable(), None):
+        announce(search.introduce(found))
+        return found.source
+    if search.refusals:
+        raise DFlashError(search.refusals[0])
+    raise DFlashError(
+        f"No {name} drafter is known for {target.name}. Name its repository or folder; "
+        "`dflash2 models` lists the known ones."
+    )
 
 
 def find_drafter(
-    target: Repository, config: dict[str, Any], announce: Callable[[str], None]
+    target: Repository, config: dict[str, Any], announce: Announce, lack: Lack = lambda _: 0
 ) -> DrafterSource | None:
-    """The first known drafter that fits the target, if there is one."""
-    pair, evidence = _known_pair(target, config)
-    if pair is None:
-        return None
-    refusals = []
-    for name in pair.drafters:
-        try:
-            source = named_drafter(SMALL_DRAFTER if name == _SHIPPED else name, target, config)
-        except DFlashError as error:
-            refusals.append(" ".join(str(error).split()))
-            continue
-        chosen = "the shipped drafter" if name == _SHIPPED else name
-        announce(f"Drafting with {chosen}: the model's {evidence} matches {pair.target}.")
-        return source
-    warn(f"The drafter known for {pair.target} cannot be used. {refusals[0]}")
-    return None
+    """The first known drafter that leaves room for a long context, or else the smallest."""
+    search, too_large = _Search(target, config, _KINDS), []
+    for chosen in search.usable():
+        if not (missing := lack(chosen.source.config)):
+            break
+        too_large.append((missing, chosen))
+    else:
+        if not too_large:
+            if search.pair and search.refusals:
+                model, cause = search.pair.target, search.refusals[0]
+                warn(f"The drafter known for {model} cannot be used. {cause}")
+            return None
+        _, chosen = min(too_large, key=lambda each: each[0])
+
+    if too_large and too_large[0][1] is not chosen:
+        reason = f"{too_large[0][1].label} would not fit this Mac beside 32K of context"
+    elif passed_over := search.untried_before(chosen):
+        reason = f"it is on disk already; --draft-model {passed_over} may be faster"
+    elif search.refusals:
+        reason = f"the earlier choice failed ({search.refusals[0].rstrip('.')})"
+    else:
+        reason = "it is the first choice"
+    announce(f"{search.introduce(chosen)} It is {chosen.source.config.kind}, chosen as {reason}.")
+    return chosen.source
 
 
-def _known_pair(target: Repository, config: dict[str, Any]) -> tuple[KnownPair | None, str]:
-    # Parent folders count too: the hub's cache keeps the name two levels up.
-    names = target.folder.absolute().parts[-3:][::-1] if target.folder else [target.name]
-    model_type, sizes = str(config.get("model_type")).removesuffix("_text"), _stated_sizes(config)
-    for name in [*names, str(config.get("_name_or_path"))]:
-        pair = pair_by_name(name)
-        if pair and pair.sizes in (None, sizes):
-            return pair, "name"
-    if not target.folder:  # on the hub, another name means another model, whatever its shape
-        return None, "name"
-    alike = (pair for pair in known_pairs() if (pair.model_type, pair.sizes) == (model_type, sizes))
-    return next(alike, None), "config"
+class _Candidate(NamedTuple):
+    label: str
+    repository: Repository
 
 
-def _stated_sizes(config: dict[str, Any]) -> list[int | None]:
-    """Hidden size, vocabulary and layers, each None if the config has no such number."""
-    return [size if isinstance(size := config.get(key), int) else None for key in _SIZE_KEYS]
+class _Found(NamedTuple):
+    label: str
+    source: DrafterSource
 
 
-def _words(name: str) -> str:
-    return f" {re.sub(r'[^a-z0-9]+', ' ', name.lower())} "
+class _Search:
+    """The drafters of some kinds that may serve a target: the known ones, and its own MTP head."""
+
+    def __init__(self, target: Repository, config: dict[str, Any], kinds: Sequence[Kind]) -> None:
+        self._target, self._config = target, config
+        self.pair, self._evidence = pair_of(target, config)
+        self.refusals: list[str] = []
+        self._candidates: list[_Candidate] = []  # best first
+        self._tried: set[str] = set()
+        known = self.pair.drafters if self.pair else []
+        for kind in kinds:
+            if kind == "MTP" and describes_head(config):
+                self._candidates.append(_Candidate("the model's own head", target))
+            self._candidates += [_candidate(each.name) for each in known if each.kind == kind]
+
+    def usable(self) -> Iterator[_Found]:
+        """Those on disk first. Each is opened only when it is asked for."""
+        ordered = sorted(self._candidates, key=lambda each: not _is_on_disk(each.repository))
+        for label, repository in ordered:
+            self._tried.add(label)
+            is_own = repository is self._target
+            try:
+                source = _fitting(repository, self._target, self._config)
+                if is_own:
+                    Checkpoint(source)  # most conversions have dropped it, and that is no error
+            except DFlashError as error:
+                if not is_own:
+                    self.refusals.append(" ".join(str(error).split()))
+                continue
+            yield _Found(label, source)
+
+    def untried_before(self, found: _Found) -> str | None:
+        """The best drafter that was passed over only because it needs a download."""
+        better = takewhile(lambda each: each.label != found.label, self._candidates)
+        untried = (each for each in better if each.repository is not self._target)
+        return next((each.label for each in untried if each.label not in self._tried), None)
+
+    def introduce(self, found: _Found) -> str:
+        if self.pair is None or found.source.repository is self._target:
+            return f"Drafting with {found.label}."
+        match = f"the model's {self._evidence} matches {self.pair.target}"
+        return f"Drafting with {found.label}: {match}."
+
+
+def _candidate(name: str) -> _Candidate:
+    if name == _SHIPPED:
+        return _Candidate("the shipped drafter", Repository(SMALL_DRAFTER))
+    return _Candidate(name, Repository(name))
+
+
+def _is_on_disk(repository: Repository) -> bool:
+    try:
+        DrafterSource(repository.on_disk()).tensors()
+    except DFlashError:
+        return False
+    return True
+
+
+def _fitting(repository: Repository, target: Repository, config: dict[str, Any]) -> DrafterSource:
+    source = DrafterSource(repository, config)
+    check_fit(source.config, TargetShape(*stated_sizes(config)), repository.name, target.name)
+    return source

@@ -8,11 +8,11 @@ import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..drafter.checkpoint import Bits, Checkpoint
-from ..drafter.model import drafter_dtype
+from ..drafter.network import drafter_dtype
 from ..system.memory import warn_if_too_large, weight_bytes
 from ..target.parts import find_parts
 from .load import load_models
-from .pairing import named_drafter
+from .pairing import Announce, named_drafter
 from .target_files import TargetFiles
 
 
@@ -21,6 +21,7 @@ def load_with_drafters(
     names: list[str],
     *,
     draft_bits: Bits,
+    announce: Announce,
     check_choice: Callable[[nn.Module | None, bool], None],
     **options: Any,
 ) -> tuple[nn.Module, TokenizerWrapper, list[nn.Module]]:
@@ -28,7 +29,7 @@ def load_with_drafters(
     checkpoints: list[Checkpoint] = []
 
     def check_drafters(empty: nn.Module | None, _: bool) -> None:
-        sources = [named_drafter(name, files.repository, files.config) for name in names]
+        sources = [named_drafter(name, files.repository, files.config, announce) for name in names]
         check_choice(empty, True)
         if files.repository.folder:
             files.fetch()  # a damaged folder is refused before the drafters are downloaded

@@ -12,6 +12,7 @@ from mlx.utils import tree_map_with_path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
 
+from ..drafter.mtp.config import SIDECAR_TYPE
 from ..errors import DFlashError
 from ..system.files import check_present, check_safetensors, read_json, shard_names
 from ..system.hub import Repository
@@ -86,7 +87,8 @@ def _read_config(repository: Repository) -> dict[str, Any]:
         raise DFlashError(f"mlx-lm cannot run {repository.name}. Use an MLX conversion of it.")
     path = repository.file("config.json")
     config = read_json(path)
-    if "DFlash" in str(config.get("architectures")):
+    architectures, model_type = str(config.get("architectures")), config.get("model_type")
+    if "DFlash" in architectures or "DSpark" in architectures or model_type == SIDECAR_TYPE:
         raise DFlashError(f"{path} describes a drafter. Give it as the draft model, not the model.")
     text_config = config.get("text_config")
     return config | text_config if isinstance(text_config, dict) else config

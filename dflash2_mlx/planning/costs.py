@@ -44,6 +44,13 @@ class Shape(NamedTuple):
     context: int
 
 
+class DraftWork(NamedTuple):
+    """One sequence's share of a draft."""
+
+    passes: int  # of the drafter; sequences share them
+    context: int
+
+
 class Costs:
     """All in seconds. Until the first timing, a plain step is taken to last about one."""
 
@@ -97,7 +104,7 @@ class Costs:
 
     @property
     def shared_draft(self) -> float:
-        """What the drafter takes to run at all."""
+        """What a pass of the drafter takes to run at all."""
         return self._prices[_DRAFT]
 
     def own_draft(self, context: int) -> float:
@@ -118,11 +125,11 @@ class Costs:
                 amounts[_CHAIN_ATTENTION + _size_index(rows)] += context
         self._learn(amounts, seconds)
 
-    def learn_draft(self, contexts: Sequence[int], seconds: float) -> None:
-        amounts = np.zeros(_PARTS)
-        amounts[_DRAFT] = 1
-        amounts[_DRAFT_SEQUENCE], amounts[_DRAFT_ATTENTION] = len(contexts), sum(contexts)
-        self._learn(amounts, seconds)
+    def draft(self, work: Sequence[DraftWork]) -> float:
+        return float(_draft_amounts(work) @ self._prices)
+
+    def learn_draft(self, work: Sequence[DraftWork], seconds: float) -> None:
+        self._learn(_draft_amounts(work), seconds)
 
     def _learn(self, amounts: np.ndarray, seconds: float) -> None:
         """One step of the filter: `amounts` of each part took `seconds`."""
@@ -150,6 +157,15 @@ class Costs:
         self._logs = self._logs - (errors - errors.sum() / _PARTS) / _MEMORY
         self._covariance += (self._first_covariance - self._covariance) / _MEMORY + _DRIFT**2
         self._timings *= 1 - 1 / _MEMORY
+
+
+def _draft_amounts(work: Sequence[DraftWork]) -> np.ndarray:
+    amounts = np.zeros(_PARTS)
+    for passes, context in work:
+        amounts[_DRAFT] = max(amounts[_DRAFT], passes)
+        amounts[_DRAFT_SEQUENCE] += passes
+        amounts[_DRAFT_ATTENTION] += passes * context
+    return amounts
 
 
 _SIZE_INDEX = np.searchsorted(SIZES, range(SIZES[-1] + 1))

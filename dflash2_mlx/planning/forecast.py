@@ -25,6 +25,7 @@ class Forecast:
     ) -> None:
         self._calibration, self._trust, self._copies = calibration, calibration.trust, copies
         self._candidates = lattice.candidates if lattice else []
+        self._stem = lattice.stem if lattice else None
         if lattice:
             self._probabilities = lattice.probabilities.clip(0, 1)
 
@@ -66,9 +67,11 @@ class Forecast:
         return Node((*node.path, token), slot, copied)
 
     def _row(self, node: Node) -> tuple[list[int], list[float]]:
-        """The lattice's candidates after `node` and their probabilities; none past its end."""
+        """The lattice's candidates after `node` and their probabilities; none after a leaf."""
         depth = len(node.path)
         if node.slot is None or depth >= len(self._candidates):
+            return [], []
+        if self._stem and depth and node.slot != self._stem[depth - 1]:
             return [], []
         return self._candidates[depth], self._probabilities[depth, node.slot].tolist()
 

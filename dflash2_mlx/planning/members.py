@@ -4,7 +4,6 @@ A member bids twice in a cycle: before the drafter runs with what it expects, an
 the drafts that it has.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from ..proposers.lattice import HostLattice
 from .calibration import Calibration
 from .costs import Costs
 from .forecast import Forecast, Node
+from .reach import Reach, chances_by_depth
 from .sharing import Bid
 from .tree import Ranking, grow
 
@@ -39,8 +39,8 @@ class Member:
 
     needs_copies = False
 
-    def __init__(self, costs: Costs, depth: int) -> None:
-        self._costs, self._depth = costs, depth
+    def __init__(self, costs: Costs, reach: Reach) -> None:
+        self._costs, self.reach, self._depth = costs, reach, reach.depth
         self.streak = 0  # how many cycles in a row have found that drafting for it pays
 
     @property
@@ -50,6 +50,10 @@ class Member:
     def depth(self, deepest: int) -> int:
         """How deep the drafter drafts for it, if it does."""
         return min(self._depth, deepest)
+
+    def take(self, passes: int) -> None:
+        """Notes how many passes of the drafter it has been awarded."""
+        self.streak = self.streak + 1 if passes else 0
 
     def expect(self, claim: Claim, least_chance: float) -> list[Bid]:
         """Its bids before the drafter runs, as if `claim.deepest` did not limit them."""
@@ -69,7 +73,7 @@ class Member:
     def _hopeful_bid(self, drafts: int, context: int) -> Bid:
         """For exactly that many drafts from the drafter, unseen."""
         bid = _all_or_nothing(self._bid(_hoped_chances(drafts), drafts, context))
-        return bid._replace(needs_drafter=drafts > 0)
+        return bid._replace(passes=self.reach.passes(min(drafts, self._depth)))
 
 
 class _HostMember(Member):
@@ -81,14 +85,16 @@ class _HostMember(Member):
     needs_copies = True
 
     def __init__(
-        self, costs: Costs, depth: int, branchings: tuple[bool, ...], calibration: Calibration
+        self, costs: Costs, reach: Reach, branchings: tuple[bool, ...], calibration: Calibration
     ) -> None:
-        super().__init__(costs, depth)
+        super().__init__(costs, reach)
         self._branchings, self._calibration = branchings, calibration
         self._watched: tuple[Forecast, Node] | None = None
 
     def depth(self, deepest: int) -> int:
-        """The drafter does best at its trained depth, even if fewer drafts can be used."""
+        """A block's drafter does best at its trained depth, even if fewer drafts can be used."""
+        if self.reach.is_stepwise:
+            return super().depth(deepest)
         return self._depth if deepest else 0
 
     def learn(self, emitted: list[int]) -> None:
@@ -115,9 +121,13 @@ class _HostMember(Member):
 class FixedMember(_HostMember):
     """A reply with the same number of drafts in every block, as far as there are that many."""
 
-    def __init__(self, costs: Costs, depth: int, branchings: tuple[bool, ...], drafts: int) -> None:
+    def __init__(
+        self, costs: Costs, reach: Reach, branchings: tuple[bool, ...], drafts: int
+    ) -> None:
+        if reach.is_stepwise:
+            reach = reach._replace(depth=min(reach.depth, drafts))
         # The calibration is its own, so that a prompt always drafts the same way.
-        super().__init__(costs, depth, branchings, Calibration())
+        super().__init__(costs, reach, branchings, Calibration())
         self._drafts = drafts
 
     def expect(self, claim: Claim, least_chance: float) -> list[Bid]:
@@ -132,7 +142,8 @@ class FixedMember(_HostMember):
         return [max(bids, key=self._rate_alone)]
 
     def _rate_alone(self, bid: Bid) -> float:
-        shared = self._costs.shared_draft + self._costs.shared(1 + bid.fewest)
+        passes = max(self.reach.passes(self._depth), 1)
+        shared = passes * self._costs.shared_draft + self._costs.shared(1 + bid.fewest)
         return bid.tokens[0] / (bid.seconds[0] + shared)
 
 
@@ -142,34 +153,47 @@ class Experience:
     def __init__(self) -> None:
         self.calibration = Calibration()
         self.undrafted = 0  # tokens since the drafter last ran for any of them
-        # For chains and for trees: the usual chance of the best draft, the second best, and so on.
-        self.outlooks: dict[bool, np.ndarray] = defaultdict(lambda: _hoped_chances(_MOST_DRAFTS))
+        # For chains and for trees, and in a row for each depth that may be chosen: the usual chance
+        # of the best draft, the second best, and so on.
+        self.outlooks: dict[bool, np.ndarray] = {}
 
 
 class AutoMember(_HostMember):
-    """A reply whose rows, and whether the drafter runs for it, are left to the planner."""
+    """A reply whose rows, and whether and how deep the drafter drafts, are left to the planner."""
 
     def __init__(
-        self, costs: Costs, depth: int, branchings: tuple[bool, ...], experience: Experience
+        self, costs: Costs, reach: Reach, branchings: tuple[bool, ...], experience: Experience
     ) -> None:
-        super().__init__(costs, depth, branchings, experience.calibration)
+        super().__init__(costs, reach, branchings, experience.calibration)
         self._experience = experience
-        self._outlooks = {each: experience.outlooks[each] for each in branchings if depth}
+        self._outlooks = {
+            each: experience.outlooks.setdefault(each, _first_outlook(reach))
+            for each in branchings
+            if reach.depth
+        }
         self._undrafted = experience.undrafted  # tokens since the drafter last ran for it
 
+    def take(self, passes: int) -> None:
+        super().take(passes)
+        if passes and self.reach.is_stepwise:
+            self._depth = passes
+
     def expect(self, claim: Claim, least_chance: float) -> list[Bid]:
-        """One bid for its copy alone, and then one for each outlook."""
+        """One bid for its copy alone, and then one for each outlook and depth."""
         copied = grow(self._forecast(claim), _MOST_DRAFTS, _MOST_DRAFTS, False, least_chance)
         bids = [self._ranked_bid(copied, claim.context)]
         # The longer the drafter rests, the more a look at what it would do now is worth.
         trial_tokens = _DRAFT_TRIAL_SHARE * self._undrafted
         draft_seconds = self._costs.own_draft(claim.context)
         for branching, outlook in self._outlooks.items():
-            chances = outlook * self._calibration.trust
             unbranched = 1 if branching else _MOST_DRAFTS
-            bid = self._bid(chances[chances > least_chance].tolist(), unbranched, claim.context)
-            tokens, seconds = bid.tokens + trial_tokens, bid.seconds + draft_seconds
-            bids.append(Bid(tokens, seconds, needs_drafter=True))
+            trusted = outlook * self._calibration.trust
+            for passes, chances in zip(
+                map(self.reach.passes, self.reach.choices), trusted, strict=True
+            ):
+                bid = self._bid(chances[chances > least_chance].tolist(), unbranched, claim.context)
+                seconds = bid.seconds + passes * draft_seconds
+                bids.append(Bid(bid.tokens + trial_tokens, seconds, passes=passes))
         return bids
 
     def offer(self, claim: Claim, lattice: HostLattice | None, least_chance: float) -> list[Bid]:
@@ -178,7 +202,7 @@ class AutoMember(_HostMember):
             ranking = grow(forecast, _MOST_DRAFTS, claim.deepest, branching, least_chance)
             bids.append(self._ranked_bid(ranking, claim.context))
             if lattice:
-                self._remember(ranking, branching)
+                self._remember(ranking, branching, len(lattice.candidates))
         return bids
 
     def learn(self, emitted: list[int]) -> None:
@@ -186,15 +210,29 @@ class AutoMember(_HostMember):
         self._undrafted += len(emitted)
         self._experience.undrafted += len(emitted)
 
-    def _remember(self, ranking: Ranking, branching: bool) -> None:
+    def _remember(self, ranking: Ranking, branching: bool, drafted: int) -> None:
         self._undrafted = self._experience.undrafted = 0
+        if self.reach.is_stepwise:
+            seen = _padded(chances_by_depth(ranking, drafted, self.reach.choices))
+        else:
+            seen = _padded([np.array(ranking.chances)])
         # Kept without the trust, so that a loss of trust lowers an outlook at once.
-        seen = np.zeros(_MOST_DRAFTS)
-        seen[: len(ranking.chances)] = ranking.chances
         seen /= self._calibration.trust
         own, shared = self._outlooks, self._experience.outlooks
         own[branching] = own[branching] + (seen - own[branching]) / _OWN_MEMORY
         shared[branching] = shared[branching] + (seen - shared[branching]) / _SHARED_MEMORY
+
+
+def _first_outlook(reach: Reach) -> np.ndarray:
+    lengths = reach.choices if reach.is_stepwise else [_MOST_DRAFTS]
+    return _padded(list(map(_hoped_chances, lengths)))
+
+
+def _padded(rows: list[np.ndarray]) -> np.ndarray:
+    table = np.zeros((len(rows), _MOST_DRAFTS))
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row[:_MOST_DRAFTS]
+    return table
 
 
 def _hoped_chances(drafts: int) -> np.ndarray:

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ..proposers.lattice import HostLattice
-from .costs import Costs, Shape
+from .costs import Costs, DraftWork, Shape
 from .members import AutoMember, Claim, Experience, FixedMember, Member
+from .reach import Reach
 from .sharing import Award, Bid, Sharing, share
 from .tree import Drafts
 
@@ -62,11 +63,11 @@ class _Backlog(list[Callable[[], None]]):
 class Planner:
     """One for a loaded model. What it learns from one reply serves all later ones.
 
-    `trained_depth` is the number of drafts that the drafter was trained for, or 0 with no drafter.
+    `full_depth` and `is_stepwise` are the drafter's; with no drafter the depth is 0.
     """
 
-    def __init__(self, trained_depth: int, takes_trees: bool) -> None:
-        self._trained_depth, self._takes_trees = trained_depth, takes_trees
+    def __init__(self, full_depth: int, takes_trees: bool, is_stepwise: bool = False) -> None:
+        self._reach, self._takes_trees = Reach(full_depth, is_stepwise), takes_trees
         self._experience: dict[Sampling, Experience] = defaultdict(Experience)
         self._costs, self._plain_timings = Costs(), _PlainTimings()
         self._backlog = _Backlog()
@@ -90,13 +91,15 @@ class Planner:
         sampling: Sampling,
     ) -> Member:
         """Once for each reply. The member holds all of its state, so there is nothing to undo."""
-        depth = 0 if proposal == "copy" else self._trained_depth
-        branchings = _BRANCHINGS[proposal] if self._takes_trees and depth else (False,)
+        reach = Reach() if proposal == "copy" else self._reach
+        branchings = _BRANCHINGS[proposal] if self._takes_trees and reach.depth else (False,)
         if block_size == "auto":
-            return AutoMember(self._costs, depth, branchings, self._experience[sampling])
+            return AutoMember(self._costs, reach, branchings, self._experience[sampling])
         if block_size == 1 or proposal == "walk":
-            return Member(self._costs, block_size - 1 if depth else 0)
-        return FixedMember(self._costs, depth, branchings, block_size - 1)
+            return Member(
+                self._costs, reach._replace(depth=block_size - 1) if reach.depth else reach
+            )
+        return FixedMember(self._costs, reach, branchings, block_size - 1)
 
     def plan(self, claims: Sequence[Claim]) -> "Plan":
         return Plan(claims, self._costs, self._plain_timings, self._backlog)
@@ -147,9 +150,7 @@ class Plan:
             claim.member.offer(claim, lattice, self._least_chance)
             for claim, lattice in zip(self._claims, lattices, strict=True)
         ]
-        spent = 0.0
-        if contexts := self._drafted_contexts():
-            spent = self._costs.shared_draft + sum(map(self._costs.own_draft, contexts))
+        spent = self._costs.draft(self._draft_work())
         return [_drafts(award) for award in share(bids, self._costs, spent, self._rate).awards]
 
     def learn(
@@ -164,8 +165,8 @@ class Plan:
             shapes.append(Shape(rows, branches, claim.context))
             self._plain_timings.tokens_since += len(emitted)
         if draft_seconds is not None:
-            contexts = self._drafted_contexts()
-            self._backlog.append(partial(self._costs.learn_draft, contexts, draft_seconds))
+            work = self._draft_work()
+            self._backlog.append(partial(self._costs.learn_draft, work, draft_seconds))
         if pass_seconds is not None:
             self._backlog.append(partial(self._costs.learn_pass, shapes, pass_seconds))
             if not any(self.depths) and all(shape.rows == 1 for shape in shapes):
@@ -179,14 +180,14 @@ class Plan:
         plain_rate = len(claims) / costs.plain_step([claim.context for claim in claims])
         self._least_chance = _LEAST_REPAID * costs.usual_row * plain_rate
         bids = [claim.member.expect(claim, self._least_chance) for claim in claims]
-        awards, self._rate = self._with_or_without_drafter(bids, plain_rate)
+        awards, self._rate = self._best_sharing(bids, plain_rate)
         rests = all(map(_is_plain, awards))
-        verdict = _Verdict([award.bid.needs_drafter for award in awards], rests, rests)
+        verdict = _Verdict([award.bid.passes > 0 for award in awards], rests, rests)
         if self._should_time_plain(bids, plain_rate, rests):
             # It must not be pipelined, or it might come with no timing.
             verdict = _Verdict([False] * len(claims), rests=False, steps_plainly=True)
-        for claim, is_drafted in zip(claims, verdict.drafted, strict=True):
-            claim.member.streak = claim.member.streak + 1 if is_drafted else 0
+        for claim, award, is_drafted in zip(claims, awards, verdict.drafted, strict=True):
+            claim.member.take(award.bid.passes if is_drafted else 0)
         return verdict
 
     def _should_time_plain(self, bids: list[list[Bid]], plain_rate: float, rests: bool) -> bool:
@@ -203,24 +204,24 @@ class Plan:
         tokens = len(bids) + self._plain_timings.worth_of_another
         return not rests and plain_rate * tokens / len(bids) > self._rate
 
-    def _with_or_without_drafter(self, bids: list[list[Bid]], rate: float) -> Sharing:
-        """The drafter has a cost that no one sequence bears, so both cases are worked out."""
-        undrafted = [[bid for bid in own if not bid.needs_drafter] for own in bids]
+    def _best_sharing(self, bids: list[list[Bid]], rate: float) -> Sharing:
+        """The drafter's passes have a cost that no one sequence bears, so each number is tried."""
         sharings = []
-        if all(undrafted):
-            sharings.append(share(undrafted, self._costs, 0.0, rate))
-            rate = sharings[0].rate
-        if any(bid.needs_drafter for own in bids for bid in own):
-            sharings.append(share(bids, self._costs, self._costs.shared_draft, rate))
+        for passes in sorted({bid.passes for own in bids for bid in own}):
+            within = [[bid for bid in own if bid.passes <= passes] for own in bids]
+            if all(within):
+                spent = passes * self._costs.shared_draft
+                sharings.append(share(within, self._costs, spent, rate))
+                rate = sharings[-1].rate
         return max(sharings, key=lambda sharing: sharing.rate)
 
-    def _drafted_contexts(self) -> list[int]:
+    def _draft_work(self) -> list[DraftWork]:
         pairs = zip(self._claims, self.depths, strict=True)
-        return [claim.context for claim, depth in pairs if depth]
+        return [DraftWork(c.member.reach.passes(depth), c.context) for c, depth in pairs if depth]
 
 
 def _is_plain(award: Award) -> bool:
-    return award.drafts == 0 and not award.bid.needs_drafter
+    return award.drafts == 0 and not award.bid.passes
 
 
 def _drafts(award: Award) -> Drafts:

@@ -18,7 +18,7 @@ class Bid(NamedTuple):
     tokens: np.ndarray  # that it expects to emit
     seconds: np.ndarray  # that it adds to the cycle, apart from the shared cost of its rows
     fewest: int = 0  # the same in all the bids of one sequence
-    needs_drafter: bool = False
+    passes: int = 0  # of the drafter
     ranking: Ranking | None = None  # the drafts themselves, once they are known
 
 

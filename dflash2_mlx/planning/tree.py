@@ -20,6 +20,7 @@ class Ranking(NamedTuple):
     tokens: list[int]
     parents: list[int]  # rows; the anchor is row 0
     chances: list[float]  # that the whole path down to each is right
+    copied: list[bool]  # whether a copy gave it
 
     @property
     def unbranched(self) -> int:
@@ -37,7 +38,7 @@ def grow(
     forecast: Forecast, most: int, deepest: int, branching: bool, least_chance: float = 0.0
 ) -> Ranking:
     """Up to `most` drafts, none under `least_chance`. Without `branching`, they form a chain."""
-    ranking, node, chance = Ranking([], [], []), Node(), 1.0
+    ranking, node, chance = Ranking([], [], [], []), Node(), 1.0
     paths = [node.path]  # by row
     frontier: list[tuple[float, int, int, int | None, Copy | None]] = []
     for row in range(most):
@@ -55,4 +56,5 @@ def grow(
         ranking.tokens.append(token)
         ranking.parents.append(parent)
         ranking.chances.append(chance)
+        ranking.copied.append(copied is not None)
     return ranking

@@ -144,7 +144,7 @@ class CopyProposer:
         """
         return [
             cast(CopyIndex, state).copies(anchor, self._placeholder)
-            for state, anchor, _ in requests
+            for state, anchor, *_ in requests
         ]
 
 

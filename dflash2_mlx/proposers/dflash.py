@@ -1,4 +1,4 @@
-"""The DFlash drafter as a proposer, with the parts that it borrows from its target."""
+"""A DFlash or DSpark drafter as a proposer, with the parts that it borrows from its target."""
 
 import copy
 from collections.abc import Sequence
@@ -8,18 +8,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..drafter.context import ContextCache
-from ..drafter.fit import TargetShape, check_fit
-from ..drafter.model import Drafter, drafter_dtype
-from ..drafter.packing import split_rows
-from ..drafter.selector import Lattice
+from ..drafter.lattice import Lattice
+from ..drafter.model import Drafter
+from ..drafter.network import drafter_dtype
 from ..kernels.choice import choose_kernels
 from ..kernels.examples import Shapes
 from ..target.caches.kind import Growing
-from ..target.parts import TargetParts, find_parts, model_name
-from .protocol import DraftRequest
-
-# Plain steps leave features unread. They are read together, in one pass over the weights.
-_MOST_UNREAD = 64
+from ..target.parts import TargetParts, find_parts
+from .protocol import MOST_UNREAD, DraftRequest
 
 
 class DFlashState:
@@ -31,7 +27,7 @@ class DFlashState:
         self._unread: list[mx.array] = []
 
     def observe(self, tokens: list[int], features: mx.array) -> None:
-        if sum(map(len, self._unread)) >= _MOST_UNREAD:
+        if sum(map(len, self._unread)) >= MOST_UNREAD:
             self.catch_up()
             mx.async_eval(self.arrays)
         self._unread.append(features)
@@ -67,17 +63,14 @@ class DFlashState:
 
 
 class DFlashProposer:
-    def __init__(self, model: nn.Module, drafter: Drafter) -> None:
-        """Joins a drafter to a model.
+    is_stepwise = False
 
-        Refuses a drafter of another shape, and checks the kernels on this device.
-        """
+    def __init__(self, model: nn.Module, drafter: Drafter) -> None:
+        """Joins a drafter to a model, and checks the kernels on this device."""
         parts, config = find_parts(model), drafter.config
-        shape = TargetShape(parts.hidden_size, parts.vocab_size, parts.layers)
-        check_fit(config, shape, "The drafter", model_name(model))
         self.layer_ids = config.target_layer_ids
-        self.trained_depth = max(config.block_size - 1, 1)
-        self.can_sample = config.selector_rank > 0
+        self.full_depth = max(config.block_size - 1, 1)
+        self.can_sample = config.kind != "DFlash 1"
         self._target, self._drafter = parts, drafter.computing_in(drafter_dtype(parts.dtype))
         self.kernels = choose_kernels(_kernel_shapes(self._drafter, parts))
 
@@ -100,16 +93,13 @@ class DFlashProposer:
         features = [state.take_unread() for state in states]
         contexts = [state.context for state in states]
         hidden = drafter(blocks, list(map(len, ids)), features, contexts, self.kernels)
-        packed = drafter.lattice(hidden, target.logits, anchors, depths, self.kernels)
-        candidates, scores = (
-            split_rows(packed.candidates, depths),
-            split_rows(packed.scores, depths),
-        )
-        return list(map(Lattice, candidates, scores))
+        draws = [request.draw for request in requests]
+        return drafter.lattices(hidden, target.logits, anchors, depths, draws, self.kernels)
 
 
 def _kernel_shapes(drafter: Drafter, target: TargetParts) -> Shapes:
     config = drafter.config
+    head_dtype = drafter.dtype if config.draft_vocab_size else target.logits_dtype
     return Shapes(
         rows=config.block_size,
         width=config.hidden_size,
@@ -119,5 +109,5 @@ def _kernel_shapes(drafter: Drafter, target: TargetParts) -> Shapes:
         top_k=config.selector_top_k,
         rank=config.selector_rank,
         dtype=drafter.dtype,
-        logits_dtype=drafter.dtype if config.draft_vocab_size else target.logits_dtype,
+        logits_dtype=mx.float32 if config.markov_rank else head_dtype,
     )

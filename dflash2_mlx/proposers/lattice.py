@@ -1,14 +1,14 @@
 """The two ways to read a lattice: as one walk on the device, or as probabilities on the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from ..drafter.lattice import Draw, Lattice
 from ..drafter.packing import split_rows
-from ..drafter.selector import Lattice
 from ..kernels.choice import Kernels
 from ..sampling.acceptance import Match
 from ..target.block import Block
@@ -18,11 +18,15 @@ from ..target.block import Block
 class HostLattice:
     candidates: list[list[int]]  # [depth][k]
     probabilities: np.ndarray  # [depth, predecessor, candidate]; each last axis sums to 1
+    stem: list[int] | None = None  # as a `Lattice`'s
 
     @classmethod
-    def read(cls, candidates: mx.array, probabilities: mx.array) -> "HostLattice":
+    def read(
+        cls, candidates: mx.array, probabilities: mx.array, stem: mx.array | None = None
+    ) -> "HostLattice":
         """From arrays that have been evaluated."""
-        return cls(np.array(candidates).tolist(), np.array(probabilities))
+        on_host = None if stem is None else np.array(stem).tolist()
+        return cls(np.array(candidates).tolist(), np.array(probabilities), on_host)
 
     @property
     def best_first_token(self) -> int:
@@ -36,17 +40,17 @@ class NoisyLattice(NamedTuple):
     scores: mx.array  # [depth, predecessor, candidate]
     noise: mx.array  # [depth, k]; zero if the drafts are greedy
     temperature: float  # 0 if they are
+    stem: mx.array | None = None
 
     @classmethod
-    def of(cls, lattice: Lattice, rule: Match | None, position: int) -> "NoisyLattice":
-        """Adds the rule's temperature and noise to a lattice.
-
-        Without a rule the drafts are greedy. The first row stands at `position`.
-        """
-        candidates, scores = lattice.candidates, lattice.scores
-        if rule and rule.temperature:
-            return cls(candidates, scores, rule.draft_noise(candidates, position), rule.temperature)
-        return cls(candidates, scores, mx.array(np.zeros(candidates.shape, np.float32)), 0.0)
+    def of(cls, lattice: Lattice, draw: Draw | None) -> "NoisyLattice":
+        """Adds a draw's temperature and noise to a lattice. Without one, the drafts are greedy."""
+        candidates, scores, noise = lattice.candidates, lattice.scores, lattice.noise
+        if draw is None:
+            noise = mx.array(np.zeros(candidates.shape, np.float32))
+        elif noise is None:
+            noise = draw.noise(candidates, 0)
+        return cls(candidates, scores, noise, draw.temperature if draw else 0.0, lattice.stem)
 
     def probabilities(self) -> mx.array:
         """`[depth, predecessor, candidate]`, float32; each last axis sums to 1."""
@@ -57,10 +61,17 @@ class NoisyLattice(NamedTuple):
         return mx.softmax(scores, axis=-1)
 
 
+def draw_by(rule: Match, position: int) -> Draw | None:
+    """How a rule's drafts are sampled, if they are. The first stands at `position`."""
+    if not rule.temperature:
+        return None
+    return Draw(rule.temperature, lambda ids, depth: rule.draft_noise(ids, position + depth))
+
+
 def without(lattice: Lattice, token: int) -> Lattice:
     """The lattice, with no chance for any step to `token`."""
     is_token = (lattice.candidates == token)[:, None]
-    return Lattice(lattice.candidates, mx.where(is_token, -1e9, lattice.scores))
+    return replace(lattice, scores=mx.where(is_token, -1e9, lattice.scores))
 
 
 def walk(lattices: Sequence[NoisyLattice], anchors: Sequence[int], kernels: Kernels) -> list[Block]:

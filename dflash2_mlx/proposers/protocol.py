@@ -5,10 +5,13 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import mlx.core as mx
 
-from ..drafter.selector import Lattice
+from ..drafter.lattice import Draw, Lattice
 from ..kernels.choice import Kernels
 
 Suggestion = TypeVar("Suggestion")
+
+# Plain steps leave a drafter up to this many rows, which it reads in one pass over its weights.
+MOST_UNREAD = 64
 
 
 class ProposerState(Protocol):
@@ -39,6 +42,7 @@ class DraftRequest(NamedTuple):
     state: ProposerState
     anchor: int  # follows the rows that the state has observed
     depth: int  # how many tokens past the anchor to draft
+    draw: Draw | None = None  # for a proposer that picks drafts as it goes; None if greedy
 
 
 class Proposer(Protocol[Suggestion]):
@@ -56,7 +60,8 @@ class Proposer(Protocol[Suggestion]):
 class LatticeProposer(Proposer[Lattice], Protocol):
     """A network that offers a few candidates for each position, and scores the steps between."""
 
-    trained_depth: int
+    full_depth: int  # the most that it drafts for a planned block
+    is_stepwise: bool  # whether each draft takes a pass, so that fewer cost less
     # Whether sampling each row gives drafts that fit together. If not, the best token does better.
     can_sample: bool
     kernels: Kernels

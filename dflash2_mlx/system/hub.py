@@ -1,5 +1,6 @@
 """A checkpoint by name: a local path, or `owner/name[/subfolder][@revision]` on the hub."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ class Repository:
 
     def __init__(self, name: str | Path, revision: str | None = None, updates: bool = True) -> None:
         """Without `updates`, the hub is not asked about a file that its cache already has."""
-        self._updates = updates
+        self._updates, self._is_offline = updates, False
         if not isinstance(name, str | Path) or not str(name).strip():
             raise DFlashError(f"Expected a folder or a hub id, not {name!r:.80}.")
         self.name = str(name)
@@ -44,6 +45,12 @@ class Repository:
         # On a stalled network each question waits for a timeout, so none is asked twice.
         self._fetched: dict[str, str] = {}
 
+    def on_disk(self) -> "Repository":
+        """The same checkpoint, with only the files that need no download."""
+        offline = copy.copy(self)
+        offline._is_offline, offline._fetched = True, {}
+        return offline
+
     def file(self, name: str) -> Path:
         if self.folder:
             return self.folder / name
@@ -54,10 +61,14 @@ class Repository:
         return Path(self._fetched[remote])
 
     def _fetch(self, remote: str) -> str:
-        if not self._updates and self._revision is None:
-            cached = huggingface_hub.try_to_load_from_cache(self._id, remote)
+        if self._is_offline or (not self._updates and self._revision is None):
+            cached = huggingface_hub.try_to_load_from_cache(
+                self._id, remote, revision=self._revision
+            )
             if isinstance(cached, str):
                 return cached
+        if self._is_offline:
+            raise errors.LocalEntryNotFoundError(remote)
         return huggingface_hub.hf_hub_download(self._id, remote, revision=self._revision)
 
     def find(self, name: str) -> Path | None:
@@ -92,6 +103,8 @@ class Repository:
         return Path(root, self._subfolder)
 
     def _listing(self) -> list[str]:
+        if self._is_offline:
+            return self._cached_listing()
         try:
             return huggingface_hub.list_repo_files(self._id, revision=self._revision)
         except Exception:  # offline, or a mirror that lists nothing; a missing file is named later

@@ -3,14 +3,15 @@
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import initialize_rope
 
 from dflash2_mlx import DFlashError
+from dflash2_mlx.drafter.checkpoint import empty_network
 from dflash2_mlx.drafter.config import parse_config
-from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.drafter.rope import parse_rope
 from tests.support import CHECKPOINTS, read_config
 from tests.support.layouts import speculators
@@ -81,20 +82,52 @@ def test_published_configs(name):
 
 
 @pytest.mark.parametrize(
+    ("name", "block", "taps", "window", "causal", "rope"),
+    [
+        ("RedHatAI--Qwen3.8-27B-speculator.dspark", 9, range(3, 60, 8), 2048, True, "default"),
+        ("RadixArk--Qwen3.8-27B-DSpark", 8, range(5, 62, 14), 4096, False, "yarn"),
+        ("deepseek-ai--dspark_qwen3_4b_block7", 8, range(1, 34, 8), 4096, False, "default"),
+        ("deepseek-ai--dspark_qwen3_8b_block7", 8, range(1, 34, 8), 4096, False, "default"),
+    ],
+)
+def test_published_dspark_configs(name, block, taps, window, causal, rope):
+    c = published(name)
+    assert (c.kind, c.markov_rank, c.sample_from_anchor) == ("DSpark", 256, True)
+    assert (c.block_size, c.target_layer_ids, c.rope.kind) == (block, tuple(taps), rope)
+    assert (c.windows, c.causal) == ((window,) * 5, (causal,) * 5)
+    assert (c.rope.dims, c.draft_vocab_size) == (c.head_dim, None)
+
+
+@pytest.mark.parametrize(
     "path", sorted(CHECKPOINTS.glob("*/tensors.json")), ids=lambda p: p.parent.name
 )
 def test_a_published_config_gives_exactly_the_published_tensors(path):
-    built = dict(tree_flatten(Drafter(published(path.parent.name)).parameters()))
-    assert {name: list(array.shape) for name, array in built.items()} == {
-        name: tensor["shape"] for name, tensor in json.loads(path.read_text()).items()
+    network, name = empty_network(published(path.parent.name)), path.parent.name
+    if "MTP" in name:
+        nn.quantize(network, bits=int(name[-4]), class_predicate=network.is_worth_packing)
+    skipped = ("confidence_head.", "embed_tokens.", "lm_head.") if "dspark" in name.lower() else ()
+    assert shapes_of(network) == {
+        name: tensor["shape"]
+        for name, tensor in json.loads(path.read_text()).items()
+        if not name.startswith(skipped)
     }
+
+
+def test_a_models_config_gives_exactly_the_tensors_of_qwens_own_head():
+    listed = json.loads((CHECKPOINTS / "Qwen--Qwen3.8-27B" / "mtp-tensors.json").read_text())
+    built = shapes_of(empty_network(published("mlx-community--Qwen3.8-27B-4bit")))
+    assert built == {name.removeprefix("mtp."): tensor["shape"] for name, tensor in listed.items()}
+
+
+def shapes_of(network):
+    return {name: list(array.shape) for name, array in tree_flatten(network.parameters())}
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
     [
         ("markov_rank", 256),
-        ("projector_type", "dspark"),
+        ("projector_type", "domino"),
         ("selected_prefix_len", 2),
         ("attention_sink_bias", True),
         ("target_streams_per_layer", 4),

@@ -16,11 +16,11 @@ from dflash2_mlx import DFlashError, load_drafter, stream_generate
 from tests.support import layouts
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.soak import sized
-from tests.support.tiny import save_drafter, tiny_target, tiny_tokenizer
+from tests.support.tiny import as_dspark, save_drafter, save_head, tiny_target, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
-MODEL = tiny_target()
+MODEL = tiny_target("qwen3_5")
 SCALARS = st.sampled_from(
     [
         None,
@@ -86,9 +86,48 @@ def test_mutated_configs(original, data, value):
         "rope_parameters": {"rope_theta": 1e4, "type": "yarn", "factor": 2, "beta_fast": 9}
     }
     dialects = [base, yarn, layouts.older_keys(base), layouts.speculators(base)]
-    config = copy.deepcopy(data.draw(st.sampled_from(dialects)))
-    sections = [config, *(v for v in config.values() if isinstance(v, dict))]
-    section, key = data.draw(st.sampled_from([(s, key) for s in sections for key in s]))
+    check_mutation(data.draw(st.sampled_from(dialects)), tensors, data, value)
+
+
+@pytest.fixture(scope="module", params=["mtp", "mtp with experts", "dspark"])
+def other_kind(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kind") / "drafter"
+    if request.param == "dspark":
+        return save_drafter(folder, **as_dspark())
+    rope = {"rope_theta": 1e4, "rope_type": "default", "partial_rotary_factor": 0.25}
+    family = "qwen3_5" if request.param == "mtp" else "qwen3_5_moe"
+    return save_head(folder, family, rope_parameters=rope)
+
+
+@settings(max_examples=sized(40, soak=400))
+@given(data=st.data(), value=VALUES | st.just(DELETE))
+def test_mutated_configs_of_other_kinds(other_kind, data, value):
+    check_mutation(*layouts.read(other_kind), data, value)
+
+
+@settings(max_examples=sized(15, soak=150))
+@given(data=st.data(), byte=st.integers(0, 255))
+def test_cut_and_damaged_weights_of_other_kinds(other_kind, data, byte):
+    files = {path.name: path.read_bytes() for path in other_kind.iterdir()}
+    content = bytearray(files[name := "model.safetensors"])
+    place = data.draw(st.integers(0, 7 + int.from_bytes(content[:8], "little")))
+    content[place] = byte
+    with tempfile.TemporaryDirectory() as folder:
+        assert_refused_or_exact(damaged(folder, files, name, content))
+        with pytest.raises(DFlashError, match=name):
+            load_drafter(damaged(folder, files, name, files[name][: -place - 1]))
+
+
+def places(section):
+    for key, value in section.items():
+        yield section, key
+        if isinstance(value, dict):
+            yield from places(value)
+
+
+def check_mutation(config, tensors, data, value):
+    config = copy.deepcopy(config)
+    section, key = data.draw(st.sampled_from(list(places(config))))
     if value is DELETE:
         del section[key]
     else:

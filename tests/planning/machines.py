@@ -1,7 +1,7 @@
 """What passes and drafts cost on the simulated machines. docs/planner.md gives the sources."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -42,8 +42,19 @@ class Machine:
                 time += self.tree
         return time if pipelined else time + self.wait
 
-    def draft_time(self, contexts: list[int]) -> float:
-        """The drafter has about a sixth of the target's layers."""
+    def draft_time(self, contexts: list[int], passes: Sequence[int] = ()) -> float:
+        """A block's drafter has about a sixth of the target's layers. `passes` are an MTP head's,
+        which reads 6.5% of the target's weights in each, and has one layer of attention to its 16.
+        """
+        if passes:
+            time = 0.0
+            for depth in range(max(passes)):
+                live = [
+                    context for context, own in zip(contexts, passes, strict=True) if own > depth
+                ]
+                time += 0.065 * self.weights(len(live))
+                time += self.attention(1, False) * sum(live) / 32_000 / 16
+            return time
         weights = self.draft * self.weights(8 * len(contexts)) / self.weights(8)
         attention = self.attention(8, False) * sum(contexts) / 32_000
         return weights + (attention + self.sequence * (len(contexts) - 1)) / 6

@@ -11,7 +11,7 @@ import numpy as np
 
 import dflash2_mlx
 from dflash2_mlx.proposers.dflash import DFlashProposer
-from dflash2_mlx.proposers.lattice import HostLattice, NoisyLattice
+from dflash2_mlx.proposers.lattice import HostLattice, NoisyLattice, draw_by
 from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.sampling.acceptance import choose_rule
 from dflash2_mlx.target.caches.cache import TargetCache
@@ -41,7 +41,7 @@ def record(model, tokenizer, drafter, text: str, sampler) -> dict[str, np.ndarra
         state.observe(tokens[read:anchor], features[read:anchor])
         read = anchor
         (drafted,) = proposer.draft([DraftRequest(state, tokens[anchor], DEPTH)])
-        noisy = NoisyLattice.of(drafted, rule, anchor + 1)
+        noisy = NoisyLattice.of(drafted, draw_by(rule, anchor + 1))
         lattice = HostLattice.read(noisy.candidates, noisy.probabilities())
         candidates.append(lattice.candidates)
         steps.append(_packed(lattice, tokens[anchor + 1 :]))

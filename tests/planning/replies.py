@@ -52,6 +52,14 @@ def with_useless_drafter(reply: Reply) -> Reply:
     return replace(reply, lattices=[replace(each, candidates=wrong) for each in reply.lattices])
 
 
+def as_chain(lattice: HostLattice, depth: int) -> HostLattice:
+    """What a stepwise drafter of the same skill would give: the walk, and its runners-up."""
+    stem = [0]
+    for row in lattice.probabilities[:depth]:
+        stem.append(int(row[stem[-1]].argmax()))
+    return HostLattice(lattice.candidates[:depth], lattice.probabilities[:depth], stem[1:])
+
+
 def made_up(
     tokens: list[int], skill: float | Callable[[int], float], seed: int = 0, prompt=(-1,)
 ) -> Reply:

@@ -10,7 +10,7 @@ from dflash2_mlx.planning.tree import Drafts
 from dflash2_mlx.proposers.copy import Copies, CopyProposer
 
 from .machines import Machine
-from .replies import DEPTH, Reply
+from .replies import DEPTH, Reply, as_chain
 
 
 class Request(NamedTuple):
@@ -26,13 +26,14 @@ class Cycle(NamedTuple):
     pipelined: bool
     positions: list[int]  # how many tokens each reply had before it
     tokens: int
+    passes: list[int]  # for each of `drafted`, if the drafter is stepwise
 
     def time(self, machine: Machine, earlier: int = 0) -> float:
         """As if each sequence had `earlier` more tokens of context."""
         shapes = [(rows, branches, own + earlier) for rows, branches, own in self.shapes]
         time = machine.pass_time(shapes, self.pipelined)
         if self.drafted:
-            time += machine.draft_time([own + earlier for own in self.drafted])
+            time += machine.draft_time([own + earlier for own in self.drafted], self.passes)
         return time
 
 
@@ -71,7 +72,10 @@ class _Running:
         return Claim(self.member, self._start + self.done, deepest, copies)
 
     def lattice(self, depth: int):
-        return self.reply.lattices[self.done - 1] if depth and not self.walks else None
+        if not depth or self.walks:
+            return None
+        lattice = self.reply.lattices[self.done - 1]
+        return as_chain(lattice, depth) if self.member.reach.is_stepwise else lattice
 
     def walk(self, depth: int) -> Drafts:
         tokens, slot = [], 0
@@ -100,9 +104,10 @@ class Server:
     machine: Machine
     clock: Callable[[float], float] = float  # from what a pass costs to what the planner is told
     slow_caller: bool = False  # then no pipelined step is timed
+    is_stepwise: bool = False
 
     def __post_init__(self) -> None:
-        self.planner = Planner(DEPTH, takes_trees=True)
+        self.planner = Planner(DEPTH, takes_trees=True, is_stepwise=self.is_stepwise)
 
     def serve(self, requests: Iterable[Request], at_once: int = 1) -> list[Cycle]:
         """A request joins as soon as another has ended, so the batch shrinks only at the end."""
@@ -128,13 +133,14 @@ class Server:
             if depth:
                 drafted.append(claim.context)
 
+        passes = [depth for depth in plan.depths if depth and self.is_stepwise]
         draft_seconds = pass_seconds = None
         ends_a_run = started != starts_next
         walks = any(each.walks and depth for each, depth in zip(batch, plan.depths, strict=True))
         if not (ends_a_run or walks or 0 in positions or (started and self.slow_caller)):
             if drafted:
-                draft_seconds = self.clock(self.machine.draft_time(drafted)) / 1000
+                draft_seconds = self.clock(self.machine.draft_time(drafted, passes)) / 1000
             pass_seconds = self.clock(self.machine.pass_time(shapes, started)) / 1000
         plan.learn(outcomes, draft_seconds, pass_seconds)
         tokens = sum(len(outcome.emitted) for outcome in outcomes)
-        return Cycle(shapes, drafted, started, positions, tokens), starts_next
+        return Cycle(shapes, drafted, started, positions, tokens, passes), starts_next

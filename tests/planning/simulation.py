@@ -53,9 +53,12 @@ def new_server(machine: Machine, seed: int | None) -> Server:
 
 
 @cache
-def _fixed_cycles(replies: Workload, at_once: int, choice: tuple[int, str]) -> list[Cycle]:
+def _fixed_cycles(
+    replies: Workload, at_once: int, choice: tuple[int, str], is_stepwise=False
+) -> list[Cycle]:
     """A fixed choice drafts alike on every machine and at every context, so it runs once."""
-    return Server(MACHINES["CPU"]).serve(requests(replies, *choice), at_once)
+    server = Server(MACHINES["CPU"], is_stepwise=is_stepwise)
+    return server.serve(requests(replies, *choice), at_once)
 
 
 @cache
@@ -114,6 +117,34 @@ def after_a_restart(machine: Machine, context: int, seed: int | None) -> float:
     return rate(cycles, machine) / fixed_rate(machine, context, HELD_OUT, 1, (8, "walk"))
 
 
+def stepwise(machine: Machine, context: int, at_once: int, seed: int | None):
+    """With an MTP head's costs: the score of a warm `auto`, and its mean depth."""
+    server = Server(machine, float if seed is None else Jitter(seed), is_stepwise=True)
+    server.serve(requests(TUNING[:5], context=CONTEXTS[0]))
+    cycles = server.serve(requests(HELD_OUT, context=context), at_once)
+    fixed = {
+        each: rate(_fixed_cycles(HELD_OUT, at_once, each, True), machine, context)
+        for each in FIXED_CHOICES
+    }
+    auto, best = rate(cycles, machine), max(fixed, key=fixed.get)
+    depth = mean([passes for cycle in cycles for passes in cycle.passes] or [0])
+    return Score(auto / fixed[best], auto / fixed[PLAIN], best), depth
+
+
+def _print_stepwise() -> None:
+    print(
+        "| Machine | Context | At once | Best fixed | Over plain | `auto` over it | Noisy | Depth |"
+    )
+    for name, context, at_once in product(["M4 Pro", "M5 Pro"], CONTEXTS, AT_ONCE):
+        (score, depth), *noisy = (
+            stepwise(MACHINES[name], context, at_once, seed) for seed in (None, 101, 102, 103)
+        )
+        worst, (size, proposal) = min(each.over_fixed for each, _ in noisy), score.best_fixed
+        figures = (f"{x:.2f}" for x in (score.over_plain, score.over_fixed, worst, depth))
+        cells = (name, f"{context // 1000}K", at_once, f"{proposal} of {size}", *figures)
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
 def _print_restarts() -> None:
     print("| Machine | Attention | 32K | Noisy | 100K | Noisy |")
     for way, machines in (("kernel", MACHINES), ("twin", WITHOUT_KERNEL)):
@@ -167,3 +198,4 @@ if __name__ == "__main__":
     _print_restarts()
     _print_scores()
     _print_first_replies()
+    _print_stepwise()

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from dflash2_mlx.planning.costs import Costs, Shape
+from dflash2_mlx.planning.costs import Costs, DraftWork, Shape
 from dflash2_mlx.planning.sharing import Bid, share
 
 from .machines import MACHINES, Jitter
@@ -64,7 +64,7 @@ def test_an_old_timing_of_the_drafter_fades():
     plain = [Shape(1, False, 100)]
     costs = taught([plain])
     for _ in range(30):
-        costs.learn_draft([100], 5 * M4.pass_time(plain))
+        costs.learn_draft([DraftWork(1, 100)], 5 * M4.pass_time(plain))
         costs.learn_pass(plain, M4.pass_time(plain))
 
     def draft_in_steps():

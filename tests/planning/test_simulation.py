@@ -5,9 +5,11 @@ import pytest
 from tests.support.soak import SOAK
 
 from .machines import FOUR_BIT_CPU, MACHINES
-from .simulation import after_a_restart, first_replies, scores, workload
+from .replies import with_useless_drafter
+from .serving import Server, rate
+from .simulation import PLAIN, after_a_restart, first_replies, requests, scores, stepwise, workload
 
-CPU = MACHINES["CPU"]
+CPU, M4 = MACHINES["CPU"], MACHINES["M4 Pro"]
 CHAT = workload((2, 3), ["chat", "sampled-chat"])
 
 
@@ -45,3 +47,21 @@ def test_the_first_eight_replies_of_code_and_arithmetic_gain_together():
 def test_copies_alone_gain_on_editing_and_cost_nothing_on_chat():
     assert first_replies(CPU, workload(tasks=["editing"]), proposal="copy") > 2
     assert first_replies(CPU, CHAT, proposal="copy") > 0.99
+
+
+@pytest.mark.parametrize(("name", "context"), [("M4 Pro", 32_000), ("M5 Pro", 1_000)])
+def test_auto_chooses_a_stepwise_drafters_depth(name, context):
+    (alone, depth), (together, depth_together) = (
+        stepwise(MACHINES[name], context, at_once, 101) for at_once in (1, 8)
+    )
+    assert alone.over_fixed >= 1 and together.over_fixed >= 0.95
+    assert 1 < depth_together < depth < 5
+
+
+def test_a_useless_stepwise_drafter_costs_little():
+    asked = [each._replace(reply=with_useless_drafter(each.reply)) for each in requests(CHAT)]
+    auto, plain = (
+        rate(Server(M4, is_stepwise=True).serve(each), M4)
+        for each in (asked, requests(CHAT, *PLAIN))
+    )
+    assert auto / plain > 0.98

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from dflash2_mlx.planning.calibration import Calibration
 from dflash2_mlx.planning.forecast import Forecast, Node
-from dflash2_mlx.planning.tree import grow
+from dflash2_mlx.planning.reach import chances_by_depth
+from dflash2_mlx.planning.tree import Ranking, grow
 from dflash2_mlx.proposers.lattice import HostLattice
 
 from .serving import copies_after
@@ -89,3 +90,12 @@ def test_a_copy_is_likelier_the_longer_its_match_and_the_more_the_drafter_agrees
     chance = Calibration().copy_chance
     assert chance(2, None) < chance(8, None) < chance(64, None) < 1
     assert 0 < chance(8, 0.0) < chance(8, None) < chance(8, 0.9)
+
+
+def test_what_another_depth_would_have_given():
+    # A chain of two with a leaf at each depth, and a copy below the first leaf.
+    parents, chances = [0, 1, 0, 1, 3], [0.8, 0.64, 0.15, 0.1, 0.05]
+    ranking = Ranking([0] * 5, parents, chances, [False] * 4 + [True])
+    one, two, four = chances_by_depth(ranking, 2, [1, 2, 4])
+    assert (one.tolist(), two.tolist()) == ([0.8, 0.15, 0.05], chances)
+    np.testing.assert_allclose(four, [0.8, 0.64, 0.8**3, 0.8**4, 0.15, 0.1, 0.05])

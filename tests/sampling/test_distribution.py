@@ -12,7 +12,7 @@ from dflash2_mlx.sampling.noise import Noise, hashed_gumbel
 from tests.support.graphs import operations
 from tests.support.scripted import PLANNED, Scripted, tokens_of
 from tests.support.soak import combinations, sized
-from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
+from tests.support.tiny import OTHER_KINDS, tiny_drafter, tiny_of_kind, tiny_target, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -70,6 +70,18 @@ def test_joint_distribution(ours, family, top_k, penalties, planned):
         num_hidden_layers=1,
         layer_types=["full_attention"],
     )
+    assert_joint_distribution(model, drafter, ours, top_k, penalties, planned)
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+@pytest.mark.parametrize("planned", sized([{}], soak=[{}, {"proposal": "tree"}]), ids=str)
+def test_joint_distribution_of_a_walk_that_samples_as_it_drafts(kind, planned):
+    shape = {"vocab_size": VOCAB, "num_hidden_layers": 2, "full_attention_interval": 2}
+    model, drafter = tiny_target("qwen3_5", **shape), tiny_of_kind(kind, **shape)
+    assert_joint_distribution(model, drafter, True, 0, {}, {"block_size": 3} | planned)
+
+
+def assert_joint_distribution(model, drafter, ours, top_k, penalties, planned):
     options = {
         "sampler": (make_sampler if ours else sample_utils.make_sampler)(temp=1.3, top_k=top_k),
         "logits_processors": make_logits_processors(**penalties),

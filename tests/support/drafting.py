@@ -12,7 +12,7 @@ def hidden_rows(drafter, block, features, context=None, kernels=TWINS):
 
 
 def lattice_of(drafter, hidden, head, anchor, kernels=TWINS):
-    return drafter.lattice(hidden, head, [anchor], [len(hidden)], kernels)
+    return drafter.lattices(hidden, head, [anchor], [len(hidden)], [None], kernels)[0]
 
 
 def greedy_path(lattice, kernels=TWINS):

@@ -15,6 +15,7 @@ class FakeHub:
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", self._file)
         monkeypatch.setattr(huggingface_hub, "snapshot_download", self._snapshot)
         monkeypatch.setattr(huggingface_hub, "list_repo_files", self._listing)
+        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", self._cached)
 
     def _file(self, name, file, revision=None):
         key, source = self._find(name, revision)
@@ -23,6 +24,10 @@ class FakeHub:
         self.downloaded.append(f"{name}/{file}")
         (self._cache / key / file).parent.mkdir(parents=True, exist_ok=True)
         return str(shutil.copy(source / file, self._cache / key / file))
+
+    def _cached(self, name, file, revision=None):
+        path = self._cache / (f"{name}@{revision}" if revision else name) / file
+        return str(path) if path.exists() else None
 
     def _snapshot(self, name, revision, allow_patterns, local_files_only=False):
         for file in self._listing(name, revision):

@@ -9,7 +9,7 @@ import numpy as np
 
 from dflash2_mlx import stream_generate
 from dflash2_mlx.decoding.known_decoders import decoder_for
-from dflash2_mlx.drafter.selector import Lattice
+from dflash2_mlx.drafter.lattice import Lattice
 from dflash2_mlx.planning.planner import Planner
 from dflash2_mlx.proposers.dflash import DFlashProposer, DFlashState
 from tests.support.soak import sized
@@ -50,7 +50,7 @@ class Scripted(DFlashProposer):
         is_walk = options.get("block_size", "auto") != "auto" and "proposal" not in options
         self._texts, self._skill = texts, skill
         self._lengths = cycle(lengths) if lengths and is_walk else None
-        planner = Planner(self.trained_depth, self.decoder.target.verdicts.takes_trees)
+        planner = Planner(self.full_depth, self.decoder.target.verdicts.takes_trees)
         timed = _OnCheapRows(planner)
         self.decoder.planners = SimpleNamespace(of=lambda _: timed, save=lambda: None)
         self.offered, self.outcomes = [], timed.outcomes
@@ -64,7 +64,7 @@ class Scripted(DFlashProposer):
         script = self._chain if self._lengths else self._lattice
         return [script(*self._coming(*request)) for request in requests]
 
-    def _coming(self, state, anchor, depth):
+    def _coming(self, state, anchor, depth, _):
         known = [*state.tokens, anchor]
         text = next((text for text in self._texts if text[: len(known)] == known), [])
         return (text[len(known) :] + [0] * depth)[:depth], len(known)

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from dflash2_mlx import load_drafter
-from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.drafter.checkpoint import empty_network
 from tests.support import CHECKPOINTS, read_config
 
 VOCAB = 260  # the bytes, and four markers
@@ -67,6 +67,7 @@ FAMILIES = {
 }
 # One for each kind of cache.
 CACHE_KINDS = ["qwen3", "qwen3_5", "llama"]
+OTHER_KINDS = ["mtp", "dspark"]
 DRAFTER = _SHARED | {
     "architectures": ["DFlash2DraftModel"],
     "num_hidden_layers": 2,
@@ -130,9 +131,19 @@ def save_drafter(folder, **changes):
     """A change goes where its key is: in `dflash_config`, or else at the top."""
     inner = {key: changes.pop(key) for key in DRAFTER["dflash_config"] if key in changes}
     config = DRAFTER | {"dflash_config": DRAFTER["dflash_config"] | inner} | changes
+    return _save_drafting(folder, config)
+
+
+def save_head(folder, family="qwen3_5", **changes):
+    """An MTP head in a repository of its own, for the target of that family and those changes."""
+    text_config = target_config(family, mtp_num_hidden_layers=1, **changes)
+    return _save_drafting(folder, {"model_type": "qwen3_5_mtp", "text_config": text_config})
+
+
+def _save_drafting(folder, config):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
-    _save(folder, config, randomize(Drafter(read_config(folder / "config.json")), seed=1))
+    _save(folder, config, randomize(empty_network(read_config(folder / "config.json")), seed=1))
     return folder
 
 
@@ -142,6 +153,25 @@ def as_dflash1(**changes):
         ["conv_group_size", "conv_kernel_size", "selector_rank", "selector_top_k"]
     )
     return absent | {"architectures": ["DFlashDraftModel"]} | changes
+
+
+def as_dspark(**changes):
+    """Changes for `save_drafter`."""
+    return as_dflash1(architectures=["DSparkDraftModel"], markov_rank=64) | changes
+
+
+def tiny_head(family="qwen3_5", bits=None, **changes):
+    with tempfile.TemporaryDirectory() as folder:
+        return load_drafter(save_head(Path(folder, "head"), family, **changes), bits)
+
+
+def tiny_of_kind(kind, **sizes):
+    """A drafter of a kind other than DFlash, for `tiny_target("qwen3_5", **sizes)`."""
+    if kind == "mtp":
+        return tiny_head(**sizes)
+    layers, vocab = sizes.get("num_hidden_layers", 4), sizes.get("vocab_size", VOCAB)
+    taps = {"num_target_layers": layers, "target_layer_ids": [0, layers - 1]}
+    return tiny_drafter(**as_dspark(vocab_size=vocab, **taps))
 
 
 def tiny_drafter(bits=None, **changes):

@@ -9,13 +9,15 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 from huggingface_hub import metadata_load
+from mlx.utils import tree_flatten
 
 from dflash2_mlx import load_drafter
 from dflash2_mlx.tools import quantize_drafter
 from tests.support import DATA, SMALL_DRAFTER, layouts
 from tests.support.drafting import hidden_rows
+from tests.support.heads import REFERENCE, as_qwens, in_shards, tensors_in
 from tests.support.soak import SOAK
-from tests.support.tiny import as_dflash1, save_drafter
+from tests.support.tiny import as_dflash1, save_drafter, save_head
 
 
 @pytest.fixture
@@ -222,3 +224,27 @@ def test_format_1_still_opens():
     assert json.loads((folder / "config.json").read_text())["dflash2_mlx_format"] == 1
     recorded = mx.array(json.loads((folder / "hidden.json").read_text()))
     assert mx.allclose(hidden_of(load_drafter(folder, bits=None)), recorded, atol=1e-2)
+
+
+@pytest.mark.parametrize("kind", ["sidecar", "shards", "experts", "deepspec", "speculators"])
+def test_the_other_kinds(dflash2, tmp_path, output, kind):
+    if kind == "shards":
+        head = as_qwens(tensors_in(REFERENCE / "head"))
+        source = in_shards(REFERENCE / "target", tmp_path / "model", head)
+    elif kind == "experts":
+        source = save_head(tmp_path / "head", "qwen3_5_moe")
+    else:
+        source = REFERENCE / "head" if kind == "sidecar" else DATA / "dspark" / kind
+    flags = ["--q-bits", 8, "--q-group-size", 32]
+    code, _, err = dflash2("quantize", "--hf-path", source, "--mlx-path", output, *flags)
+    assert code == 0, err
+    before, after = load_drafter(source, None), load_drafter(output)  # a CPU unpacks it
+    assert after.config == before.config
+    assert before.config.kind in (output / "README.md").read_text()
+    stored = layouts.read(output)[1]
+    assert "fc.scales" in stored and not [n for n in stored if "embed_tokens" in n or "mtp" in n]
+    if not mx.metal.is_available():
+        got, expected = (dict(tree_flatten(each.parameters())) for each in (after, before))
+        assert all(
+            mx.allclose(got[n], x, atol=0.02 * abs(x).max().item()) for n, x in expected.items()
+        )

@@ -51,7 +51,7 @@ class Arm:
 
 def is_dflash(drafter: object) -> TypeGuard[Drafter]:
     """Whether the official loop and the dissection of a cycle apply to this drafter."""
-    return isinstance(drafter, Drafter)
+    return isinstance(drafter, Drafter) and drafter.config.kind != "DSpark"
 
 
 def plain_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:

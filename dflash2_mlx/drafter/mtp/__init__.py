@@ -1,0 +1,1 @@
+"""Qwen's multi-token-prediction head: one more layer, which drafts one token in each pass."""
