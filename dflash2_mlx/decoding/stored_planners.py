@@ -8,6 +8,7 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from ..drafter.network import DraftNetwork
 from ..planning.planner import Planner
 from ..system.store import Measurement
 from ..target.caches.options import CacheOptions
@@ -44,10 +45,16 @@ class StoredPlanners:
 
 
 def _outline(network: object) -> str:
-    """A digest of all that decides a network's costs, which its weights' values do not."""
-    described: list[object] = [type(network).__module__]
+    """A digest of all that decides a network's costs, which its weights' values do not.
+
+    It names stored files, so it must not depend on our own classes' names or fields.
+    """
+    described: list[object] = []
     if isinstance(network, nn.Module):
         weights = dict(tree_flatten(network.parameters()))
         described += [(name, array.shape, str(array.dtype)) for name, array in weights.items()]
-        described += [vars(network).get(name) for name in ("args", "config")]
+    if isinstance(network, DraftNetwork):
+        described += [network.config.windows, network.config.block_size]
+    elif isinstance(network, nn.Module):
+        described += [type(network).__module__, vars(network).get("args")]
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]

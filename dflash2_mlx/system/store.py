@@ -7,7 +7,7 @@ import os
 import platform
 import re
 from collections.abc import Callable
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,7 +49,7 @@ class Measurement:
     def __init__(self, kind: str, subject: str) -> None:
         """`subject` names all else that the result depends on."""
         self._header = {"format": _FORMAT, "kind": kind, "machine": _machine(), "subject": subject}
-        # All of it is in the name, so that two releases do not overwrite each other's files.
+        # All of it is in the name, so that two formats or machines do not overwrite each other's files.
         self.path = measurements_folder() / f"{kind}-{_digest(self._header)[:24]}.json"
 
     def recall(self, parse: Callable[[Any], Value]) -> Value | None:
@@ -83,15 +83,7 @@ def _machine() -> dict[str, str]:
         "macos": platform.mac_ver()[0].partition(".")[0],  # each has its own Metal compiler
         "mlx": mx.__version__,  # type: ignore[attr-defined]
         "mlx-lm": version("mlx-lm"),
-        "dflash2-mlx": _release(),  # a kernel that once lost may have become faster
     }
-
-
-def _release() -> str:
-    try:
-        return version("dflash2-mlx")
-    except PackageNotFoundError:  # imported from a checkout
-        return ""
 
 
 def _digest(value: Any) -> str:

@@ -60,17 +60,10 @@ def test_another_model_cache_or_mlx_starts_cold(monkeypatch):
     assert at_the_start() == COLD
 
 
-def test_another_release_starts_cold(monkeypatch):
+def test_a_later_release_of_ours_goes_on_from_it(monkeypatch):
     after_a_reply()
     real = store.version
     monkeypatch.setattr(store, "version", lambda name: "9" if name == "dflash2-mlx" else real(name))
-    assert at_the_start() == COLD
-
-
-def test_a_checkout_that_is_not_installed_stores_too(monkeypatch):
-    real = store.version
-    monkeypatch.setattr(store, "version", lambda name: real(name.replace("dflash2", "absent")))
-    after_a_reply()
     assert at_the_start() != COLD
 
 
