@@ -2,6 +2,7 @@
 
 import shutil
 from argparse import Namespace
+from importlib.metadata import version
 from pathlib import Path
 
 from rich.filesize import decimal as size
@@ -49,7 +50,8 @@ def open_archive(
     else:
         budget = int(args.prefix_cache_disk_gb * 1e9)
     adapter = args.adapter_path and read_json(Path(args.adapter_path, "adapter_config.json"))
-    own = fingerprint(decoder, caching, [files.config, adapter, args.quantize_activations])
+    settings = [files.config, adapter, args.quantize_activations, version("mlx-lm")]
+    own = fingerprint(decoder, caching, settings)
     note(
         args,
         f"Prompts are saved in {folder.path}, up to {size(budget)}. "

@@ -13,6 +13,9 @@ from ..system.files import read_json
 # From RGB images to `pixel_values` and `image_grid_thw`, in NumPy.
 Processor = Callable[[list[Any]], dict[str, Any]]
 
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_TOWER_PREFIXES = ("vision_", "model.vision_", "model.visual.", "model.language_model.visual.")
+
 
 class Family(ABC):
     tower_parts: tuple[str, ...]  # attributes of mlx-vlm's model
@@ -30,6 +33,15 @@ class Family(ABC):
     @property
     def pixels_per_token(self) -> int:
         return (self.patch_size * self.merge_size) ** 2
+
+    @property
+    def processor_files(self) -> list[Path]:
+        return [path for name in _PROCESSOR_FILES if (path := self.folder / name).is_file()]
+
+    def stored_tower(self) -> dict[str, mx.array]:
+        """The tower's tensors as the checkpoint has them, unread. It needs no mlx-vlm."""
+        shards: list[Any] = [mx.load(str(path)) for path in self.folder.glob("model*.safetensors")]
+        return {n: w for each in shards for n, w in each.items() if n.startswith(_TOWER_PREFIXES)}
 
     def open_tower(self) -> nn.Module:
         """The tower's parts, unevaluated. The language model's weights are never read."""
@@ -50,10 +62,8 @@ class Family(ABC):
 
     def _processor_options(self) -> dict[str, Any]:
         options = {"patch_size": self.patch_size, "merge_size": self.merge_size}
-        for name in ("preprocessor_config.json", "processor_config.json"):
-            if (path := self.folder / name).exists():
-                stored = read_json(path)
-                options |= stored.get("image_processor", stored)
+        for stored in map(read_json, self.processor_files):
+            options |= stored.get("image_processor", stored)
         return options
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property, partial
 from hashlib import sha256
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -93,7 +94,7 @@ class ImageReader:
             if len(self._grids) >= _KNOWN_GRIDS:
                 self._grids.clear()
             grid = self._grids[digest] = int(height), int(width)
-        key = int.from_bytes(sha256(digest + repr(grid).encode()).digest()[:8])
+        key = int.from_bytes(sha256(digest + f"{grid} {self._release}".encode()).digest()[:8])
         return Image(-1 - (key >> 1), *grid, processed)
 
     def read_all(self, sources: Sequence[Any]) -> list[Image]:
@@ -146,6 +147,11 @@ class ImageReader:
         vision = self.vision
         added = [image.height * image.width + len(vision.frame) - 1 for image in images]
         return tuple(n + sum(added[: tokens[:n].count(vision.placeholder)]) for n in lengths)
+
+    @cached_property
+    def _release(self) -> str:
+        """Keys outlast an upgrade on disk, and another mlx-vlm may give an image other rows."""
+        return version("mlx-vlm")
 
     @cached_property
     def _processor(self) -> Processor:

@@ -17,7 +17,6 @@ from .families import FAMILIES, Family
 from .layout import Image, PlacedImage, positions
 
 _ATTRIBUTE = "dflash2_vision"
-_TOWER_PREFIXES = ("vision_", "model.vision_", "model.visual.", "model.language_model.visual.")
 # As many as the requests that read at once by default, since a chunk can end inside an image.
 _KEPT_IMAGES = 8
 
@@ -102,11 +101,11 @@ def attach_vision(
     is_described = isinstance(config.get("vision_config"), dict) and "image_token_id" in config
     if kind is None or not is_described or has_other_rope(model):
         return
-    shards: list[Any] = [mx.load(str(path)) for path in folder.glob("model*.safetensors")]
-    stored = [w for each in shards for name, w in each.items() if name.startswith(_TOWER_PREFIXES)]
+    family = kind(folder, config)
+    stored = list(family.stored_tower().values())
     frame = tokenizer.convert_tokens_to_ids(list(kind.frame))
     if stored and None not in frame:
-        vision = Vision(kind(folder, config), frame, stored, find_parts(model).dtype)
+        vision = Vision(family, frame, stored, find_parts(model).dtype)
         setattr(model, _ATTRIBUTE, vision)
 
 
