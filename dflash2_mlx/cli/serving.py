@@ -23,7 +23,6 @@ from ..server.app import App
 from ..server.defaults import Defaults
 from ..server.http.guards import Access
 from ..server.http.listening import base_url, is_loopback
-from ..server.http.log import logger
 from ..server.running import answering
 from ..server.served import Served
 from ..system.files import check_present
@@ -166,9 +165,12 @@ def _own_template(args: Namespace) -> dict[str, Any] | None:
 def _logged_to(log: TextIO, level: str) -> Iterator[None]:
     handler = logging.StreamHandler(log)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("dflash2_mlx")  # the engine's lines, and the requests' below it
+    earlier_level = logger.level
     logger.addHandler(handler)
     logger.setLevel(level)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(earlier_level)

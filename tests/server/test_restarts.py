@@ -31,6 +31,7 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
         strict_client(server.url).chat.completions.create(messages=QUESTION, **GREEDY)
         server.process.terminate()
         assert server.process.wait(60) == 0
+        assert re.search(r"\d\d:\d\d Saving the prefix cache", server.log)
     with server_process(*pair_flags) as server:
         usage = second_turn(server, "Paris.").usage
     assert usage.prompt_tokens_details.cached_tokens > 0.9 * usage.prompt_tokens
