@@ -20,9 +20,10 @@ from ..system.store import measurement_files, measurements_folder
 def run(args: Namespace) -> None:
     folder = Folder(args.prefix_cache_dir)
     listing, measurements = folder.listing(), measurement_files()
-    points = sum(each.name.kind == "point" for each in listing)
-    saved = f"{points} saved points, {size(sum(each.size for each in listing))}, in {folder.path}"
-    measured = f"{len(measurements)} measurements of this machine, in {measurements_folder()}"
+    points = _counted(sum(each.name.kind == "point" for each in listing), "saved point")
+    saved = f"{points}, {size(sum(each.size for each in listing))}, in {folder.path}"
+    measured = _counted(len(measurements), "measurement")
+    measured += f" of this machine, in {measurements_folder()}"
     if args.action == "clear":
         folder.clear()
         for path in measurements:
@@ -33,6 +34,10 @@ def run(args: Namespace) -> None:
     if listing:
         Console(width=200).print(_by_model(folder, listing))
     print(measured)
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count} {thing}s"
 
 
 def _by_model(folder: Folder, listing: list[Listed]) -> Table:

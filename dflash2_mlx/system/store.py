@@ -25,9 +25,13 @@ Value = TypeVar("Value")
 
 def cache_folder() -> Path:
     if named := os.environ.get("DFLASH2_CACHE_DIR"):
-        # `Path.expanduser` would raise for a user who does not exist.
-        return Path(os.path.expanduser(named))  # noqa: PTH111
+        return expanded(named)
     return user_cache_path("dflash2-mlx")
+
+
+def expanded(path: str | Path) -> Path:
+    """As `Path.expanduser`, which would raise for a user who does not exist."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def measurements_folder() -> Path:
@@ -36,7 +40,7 @@ def measurements_folder() -> Path:
 
 def measurement_files() -> list[Path]:
     """Those of any machine and release, and no file that is not ours."""
-    files = measurements_folder().glob("*.json")
+    files = (p for p in measurements_folder().glob("*.json") if p.is_file() and not p.is_symlink())
     return [path for path in files if re.fullmatch(r"[a-z]+-[0-9a-f]{24}", path.stem)]
 
 

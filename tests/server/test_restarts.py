@@ -7,7 +7,7 @@ import time
 import pytest
 
 from dflash2_mlx import generate, load
-from dflash2_mlx.engine.disk.folder import Folder
+from dflash2_mlx.engine.disk.folder import Folder, Name
 from tests.support.soak import sized
 from tests.support.tiny import random_prompt
 
@@ -45,6 +45,23 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
     assert dflash2("cache", "clear")[0] == 0
     assert sorted(path for path in cache_folder.rglob("*") if path.is_file()) == sorted(strangers)
     assert dflash2("cache")[1].startswith("0 saved points, 0 bytes")
+
+
+def test_clear_passes_over_links_and_folders_that_are_named_like_ours(dflash2, tmp_path):
+    folder, elsewhere = Folder(tmp_path / "prefixes"), tmp_path / "elsewhere"
+    ours, link, inner = (folder.path_of(Name("a" * 16, "point", n, "b" * 32)) for n in (7, 8, 9))
+    inner.mkdir(parents=True)
+    elsewhere.mkdir()
+    (elsewhere / "notes").write_text("not ours")
+    link.symlink_to(elsewhere / "notes")
+    (folder.path / ".dflash2-writing-999999999").symlink_to(elsewhere)
+    ours.with_name(ours.name.replace("-7-", "-07-")).touch()
+    strangers = set(tmp_path.rglob("*"))
+    ours.touch()
+    code, out, _ = dflash2("cache", "clear", "--prefix-cache-dir", folder.path)
+    assert code == 0 and out.startswith("Removed 1 saved point, ")
+    assert set(tmp_path.rglob("*")) == strangers
+    assert dflash2("cache", "--prefix-cache-dir", "~no-such-user/prefixes")[0] == 0
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ...system.store import cache_folder
+from ...system.store import cache_folder, expanded
 
-_NAME = re.compile(r"([0-9a-f]{16})-(point|segment)-([0-9]{1,10})-([0-9a-f]{32})\.safetensors")
+_NAME = re.compile(r"([0-9a-f]{16})-(point|segment)-([1-9][0-9]{0,9})-([0-9a-f]{32})\.safetensors")
 _STAGING = re.compile(r"\.dflash2-writing-([0-9]{1,9})")
 
 
@@ -41,20 +41,22 @@ class Listed(NamedTuple):
 
 class Folder:
     def __init__(self, path: Path | None = None) -> None:
-        self.path = path.expanduser() if path else cache_folder() / "prefixes"
+        self.path = expanded(path) if path else cache_folder() / "prefixes"
 
     def prepare(self) -> None:
         """Makes the folder, and removes what a killed server had half written."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for name in self._all_names():
-            if (staging := _STAGING.fullmatch(name)) and not _is_running(int(staging[1])):
-                shutil.rmtree(self.path / name, ignore_errors=True)
+        for each in self._entries():
+            if (staging := _STAGING.fullmatch(each.name)) and not _is_running(int(staging[1])):
+                shutil.rmtree(each.path, ignore_errors=True)  # it follows no link
 
     def path_of(self, name: Name) -> Path:
         return self.path / str(name)
 
     def names(self) -> list[Name]:
-        return list(filter(None, map(Name.parse, self._all_names())))
+        """Those of our files. We make no link or folder with such a name, so those are not."""
+        files = (each.name for each in self._entries() if each.is_file(follow_symlinks=False))
+        return list(filter(None, map(Name.parse, files)))
 
     def listing(self) -> list[Listed]:
         """Our files, the least recently used first."""
@@ -102,9 +104,9 @@ class Folder:
         if self.path.is_dir():
             self.prepare()
 
-    def _all_names(self) -> list[str]:
+    def _entries(self) -> list[os.DirEntry[str]]:
         try:
-            return [path.name for path in self.path.iterdir()]
+            return list(os.scandir(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
