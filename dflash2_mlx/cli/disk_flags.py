@@ -1,7 +1,7 @@
 """From `serve`'s flags to its saved points on disk."""
 
-import shutil
 from argparse import Namespace
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -42,13 +42,13 @@ def prepared_folder(args: Namespace) -> Folder | None:
 def open_archive(
     args: Namespace, folder: Folder, decoder: Decoder, caching: CacheOptions, files: TargetFiles
 ) -> Archive:
-    listing = folder.listing()
     if args.prefix_cache_disk_gb is None:
         # What we hold counts as free, or the budget would shrink with each start.
-        free = shutil.disk_usage(folder.path).free + sum(each.size for each in listing)
-        budget = min(_USUAL_BUDGET, int(_SHARE_OF_FREE_SPACE * free))
+        budget = min(_USUAL_BUDGET, int(_SHARE_OF_FREE_SPACE * folder.possible_bytes()))
     else:
         budget = int(args.prefix_cache_disk_gb * 1e9)
+    with suppress(OSError):  # a folder that we may only read still serves
+        folder.shrink(budget)  # an earlier run may have had a larger one
     adapter = args.adapter_path and read_json(Path(args.adapter_path, "adapter_config.json"))
     settings = [files.config, adapter, args.quantize_activations, version("mlx-lm")]
     own = fingerprint(decoder, caching, settings)
@@ -57,7 +57,7 @@ def open_archive(
         f"Prompts are saved in {folder.path}, up to {size(budget)}. "
         "--prefix-cache-disk-gb 0 turns that off.",
     )
-    points = [each.name for each in listing if each.name.kind == "point"]
+    points = [name for name in folder.names() if name.kind == "point"]
     if foreign := sum(name.fingerprint != own for name in points):
         note(args, f"Of its {len(points)} saved points, {foreign} are for other models or flags.")
     return Archive(StoredPoints(folder, budget, own, files.repository.name))

@@ -7,6 +7,7 @@ import shutil
 import stat
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -221,6 +222,21 @@ def test_a_full_disk_is_a_line_in_the_log(start, folder, monkeypatch, caplog):
     assert list(folder.path.iterdir()) == []
 
 
+def test_on_a_disk_that_has_filled_up_old_points_make_room(start, folder, monkeypatch, caplog):
+    def usage(_):
+        return SimpleNamespace(free=0)
+
+    monkeypatch.setattr(points, "_HEADER_BYTES", 2048)
+    with start() as engine:
+        for length in (70, 71):
+            Recorded(random_prompt(length, length), max_tokens=1).on(engine)
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    with start() as engine:
+        for length in (60, 300):  # the second would not fit even alone
+            Recorded(random_prompt(length, length), max_tokens=1).on(engine)
+    assert lengths(folder) == [59, 70] and "No space left" in caplog.text
+
+
 def rewritten(path, **changes):
     with safe_open(path, "numpy") as opened:
         metadata = opened.metadata()
@@ -261,8 +277,8 @@ def test_any_damage_is_a_miss_with_the_cold_text_and_is_then_mended(start, folde
             if damage:
                 assert reply.cached == len(SYSTEM)
                 assert str(name) in caplog.text or (damage is DAMAGES[3] and name.kind == "point")
-            wait_until(lambda: not engine.status().live and not engine._archive._writes)
-            assert lengths(folder) == [len(SYSTEM), HISTORY]
+            wait_until(lambda: lengths(folder) == [len(SYSTEM), HISTORY], 20)
+            wait_until(lambda: not engine._archive._writes)
 
 
 def test_whatever_changes_the_caches_changes_the_fingerprint():

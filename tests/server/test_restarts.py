@@ -1,5 +1,6 @@
 """Real processes that share a folder of saved points, and `dflash2 cache`."""
 
+import os
 import random
 import re
 import time
@@ -32,7 +33,11 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
         server.process.terminate()
         assert server.process.wait(60) == 0
         assert re.search(r"\d\d:\d\d Saving the prefix cache", server.log)
-    with server_process(*pair_flags) as server:
+    stale = Folder().path_of(Name("a" * 16, "segment", 512, "b" * 32))
+    stale.write_bytes(bytes(3 * 10**6))
+    os.utime(stale, (0, 0))
+    with server_process(*pair_flags, "--prefix-cache-disk-gb", 0.003) as server:
+        assert not stale.exists()
         usage = second_turn(server, "Paris.").usage
     assert usage.prompt_tokens_details.cached_tokens > 0.9 * usage.prompt_tokens
 

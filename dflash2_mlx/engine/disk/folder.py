@@ -67,6 +67,11 @@ class Folder:
                 found.append(Listed(status.st_mtime_ns, name, status.st_size))
         return sorted(found)
 
+    def possible_bytes(self) -> int:
+        """What our files could take on this disk: what is free, and what they take now."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return shutil.disk_usage(self.path).free + sum(each.size for each in self.listing())
+
     @contextmanager
     def staged(self, name: Name) -> Iterator[Path]:
         """A path to write to. The file gets its name, for its owner alone, once it is whole."""

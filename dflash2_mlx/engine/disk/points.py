@@ -1,8 +1,10 @@
 """One model's saved points as files: segments of KV that they share, and a file for the rest."""
 
+import errno
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -42,9 +44,13 @@ class StoredPoints:
             self._names("point", key, [len(key)]),
         )
         names = [*segments, point]
-        if contents.nbytes + _HEADER_BYTES * len(names) > self._budget:
-            _log.info("%d tokens are too many for --prefix-cache-disk-gb.", len(key))
+        whole = contents.nbytes + _HEADER_BYTES * len(names)
+        if whole > self._budget:
+            _log.info("%d tokens are too many for --prefix-cache-disk-gb, and not saved.", len(key))
             return
+        # On a disk that has filled up, old points make room, or no new one would ever be saved.
+        if whole > (room := min(self._budget, self._folder.possible_bytes())):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._folder.path))
         files = {
             name: _rows(contents.rows, name.length - _SEGMENT, name.length) for name in segments
         }
@@ -52,7 +58,7 @@ class StoredPoints:
         missing = [name for name in names if not self._folder.path_of(name).exists()]
         needed = sum(each.nbytes for name in missing for each in files[name].values())
         self._folder.touch(names)
-        self._folder.shrink(self._budget - needed - _HEADER_BYTES * len(missing))
+        self._folder.shrink(room - needed - _HEADER_BYTES * len(missing))
         notes = {"model": self._model_name, "outline": json.dumps(contents.outline)}
         for name in missing:  # the point comes last, so one that is there can be read
             if not is_wanted():
