@@ -134,7 +134,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _left_out(media: str) -> str:
-    return f"[{media.capitalize()} left out: this model reads text only.]"
+    return f"[{media.capitalize()} left out: it cannot be given to this model.]"
 
 
 def _part_text(where: str, part: Any, is_newest: bool) -> str:

@@ -12,7 +12,7 @@ from tests.support.tiny import save_drafter
 
 from .seeing import FILES, VOCAB, data_url, noise, part
 
-LEFT_OUT = "[Image left out: this model reads text only.]"
+LEFT_OUT = "[Image left out: it cannot be given to this model.]"
 BROKEN = data_url(b"no image")
 ROUTES = [CHAT, RESPONSES, MESSAGES]
 

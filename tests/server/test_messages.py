@@ -142,7 +142,8 @@ def test_results_that_are_errors_images_or_documents(scripted):
     note = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Words"}}
     pdf = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
     prompt = prompt_for(scripted, messages=round_of("f", [IMAGE, note, pdf]))
-    assert "[Image left out: this model reads text only.]\nTitle: Note\nWords\n[File left" in prompt
+    left_out = "[Image left out: it cannot be given to this model.]"
+    assert f"{left_out}\nTitle: Note\nWords\n[File left" in prompt
 
 
 @pytest.mark.parametrize(("fields", "delta"), [(THINKING, "thinking_delta"), ({}, "text_delta")])
