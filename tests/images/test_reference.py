@@ -218,6 +218,6 @@ def test_no_proposer_drafts_a_placeholder(reference, monkeypatch):
     (state := decoder.copies.new_state()).observe([*sequence.tokens, *b"Se"])
     (copies,) = decoder.copies.draft([(state, ord("e"), 8)])
     path, found = (), copies.find(())
-    while found:
+    while found and len(path) < len(prompt.tokens):
         found = copies.follow(found, path := (*path, found.token))
     assert list(path) == prompt.tokens[3 : prompt.spans[0].start]
