@@ -16,6 +16,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.engine import entry
 from dflash2_mlx.engine.disk import archive, file, points
 from dflash2_mlx.engine.disk.contents import Contents, Loaded
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
@@ -30,7 +31,7 @@ from tests.support.soak import sized
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target
 
 from .running import Recorded, running
-from .test_prefix_cache import FIRST, SECOND, SYSTEM, turn, with_lattices
+from .test_prefix_cache import FIRST, SECOND, SYSTEM, held_after, turn, with_lattices
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -78,8 +79,17 @@ def held(monkeypatch, name):
         ("lfm2", LFM2, {}),
         ("qwen3", {}, {"max_kv_size": 20}),
         ("qwen3_5", {}, {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0}),
+        ("qwen3", {}, {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 50}),
     ],
-    ids=["hybrid", "sliding", "shared KV", "unknown kind", "bounded", "quantized"],
+    ids=[
+        "hybrid",
+        "sliding",
+        "shared KV",
+        "unknown kind",
+        "bounded",
+        "quantized",
+        "quantized later",
+    ],
 )
 def test_after_a_restart_a_turn_has_the_same_text_and_drafts(start, family, changes, options):
     def decoder():
@@ -96,6 +106,35 @@ def test_after_a_restart_a_turn_has_the_same_text_and_drafts(start, family, chan
         assert turn(SECOND).on(engine).cached == len(SYSTEM)
     assert (got.cached, got.tokens) == (HISTORY, expected.tokens)
     np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
+
+
+def test_after_a_restart_copies_come_from_the_restored_tokens(start):
+    with start() as engine:
+        turn(FIRST).on(engine)
+    found = []
+
+    def look(recorded):
+        if len(recorded.updates) == 2:
+            index = engine._live[0].entry.prefix.states[engine._decoder.copies]
+            found.append(index.copies(FIRST[0]).find(tuple(FIRST[1:4])))
+
+    with start() as engine:
+        assert turn(FIRST, on_update=look).on(engine).cached == HISTORY
+    assert (found[0].token, found[0].source) == (FIRST[4], len(SYSTEM) + 4)
+
+
+def test_a_point_inside_the_system_turn_lasts_and_a_read_marks_it_as_used(
+    start, folder, monkeypatch
+):
+    monkeypatch.setattr(entry, "_inside", lambda start, end: (end - 10,) if end > start else ())
+    with start() as engine:
+        turn(FIRST).on(engine)
+    assert lengths(folder) == [20, len(SYSTEM), HISTORY]
+    before = {each.name: each.used_at for each in folder.listing()}
+    with start(budget=0) as engine:  # so that no write marks any
+        assert Recorded(SYSTEM[:25] + SECOND).on(engine).cached == 20
+    used = [each.name.length for each in folder.listing() if each.used_at > before[each.name]]
+    assert used == [20, 16]  # the segment goes last
 
 
 def test_a_turn_writes_only_its_newest_point_and_its_new_segments(start, folder):
@@ -139,6 +178,22 @@ def test_an_evicted_conversation_serves_while_it_is_written_and_after(start, fol
     assert [(each.cached, each.tokens) for each in (during, after)] == [
         (HISTORY, cold_text(each)) for each in (during, after)
     ]
+
+
+def test_a_conversation_is_written_before_memory_takes_one_of_its_lasting_points(start, folder):
+    with running() as engine:
+        budget = int(0.5 * held_after(engine, [turn(FIRST)]))
+    with start(cache_bytes=budget) as engine:
+        assert held_after(engine, [turn(FIRST)])  # so it was not evicted
+    assert lengths(folder) == [len(SYSTEM), HISTORY]
+
+
+def test_a_disk_that_is_behind_holds_no_more_conversations_in_memory(start, folder, monkeypatch):
+    monkeypatch.setattr(archive, "_MOST_BACKLOG", 1)
+    with start(cache_bytes=0, max_live=1) as engine, held(monkeypatch, "write"):
+        for length in (40, 50, 2):
+            Recorded(random_prompt(length, length), max_tokens=1).on(engine)
+    assert 39 in lengths(folder) and 49 not in lengths(folder)
 
 
 def test_a_conversation_that_goes_on_during_its_write_spoils_no_file(start, monkeypatch):

@@ -10,6 +10,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import DFlashError, generate, load
 from dflash2_mlx.cli.agents.setup import Server, setup_for
+from dflash2_mlx.cli.parser import build_parser
+from dflash2_mlx.cli.serving import _served
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.vision import vision_of
@@ -17,7 +19,7 @@ from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support import edit_json
 
 from .seeing import FILES, REFERENCE, noise
-from .test_reference import IMAGE, TEXT
+from .test_reference import IMAGE, TEXT, prompt_of
 
 
 def test_generate_gives_the_recorded_reply(dflash2, reference, cases):
@@ -29,13 +31,20 @@ def test_generate_gives_the_recorded_reply(dflash2, reference, cases):
 def test_chat_sends_its_images_with_the_first_message_alone(dflash2, seeing_folder, monkeypatch):
     from dflash2_mlx.decoding.decoder import Decoder
 
-    start, prompts = Decoder.start, []
-    monkeypatch.setattr(Decoder, "start", lambda *given: prompts.append(given[2]) or start(*given))
+    real, prompts, cached = Decoder.start, [], []
+
+    def start(decoder, prefix, prompt, settings):
+        prompts.append(prompt)
+        cached.append(len(prefix.tokens))
+        return real(decoder, prefix, prompt, settings)
+
+    monkeypatch.setattr(Decoder, "start", start)
     flags = ["--model", seeing_folder(), "-m", 3, "--image", FILES[0], "--image", FILES[1]]
     assert dflash2("chat", *flags, stdin=b"What?\nAnd?\n")[0] == 0
     assert dflash2("generate", *flags, "--prompt", "What?")[0] == 0
     first, second, alone = prompts
     assert len(first.images) == 2 and first.spans == second.spans and first.key == alone.key
+    assert cached[1] > first.spans[-1].stop
 
 
 @pytest.mark.parametrize("command", [["generate", "--prompt", "What?"], ["chat"]])
@@ -97,6 +106,30 @@ def test_the_tower_counts_in_the_memory_plan(reference):
         return Capacity.of(model, None, None, CacheOptions(), **options).max_context
 
     assert context(None) < context(64) <= context(0)
+
+
+def test_serve_plans_for_the_tower(seeing_folder, monkeypatch, probed_once):
+    real, reserved = Capacity.of, []
+    monkeypatch.setattr(
+        Capacity,
+        "of",
+        lambda *a, **named: reserved.append(named["image_bytes"]) or real(*a, **named),
+    )
+    served = _served(build_parser().parse_args(["serve", "--model", str(seeing_folder())]))
+    assert reserved[0] == served.template.images.reserved_bytes > 0
+
+
+def test_by_default_a_large_image_takes_about_1500_tokens(seeing_folder):
+    reader = ImageReader(vision_of(load(seeing_folder("muse_glimmer"), False)[0]))
+    image = reader.read("here", noise(0, 800, 600))
+    assert 1400 < image.height * image.width <= 1536
+
+
+def test_only_the_latest_outputs_of_the_tower_are_kept(reference):
+    vision = vision_of(reference[0])
+    for seed in range(9):
+        vision.rows(prompt_of(reference, [noise(seed, 8, 8)], f"{IMAGE}?").images, 0, 3)
+    assert len(vision._features) == 8
 
 
 @pytest.mark.parametrize("agent", ["pi", "opencode"])
