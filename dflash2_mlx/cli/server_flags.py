@@ -85,7 +85,7 @@ def add_server_flags(parser: ArgumentParser) -> None:
         type=str.upper,
         choices=["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
         default="INFO",
-        help="WARNING logs refused and failed requests only, ERROR failed ones (default: INFO)",
+        help="WARNING logs refusals and faults only, ERROR failed requests (default: INFO)",
     )
     # mlx_lm.server's.
     add("--prompt-cache-bytes", dest="prefix_cache_gb", type=_gigabytes, help=SUPPRESS)
