@@ -27,6 +27,9 @@ def prepared_folder(args: Namespace) -> Folder | None:
     if args.prefix_cache_disk_gb == 0:
         refuse_typed(args, ["prefix_cache_dir"], "has no use with --prefix-cache-disk-gb 0")
         return None
+    is_asked_for = args.prefix_cache_dir or args.prefix_cache_disk_gb
+    if args.prompt_cache_size == 0 and not is_asked_for:  # mlx-lm's way to keep no prompts
+        return None
     folder = Folder(args.prefix_cache_dir)
     try:
         folder.prepare()
