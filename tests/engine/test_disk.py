@@ -79,17 +79,8 @@ def held(monkeypatch, name):
         ("lfm2", LFM2, {}),
         ("qwen3", {}, {"max_kv_size": 20}),
         ("qwen3_5", {}, {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0}),
-        ("qwen3", {}, {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 50}),
     ],
-    ids=[
-        "hybrid",
-        "sliding",
-        "shared KV",
-        "unknown kind",
-        "bounded",
-        "quantized",
-        "quantized later",
-    ],
+    ids=["hybrid", "sliding", "shared KV", "unknown kind", "bounded", "quantized"],
 )
 def test_after_a_restart_a_turn_has_the_same_text_and_drafts(start, family, changes, options):
     def decoder():
@@ -106,6 +97,15 @@ def test_after_a_restart_a_turn_has_the_same_text_and_drafts(start, family, chan
         assert turn(SECOND).on(engine).cached == len(SYSTEM)
     assert (got.cached, got.tokens) == (HISTORY, expected.tokens)
     np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
+
+
+def test_points_before_and_after_the_cache_is_quantized_share_no_segment(start):
+    options = CacheOptions(kv_bits=8, kv_group_size=32, quantized_kv_start=35)
+    cached = []
+    for prompt in (FIRST[:20], FIRST, FIRST, FIRST[:20]):
+        with start("qwen3", cache_options=options) as engine:
+            cached.append(Recorded(prompt, max_tokens=1).on(engine).cached)
+    assert cached == [0, 19, 40, 19]
 
 
 def test_after_a_restart_copies_come_from_the_restored_tokens(start):
