@@ -75,6 +75,7 @@ def server(tmp_path_factory):
     flags = ["--model", save_target(folder / "target")]
     flags += ["--draft-model", save_drafter(folder / "drafter"), "--reasoning-effort", "none"]
     flags += ["--max-context", 1200, "--max-tokens", 3, "--prefix-cache-gb", 0.005]
+    flags += ["--prefix-cache-disk-gb", 0]  # what waits to be written would look like a leak
     with server_process(*flags) as running:
         yield running
 
