@@ -7,6 +7,7 @@ import shutil
 import stat
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +16,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.engine import entry
 from dflash2_mlx.engine.disk import archive, file, points
 from dflash2_mlx.engine.disk.contents import Contents, Loaded
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
@@ -29,7 +31,7 @@ from tests.support.soak import sized
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target
 
 from .running import Recorded, running
-from .test_prefix_cache import FIRST, SECOND, SYSTEM, turn, with_lattices
+from .test_prefix_cache import FIRST, SECOND, SYSTEM, held_after, turn, with_lattices
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -97,6 +99,44 @@ def test_after_a_restart_a_turn_has_the_same_text_and_drafts(start, family, chan
     np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
 
 
+def test_points_before_and_after_the_cache_is_quantized_share_no_segment(start):
+    options = CacheOptions(kv_bits=8, kv_group_size=32, quantized_kv_start=35)
+    cached = []
+    for prompt in (FIRST[:20], FIRST, FIRST, FIRST[:20]):
+        with start("qwen3", cache_options=options) as engine:
+            cached.append(Recorded(prompt, max_tokens=1).on(engine).cached)
+    assert cached == [0, 19, 40, 19]
+
+
+def test_after_a_restart_copies_come_from_the_restored_tokens(start):
+    with start() as engine:
+        turn(FIRST).on(engine)
+    found = []
+
+    def look(recorded):
+        if len(recorded.updates) == 2:
+            index = engine._live[0].entry.prefix.states[engine._decoder.copies]
+            found.append(index.copies(FIRST[0]).find(tuple(FIRST[1:4])))
+
+    with start() as engine:
+        assert turn(FIRST, on_update=look).on(engine).cached == HISTORY
+    assert (found[0].token, found[0].source) == (FIRST[4], len(SYSTEM) + 4)
+
+
+def test_a_point_inside_the_system_turn_lasts_and_a_read_marks_it_as_used(
+    start, folder, monkeypatch
+):
+    monkeypatch.setattr(entry, "_inside", lambda start, end: (end - 10,) if end > start else ())
+    with start() as engine:
+        turn(FIRST).on(engine)
+    assert lengths(folder) == [20, len(SYSTEM), HISTORY]
+    before = {each.name: each.used_at for each in folder.listing()}
+    with start(budget=0) as engine:  # so that no write marks any
+        assert Recorded(SYSTEM[:25] + SECOND).on(engine).cached == 20
+    used = [each.name.length for each in folder.listing() if each.used_at > before[each.name]]
+    assert used == [20, 16]  # the segment goes last
+
+
 def test_a_turn_writes_only_its_newest_point_and_its_new_segments(start, folder):
     with start() as engine:
         turn(FIRST).on(engine)
@@ -138,6 +178,22 @@ def test_an_evicted_conversation_serves_while_it_is_written_and_after(start, fol
     assert [(each.cached, each.tokens) for each in (during, after)] == [
         (HISTORY, cold_text(each)) for each in (during, after)
     ]
+
+
+def test_a_conversation_is_written_before_memory_takes_one_of_its_lasting_points(start, folder):
+    with running() as engine:
+        budget = int(0.5 * held_after(engine, [turn(FIRST)]))
+    with start(cache_bytes=budget) as engine:
+        assert held_after(engine, [turn(FIRST)])  # so it was not evicted
+    assert lengths(folder) == [len(SYSTEM), HISTORY]
+
+
+def test_a_disk_that_is_behind_holds_no_more_conversations_in_memory(start, folder, monkeypatch):
+    monkeypatch.setattr(archive, "_MOST_BACKLOG", 1)
+    with start(cache_bytes=0, max_live=1) as engine, held(monkeypatch, "write"):
+        for length in (40, 50, 2):
+            Recorded(random_prompt(length, length), max_tokens=1).on(engine)
+    assert 39 in lengths(folder) and 49 not in lengths(folder)
 
 
 def test_a_conversation_that_goes_on_during_its_write_spoils_no_file(start, monkeypatch):
@@ -221,6 +277,21 @@ def test_a_full_disk_is_a_line_in_the_log(start, folder, monkeypatch, caplog):
     assert list(folder.path.iterdir()) == []
 
 
+def test_on_a_disk_that_has_filled_up_old_points_make_room(start, folder, monkeypatch, caplog):
+    def usage(_):
+        return SimpleNamespace(free=0)
+
+    monkeypatch.setattr(points, "_HEADER_BYTES", 2048)
+    with start() as engine:
+        for length in (70, 71):
+            Recorded(random_prompt(length, length), max_tokens=1).on(engine)
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    with start() as engine:
+        for length in (60, 300):  # the second would not fit even alone
+            Recorded(random_prompt(length, length), max_tokens=1).on(engine)
+    assert lengths(folder) == [59, 70] and "No space left" in caplog.text
+
+
 def rewritten(path, **changes):
     with safe_open(path, "numpy") as opened:
         metadata = opened.metadata()
@@ -261,8 +332,8 @@ def test_any_damage_is_a_miss_with_the_cold_text_and_is_then_mended(start, folde
             if damage:
                 assert reply.cached == len(SYSTEM)
                 assert str(name) in caplog.text or (damage is DAMAGES[3] and name.kind == "point")
-            wait_until(lambda: not engine.status().live and not engine._archive._writes)
-            assert lengths(folder) == [len(SYSTEM), HISTORY]
+            wait_until(lambda: lengths(folder) == [len(SYSTEM), HISTORY], 20)
+            wait_until(lambda: not engine._archive._writes)
 
 
 def test_whatever_changes_the_caches_changes_the_fingerprint():

@@ -1,13 +1,18 @@
 """Real processes that share a folder of saved points, and `dflash2 cache`."""
 
+import os
 import random
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from dflash2_mlx import generate, load
-from dflash2_mlx.engine.disk.folder import Folder
+from dflash2_mlx.cli.parser import build_parser
+from dflash2_mlx.cli.serving import _served
+from dflash2_mlx.engine.disk.folder import Folder, Name
+from tests.support import edit_json
 from tests.support.soak import sized
 from tests.support.tiny import random_prompt
 
@@ -31,7 +36,12 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
         strict_client(server.url).chat.completions.create(messages=QUESTION, **GREEDY)
         server.process.terminate()
         assert server.process.wait(60) == 0
-    with server_process(*pair_flags) as server:
+        assert re.search(r"\d\d:\d\d Saving the prefix cache", server.log)
+    stale = Folder().path_of(Name("a" * 16, "segment", 512, "b" * 32))
+    stale.write_bytes(bytes(3 * 10**6))
+    os.utime(stale, (0, 0))
+    with server_process(*pair_flags, "--prefix-cache-disk-gb", 0.003) as server:
+        assert not stale.exists()
         usage = second_turn(server, "Paris.").usage
     assert usage.prompt_tokens_details.cached_tokens > 0.9 * usage.prompt_tokens
 
@@ -44,6 +54,39 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
     assert dflash2("cache", "clear")[0] == 0
     assert sorted(path for path in cache_folder.rglob("*") if path.is_file()) == sorted(strangers)
     assert dflash2("cache")[1].startswith("0 saved points, 0 bytes")
+
+
+@pytest.mark.usefixtures("probed_once")
+def test_the_default_budget_and_what_serve_adds_to_the_fingerprint(target_folder, monkeypatch):
+    def stored_with(free):
+        monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+        args = build_parser().parse_args(["serve", "--model", str(target_folder), "--no-draft"])
+        return _served(args).engine._archive._points
+
+    first = stored_with(free=10**12)
+    edit_json(target_folder / "config.json", rms_norm_eps=0.01)
+    edited = stored_with(free=5 * 10**10)
+    monkeypatch.setattr("dflash2_mlx.cli.disk_flags.version", lambda _: "0.0.1")
+    upgraded = stored_with(free=0)
+    assert (first._budget, edited._budget) == (20 * 10**9, 5 * 10**9)
+    assert len({each._fingerprint for each in (first, edited, upgraded)}) == 3
+
+
+def test_clear_passes_over_links_and_folders_that_are_named_like_ours(dflash2, tmp_path):
+    folder, elsewhere = Folder(tmp_path / "prefixes"), tmp_path / "elsewhere"
+    ours, link, inner = (folder.path_of(Name("a" * 16, "point", n, "b" * 32)) for n in (7, 8, 9))
+    inner.mkdir(parents=True)
+    elsewhere.mkdir()
+    (elsewhere / "notes").write_text("not ours")
+    link.symlink_to(elsewhere / "notes")
+    (folder.path / ".dflash2-writing-999999999").symlink_to(elsewhere)
+    ours.with_name(ours.name.replace("-7-", "-07-")).touch()
+    strangers = set(tmp_path.rglob("*"))
+    ours.touch()
+    code, out, _ = dflash2("cache", "clear", "--prefix-cache-dir", folder.path)
+    assert code == 0 and out.startswith("Removed 1 saved point, ")
+    assert set(tmp_path.rglob("*")) == strangers
+    assert dflash2("cache", "--prefix-cache-dir", "~no-such-user/prefixes")[0] == 0
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
