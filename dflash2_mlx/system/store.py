@@ -53,7 +53,7 @@ class Measurement:
     def __init__(self, kind: str, subject: str) -> None:
         """`subject` names all else that the result depends on."""
         self._header = {"format": _FORMAT, "kind": kind, "machine": _machine(), "subject": subject}
-        # All of it is in the name, so that two formats or machines do not overwrite each other's files.
+        # All of it is in the name, so that no other format or machine overwrites the file.
         self.path = measurements_folder() / f"{kind}-{_digest(self._header)[:24]}.json"
 
     def recall(self, parse: Callable[[Any], Value]) -> Value | None:
