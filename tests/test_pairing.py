@@ -223,3 +223,10 @@ def test_a_models_own_head_is_found(dflash2, tmp_path):
     assert load(REFERENCE / "target")[2] is None
     unusable = beside(REFERENCE / "target", tmp_path / "q", {"mtp.fc.weight": mx.zeros(3)})
     assert load(unusable)[2] is None
+
+
+def test_kv_flags_that_the_model_cannot_take_are_refused_on_a_mac(tiny_kinds, dflash2, monkeypatch):
+    monkeypatch.setattr(room, "recommended_bytes", lambda: 10**10)
+    flags = ["--kv-bits", 4, "--kv-group-size", 128]
+    code, _, err = dflash2("generate", "--model", "x/Tiny-1B", "-p", "hi", *flags)
+    assert (code, "--kv-group-size 128 does not divide" in err) == (1, True)

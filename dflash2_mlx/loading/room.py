@@ -10,8 +10,9 @@ import mlx.nn as nn
 from ..drafter.checkpoint import Bits, empty_network
 from ..drafter.config import Config
 from ..drafter.quantization import Packing
+from ..errors import DFlashError
 from ..system.memory import recommended_bytes, weight_bytes
-from ..target.caches.options import CacheOptions
+from ..target.caches.options import CacheOptions, check_cache
 from ..target.caches.size import CacheSize, Window, cache_size, pass_size
 from .target_files import TargetFiles
 
@@ -43,6 +44,10 @@ class Room:
         limit = recommended_bytes()
         if limit is None or (model := self.files.empty_model()) is None:
             return None
+        try:
+            check_cache(model, self.cache_options)
+        except DFlashError:
+            return None  # the caller refuses these options, by the names that the user knows
         _pack_as_stated(model, self.files.config.get("quantization"))
         context = _conversation(cache_size(model, self.cache_options))
         chunk = pass_size(model, self.cache_options).bytes_for(SHRUNK_CHUNK, AGENT_CONTEXT)
