@@ -111,6 +111,7 @@ class Checkpoint:
         weights.clear()  # so that fusing frees each layer's halves as it goes
         drafter.fuse()
         drafter.eval()
+        mx.eval(drafter.state)  # mlx-lm's RoPE tables too: a lazy array is bound to its thread
         return drafter
 
 

@@ -1,5 +1,6 @@
 """The MTP proposer, against outputs recorded from MTPLX's head."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import groupby
 from unittest.mock import patch
@@ -133,3 +134,14 @@ def test_the_head_shares_the_targets_noise(pair):
         )
     assert tokens_of(got) == text != tokens_of(plain_reply(model, PROMPT, 17, tokenizer))
     assert got[-1].acceptance_length == 4
+
+
+def test_a_head_with_yarn_drafts_on_another_thread_than_it_was_loaded_on():
+    rope = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1000}
+    proposer = MtpProposer(tiny_target("qwen3_5"), tiny_head(rope_parameters=rope))
+
+    def draft():
+        mx.eval(proposer.draft([DraftRequest(state_after(proposer, 3), 1, 2)])[0].scores)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(draft).result()
