@@ -45,8 +45,8 @@ class DrafterSource:
         # An MTP head may lie among its model's files, and then the config is the model's.
         self._model_config: Keys | None = None
         if isinstance(self.config, MtpConfig) and self.raw_config["model_type"] != SIDECAR_TYPE:
-            self._model_config = self.raw_config
-            self.raw_config = as_sidecar(self.raw_config) | mtp.runtime_keys(repository)
+            self._model_config = raw = self.raw_config
+            self.raw_config = as_sidecar(raw) | mtp.runtime_keys(repository, raw)
             self.config = parse_config(self.raw_config, self.config_path)
 
     @cached_property

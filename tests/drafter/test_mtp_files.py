@@ -146,3 +146,10 @@ def test_a_head_is_no_model_and_fits_no_other(target_folder):
         load(REFERENCE / "head")
     with pytest.raises(DFlashError, match="vocabulary: the drafter expects 128"):
         load(target_folder, REFERENCE / "head")
+
+
+def test_a_packs_runtime_file_adds_to_the_wiring_in_its_config(tmp_path):
+    contract = {"base_hidden_variant": "pre_norm"}
+    folder = beside(TARGET, tmp_path / "pack", as_qwens(HEAD), mtplx_mtp_contract=contract)
+    (folder / "mtplx_runtime.json").write_text(json.dumps({"hidden_variant": "post_norm"}))
+    assert not load_drafter(folder).config.reads_normed

@@ -40,12 +40,12 @@ def own_file(repository: Repository, raw: Keys) -> str | None:
     return named
 
 
-def runtime_keys(repository: Repository) -> Keys:
-    """What an MTPLX pack says of the head beside its config."""
+def runtime_keys(repository: Repository, raw: Keys) -> Keys:
+    """What an MTPLX pack says of the head's wiring, in its config `raw` and beside it."""
     path = repository.find("mtplx_runtime.json")
     runtime = read_json(path) if path else {}
     wiring = {key: value for key, value in runtime.items() if key.endswith("hidden_variant")}
-    contract = wiring | section(runtime, "mtp_contract")
+    contract = section(raw, CONTRACT_KEY) | wiring | section(runtime, "mtp_contract")
     return {CONTRACT_KEY: contract} if contract else {}
 
 
