@@ -6,7 +6,8 @@ import mlx.core as mx
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-from dflash2_mlx import DFlashError, load
+from dflash2_mlx import DFlashError, load, load_drafter
+from dflash2_mlx.cli import quantize
 from dflash2_mlx.loading import known_pairs, room
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
 from dflash2_mlx.loading.pairing import find_drafter
@@ -230,3 +231,24 @@ def test_kv_flags_that_the_model_cannot_take_are_refused_on_a_mac(tiny_kinds, df
     flags = ["--kv-bits", 4, "--kv-group-size", 128]
     code, _, err = dflash2("generate", "--model", "x/Tiny-1B", "-p", "hi", *flags)
     assert (code, "--kv-group-size 128 does not divide" in err) == (1, True)
+
+
+def test_a_word_needs_a_model(hub, dflash2, tmp_path):
+    with pytest.raises(DFlashError, match="Which mtp drafter is meant depends on the model"):
+        load_drafter("mtp")
+    code, _, err = dflash2("quantize", "--hf-path", "dspark", "--mlx-path", tmp_path / "new")
+    assert (code, "depends on the model" in err) == (1, True)
+
+
+def test_quantizing_by_a_word_into_a_folder_of_that_name(
+    tiny_kinds, dflash2, monkeypatch, tmp_path
+):
+    sources = []
+    real = quantize.load_models
+    monkeypatch.setattr(quantize, "_acceptance", lambda *_: 1.0)
+    monkeypatch.setattr(
+        quantize, "load_models", lambda *args, **kw: sources.append(args[1]) or real(*args, **kw)
+    )
+    monkeypatch.chdir(tmp_path)
+    code, _, err = dflash2("quantize", "--hf-path=mtp", "--mlx-path=mtp", "--model=x/Tiny-1B")
+    assert (code, "a/head" in err, sources) == (0, True, ["a/head"])

@@ -2,6 +2,7 @@
 
 import signal
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -9,16 +10,15 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ..checks import whole_number
 from ..decoding.decoder import Decoder
 from ..drafter.checkpoint import Bits
-from ..drafter.source import DrafterSource
 from ..kernels.launch import on_metal
 from ..loading.load import load_drafter, load_models
-from ..loading.pairing import named_drafter
+from ..loading.pairing import drafter_alone, named_drafter
 from ..loading.target_files import TargetFiles
 from ..tools.bench.arms import GREEDY, our_arm
 from ..tools.bench.prompts import bundled_texts, encode_cases
 from ..tools.quantize_drafter import Report, choose_packing, quantize_drafter
 from .options import refuse_typed
-from .output import lazy_progress, progress_bar
+from .output import lazy_progress, note, progress_bar
 
 _MEASURED_TOKENS = 128
 
@@ -27,10 +27,10 @@ def run(args: Namespace) -> None:
     packing = choose_packing(args.q_mode, args.q_bits, args.q_group_size)
     if args.model is None:
         refuse_typed(args, ["max_tokens"], "needs --model")
-        source = DrafterSource(args.hf_path)
+        source = drafter_alone(args.hf_path)
     else:
         files = TargetFiles(args.model)
-        source = named_drafter(args.hf_path, files.repository, files.config)
+        source = named_drafter(args.hf_path, files.repository, files.config, partial(note, args))
     max_tokens = _MEASURED_TOKENS if args.max_tokens is None else args.max_tokens
     whole_number("--max-tokens", max_tokens, 2)
 
@@ -46,7 +46,8 @@ def run(args: Namespace) -> None:
             signal.signal(number, handler)
     _print_report(args, report)
     if args.model is not None:
-        _compare_acceptance(args, max_tokens)
+        # Not by a word such as `mtp`, which the new folder may have taken for its name.
+        _compare_acceptance(args, source.repository.name, max_tokens)
 
 
 def _print_report(args: Namespace, report: Report) -> None:
@@ -59,10 +60,10 @@ def _print_report(args: Namespace, report: Report) -> None:
         print(f"Left as stored, as groups do not divide their width: {', '.join(report.skipped)}")
 
 
-def _compare_acceptance(args: Namespace, max_tokens: int) -> None:
+def _compare_acceptance(args: Namespace, original: str, max_tokens: int) -> None:
     # Both keep the stored values; a CPU runs them faster unpacked.
     bits: Bits = None if on_metal() else "auto"
-    model, tokenizer, drafter = load_models(TargetFiles(args.model), args.hf_path, draft_bits=bits)
+    model, tokenizer, drafter = load_models(TargetFiles(args.model), original, draft_bits=bits)
     before = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring before")
     drafter = load_drafter(Path(args.mlx_path), bits)
     after = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring after")

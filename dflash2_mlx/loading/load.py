@@ -12,17 +12,15 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ..decoding.known_decoders import decoder_for
 from ..drafter.checkpoint import Bits, Checkpoint, check_bits
 from ..drafter.network import DraftNetwork, drafter_dtype
-from ..drafter.source import DrafterSource
 from ..errors import DFlashError
 from ..images.vision import attach_vision
 from ..kernels.launch import on_metal
 from ..system.blas import use_openblas
 from ..system.files import check_present, check_safetensors
-from ..system.hub import Repository
 from ..system.memory import warn_if_too_large, weight_bytes
 from ..target.caches.options import CacheOptions
 from ..target.parts import find_parts
-from .pairing import SMALL_MODEL, find_drafter, named_drafter
+from .pairing import SMALL_MODEL, drafter_alone, find_drafter, named_drafter
 from .room import Room
 from .target_files import TargetFiles, cast_target, open_target
 
@@ -86,7 +84,7 @@ def load_drafter(
             stays as stored, and unpacked float32 on a CPU, which is faster there.
     """
     check_bits(bits)
-    return Checkpoint(DrafterSource(Repository(path, revision))).load(bits)
+    return Checkpoint(drafter_alone(path, revision)).load(bits)
 
 
 def load_models(

@@ -42,9 +42,9 @@ def named_drafter(
 
     Refuses one that does not fit the target with this `config`.
     """
-    if not isinstance(name, str) or name not in KINDS_BY_WORD or Path(name).is_dir():
+    if not _is_word(name):
         return _fitting(Repository(name), target, config)
-    search = _Search(target, config, KINDS_BY_WORD[name])
+    search = _Search(target, config, KINDS_BY_WORD[str(name)])
     if found := next(search.usable(), None):
         announce(search.introduce(found))
         return found.source
@@ -54,6 +54,16 @@ def named_drafter(
         f"No {name} drafter is known for {target.name}. Name its repository or folder; "
         "`dflash2 models` lists the known ones."
     )
+
+
+def drafter_alone(name: str | Path, revision: str | None = None) -> DrafterSource:
+    """The drafter of that name, where there is no model to tell what a word such as `mtp` means."""
+    if _is_word(name):
+        raise DFlashError(
+            f"Which {name} drafter is meant depends on the model. Give that too, with --model or "
+            "to `load`, or name the drafter's repository; `dflash2 models` lists them."
+        )
+    return DrafterSource(Repository(name, revision))
 
 
 def find_drafter(
@@ -137,6 +147,10 @@ class _Search:
             return f"Drafting with {found.label}."
         match = f"the model's {self._evidence} matches {self.pair.target}"
         return f"Drafting with {found.label}: {match}."
+
+
+def _is_word(name: str | Path) -> bool:
+    return isinstance(name, str) and name in KINDS_BY_WORD and not Path(name).is_dir()
 
 
 def _candidate(name: str) -> _Candidate:
