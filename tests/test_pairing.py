@@ -224,6 +224,10 @@ def test_a_models_own_head_is_found(dflash2, tmp_path):
     assert load(REFERENCE / "target")[2] is None
     unusable = beside(REFERENCE / "target", tmp_path / "q", {"mtp.fc.weight": mx.zeros(3)})
     assert load(unusable)[2] is None
+    with pytest.raises(DFlashError, match=r"mtp\.safetensors: tensor .* is missing"):
+        load(unusable, "mtp")
+    with pytest.raises(DFlashError, match="No mtp drafter is known"):
+        load(REFERENCE / "target", "mtp")
 
 
 def test_kv_flags_that_the_model_cannot_take_are_refused_on_a_mac(tiny_kinds, dflash2, monkeypatch):

@@ -10,6 +10,7 @@ from ..drafter.config import Config
 from ..drafter.fit import TargetShape, check_fit
 from ..drafter.keys import Kind
 from ..drafter.mtp.config import describes_head
+from ..drafter.mtp.files import NoHeadError
 from ..drafter.source import DrafterSource
 from ..errors import DFlashError, warn
 from ..system.hub import Repository
@@ -50,6 +51,8 @@ def named_drafter(
         return found.source
     if search.refusals:
         raise DFlashError(search.refusals[0])
+    if search.own_fault:
+        raise search.own_fault
     raise DFlashError(
         f"No {name} drafter is known for {target.name}. Name its repository or folder; "
         "`dflash2 models` lists the known ones."
@@ -111,7 +114,8 @@ class _Search:
     def __init__(self, target: Repository, config: dict[str, Any], kinds: Sequence[Kind]) -> None:
         self._target, self._config = target, config
         self.pair, self._evidence = pair_of(target, config)
-        self.refusals: list[str] = []
+        self.refusals: list[str] = []  # of the known ones
+        self.own_fault: DFlashError | None = None  # of a head among the model's files
         self._candidates: list[_Candidate] = []  # best first
         self._tried: set[str] = set()
         known = self.pair.drafters if self.pair else []
@@ -133,6 +137,8 @@ class _Search:
             except DFlashError as error:
                 if not is_own:
                     self.refusals.append(" ".join(str(error).split()))
+                elif not isinstance(error, NoHeadError):
+                    self.own_fault = error
                 continue
             yield _Found(label, source)
 

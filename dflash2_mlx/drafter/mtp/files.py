@@ -23,6 +23,10 @@ _HEAD_NORMS, _HEAD_NORM_BOUND = ("self_attn.q_norm", "self_attn.k_norm"), 1.25
 _ROW_NORMS, _ROW_NORM_BOUND = ("layernorm", "pre_fc_norm"), 0.5
 
 
+class NoHeadError(DFlashError):
+    """A model's files hold no head, whatever its config says."""
+
+
 def is_head_tensor(name: str) -> bool:
     """Whether a tensor among a model's belongs to its head."""
     return bool(_PREFIX.match(name))
@@ -49,8 +53,8 @@ def runtime_keys(repository: Repository, raw: Keys) -> Keys:
     return {CONTRACT_KEY: contract} if contract else {}
 
 
-def no_head_in(repository: Repository) -> DFlashError:
-    return DFlashError(
+def no_head_in(repository: Repository) -> NoHeadError:
+    return NoHeadError(
         f"{repository.name} has no MTP head, which most conversions drop, and an ordinary language "
         "model cannot draft. Use --draft-model mtp, or see `dflash2 models`."
     )
