@@ -13,6 +13,7 @@ from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_nam
 from dflash2_mlx.loading.pairing import find_drafter
 from dflash2_mlx.loading.room import drafter_bytes
 from dflash2_mlx.loading.target_files import TargetFiles
+from dflash2_mlx.system.hub import Repository
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support import CHECKPOINTS, edit_json, read_config
 from tests.support.heads import REFERENCE, as_qwens, beside, in_shards, tensors_in
@@ -149,7 +150,7 @@ def test_the_table_is_in_order_and_agrees_with_the_real_configs():
         (25.7, {}, DFLASH2, "it is the first choice"),
         (19.1, {}, MTP, f"{DFLASH2} would not fit this Mac beside 32K of context"),
         (19.1, {"kv_bits": 4}, DFLASH2, "it is the first choice"),
-        (17.1, {}, MTP, "would not fit"),  # nor does this one, but it is the smallest
+        (17.1, {}, MTP, "it needs the least memory, though it would not fit"),
     ],
 )
 def test_a_smaller_drafter_where_the_larger_would_not_fit(
@@ -165,6 +166,21 @@ def test_a_smaller_drafter_where_the_larger_would_not_fit(
         find_drafter(files.repository, files.config, said.append, lack).repository.name == expected
     )
     assert reason in said[0]
+
+    # The next start, with the weights on disk, gives the same reason and asks for no other drafter.
+    mx.save_safetensors(str(hub.repositories[expected] / "model.safetensors"), {"x": mx.zeros(1)})
+    Repository(expected).file("model.safetensors")
+    hub.downloaded.clear()
+    find_drafter(files.repository, files.config, said.append, lack)
+    assert (said[1], hub.downloaded) == (said[0], [f"{expected}/config.json"])
+
+
+def test_a_mirror_on_disk_is_not_said_to_be_slower(chosen, hub, drafter_folder):
+    mirror = DFLASH2.replace("incoai", "z-lab")
+    shutil.copyfile(real_config(mirror), drafter_folder / "config.json")
+    hub.repositories[mirror] = drafter_folder
+    Repository(mirror).download(["*"])
+    assert chosen(QWEN38).endswith("It is DFlash 2, chosen as it is on disk already.")
 
 
 @pytest.fixture

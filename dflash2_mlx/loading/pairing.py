@@ -1,5 +1,6 @@
 """The choice of a model's drafter, and the check of both configs before any weights move."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -14,12 +15,13 @@ from ..drafter.mtp.files import NoHeadError
 from ..drafter.source import DrafterSource
 from ..errors import DFlashError, warn
 from ..system.hub import Repository
-from .known_pairs import pair_of, stated_sizes
+from .known_pairs import KnownDrafter, pair_of, stated_sizes
 
 # The default pair, small enough for any CPU. Its drafter ships in the package.
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_DRAFTER = Path(__file__).parents[1] / "small_drafter"
 _SHIPPED = "(shipped)"  # how `known_pairs.json` names that drafter
+_NO_ROOM = "would not fit this Mac beside 32K of context"
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 KINDS_BY_WORD: dict[str, tuple[Kind, ...]] = {
@@ -76,8 +78,10 @@ def find_drafter(
     search, too_large = _Search(target, config, _KINDS), []
     for chosen in search.usable():
         if not (missing := lack(chosen.source.config)):
+            reason = _reason_for(chosen, [each for _, each in too_large], search, lack)
             break
         too_large.append((missing, chosen))
+        search.keep_to_smaller_than(chosen)
     else:
         if not too_large:
             if search.pair and search.refusals:
@@ -85,15 +89,7 @@ def find_drafter(
                 warn(f"The drafter known for {model} cannot be used. {cause}")
             return None
         _, chosen = min(too_large, key=lambda each: each[0])
-
-    if too_large and too_large[0][1] is not chosen:
-        reason = f"{too_large[0][1].label} would not fit this Mac beside 32K of context"
-    elif passed_over := search.untried_before(chosen):
-        reason = f"it is on disk already; --draft-model {passed_over} may be faster"
-    elif search.refusals:
-        reason = f"the earlier choice failed ({search.refusals[0].rstrip('.')})"
-    else:
-        reason = "it is the first choice"
+        reason = f"it needs the least memory, though it {_NO_ROOM}"
     announce(f"{search.introduce(chosen)} It is {chosen.source.config.kind}, chosen as {reason}.")
     return chosen.source
 
@@ -101,11 +97,29 @@ def find_drafter(
 class _Candidate(NamedTuple):
     label: str
     repository: Repository
+    kind: Kind
+    gigabytes: float | None
 
 
 class _Found(NamedTuple):
-    label: str
+    candidate: _Candidate
     source: DrafterSource
+
+
+def _reason_for(chosen: _Found, too_large: list[_Found], search: "_Search", lack: Lack) -> str:
+    if too_large:
+        return f"{too_large[0].candidate.label} {_NO_ROOM}"
+    if passed_over := search.untried_before(chosen):
+        best = passed_over[0]
+        if best.kind == chosen.candidate.kind:
+            return "it is on disk already"
+        # An earlier start may have read its config, and left it for its size.
+        if (config := _config_on_disk(best.repository)) and lack(config):
+            return f"{best.label} {_NO_ROOM}"
+        return f"it is on disk already; --draft-model {best.label} may be faster"
+    if search.refusals:
+        return f"the earlier choice failed ({search.refusals[0].rstrip('.')})"
+    return "it is the first choice"
 
 
 class _Search:
@@ -117,21 +131,26 @@ class _Search:
         self.refusals: list[str] = []  # of the known ones
         self.own_fault: DFlashError | None = None  # of a head among the model's files
         self._candidates: list[_Candidate] = []  # best first
-        self._tried: set[str] = set()
+        self._tried: list[_Candidate] = []
+        self._too_many_gigabytes = math.inf
         known = self.pair.drafters if self.pair else []
         for kind in kinds:
+            of_kind = [_candidate(each) for each in known if each.kind == kind]
             if kind == "MTP" and describes_head(config):
-                self._candidates.append(_Candidate("the model's own head", target))
-            self._candidates += [_candidate(each.name) for each in known if each.kind == kind]
+                size = of_kind[0].gigabytes if of_kind else None
+                self._candidates.append(_Candidate("the model's own head", target, kind, size))
+            self._candidates += of_kind
 
     def usable(self) -> Iterator[_Found]:
         """Those on disk first. Each is opened only when it is asked for."""
         ordered = sorted(self._candidates, key=lambda each: not _is_on_disk(each.repository))
-        for label, repository in ordered:
-            self._tried.add(label)
-            is_own = repository is self._target
+        for candidate in ordered:
+            if (candidate.gigabytes or 0) >= self._too_many_gigabytes:
+                continue
+            self._tried.append(candidate)
+            is_own = candidate.repository is self._target
             try:
-                source = _fitting(repository, self._target, self._config)
+                source = _fitting(candidate.repository, self._target, self._config)
                 if is_own:
                     Checkpoint(source)  # most conversions have dropped it, and that is no error
             except DFlashError as error:
@@ -140,29 +159,42 @@ class _Search:
                 elif not isinstance(error, NoHeadError):
                     self.own_fault = error
                 continue
-            yield _Found(label, source)
+            yield _Found(candidate, source)
 
-    def untried_before(self, found: _Found) -> str | None:
-        """The best drafter that was passed over only because it needs a download."""
-        better = takewhile(lambda each: each.label != found.label, self._candidates)
-        untried = (each for each in better if each.repository is not self._target)
-        return next((each.label for each in untried if each.label not in self._tried), None)
+    def keep_to_smaller_than(self, found: _Found) -> None:
+        """Leaves out those that are known to be as large, so that the hub is not asked for them."""
+        self._too_many_gigabytes = found.candidate.gigabytes or self._too_many_gigabytes
+
+    def untried_before(self, found: _Found) -> list[_Candidate]:
+        """The better drafters that were passed over because they need a download."""
+        better = takewhile(lambda each: each is not found.candidate, self._candidates)
+        untried = (each for each in better if each not in self._tried)
+        return [each for each in untried if each.repository is not self._target]
 
     def introduce(self, found: _Found) -> str:
+        label = found.candidate.label
         if self.pair is None or found.source.repository is self._target:
-            return f"Drafting with {found.label}."
+            return f"Drafting with {label}."
         match = f"the model's {self._evidence} matches {self.pair.target}"
-        return f"Drafting with {found.label}: {match}."
+        return f"Drafting with {label}: {match}."
 
 
 def _is_word(name: str | Path) -> bool:
     return isinstance(name, str) and name in KINDS_BY_WORD and not Path(name).is_dir()
 
 
-def _candidate(name: str) -> _Candidate:
+def _candidate(known: KnownDrafter) -> _Candidate:
+    name, kind, gigabytes = known
     if name == _SHIPPED:
-        return _Candidate("the shipped drafter", Repository(SMALL_DRAFTER))
-    return _Candidate(name, Repository(name))
+        return _Candidate("the shipped drafter", Repository(SMALL_DRAFTER), kind, gigabytes)
+    return _Candidate(name, Repository(name), kind, gigabytes)
+
+
+def _config_on_disk(repository: Repository) -> Config | None:
+    try:
+        return DrafterSource(repository.on_disk()).config
+    except DFlashError:
+        return None
 
 
 def _is_on_disk(repository: Repository) -> bool:
