@@ -272,3 +272,13 @@ def test_quantizing_by_a_word_into_a_folder_of_that_name(
     monkeypatch.chdir(tmp_path)
     code, _, err = dflash2("quantize", "--hf-path=mtp", "--mlx-path=mtp", "--model=x/Tiny-1B")
     assert (code, "a/head" in err, sources) == (0, True, ["a/head"])
+
+
+def test_a_command_chooses_by_the_room_that_its_kv_flags_leave(tiny_kinds, dflash2, monkeypatch):
+    def lack(self, config):
+        return config.kind != ("DSpark" if self.cache_options.kv_bits else "MTP")
+
+    monkeypatch.setattr(room.Room, "lack", lack)
+    command = ["generate", "--model", "x/Tiny-1B", "-p", "hi", "-m", 1]
+    assert "It is MTP" in dflash2(*command)[2]
+    assert "It is DSpark" in dflash2(*command, "--kv-bits", 8, "--kv-group-size", 32)[2]

@@ -1,6 +1,7 @@
 """What holds for DFlash holds for an MTP head and for DSpark. Their own drafts are verified here:
 in a vocabulary this small, even random ones are often right."""
 
+from dataclasses import replace
 from itertools import islice
 from unittest.mock import patch
 
@@ -11,12 +12,17 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import batch_generate, make_sampler, stream_generate
 from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.drafter import lattice as lattices
 from dflash2_mlx.drafter.lattice import Draw
 from dflash2_mlx.engine.disk import points
+from dflash2_mlx.engine.disk.fingerprint import fingerprint
+from dflash2_mlx.kernels.choice import TWINS
+from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.proposers.joining import proposer_for
-from dflash2_mlx.proposers.lattice import NoisyLattice
+from dflash2_mlx.proposers.lattice import NoisyLattice, walk
 from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.sampling.noise import Noise
+from dflash2_mlx.target.caches.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.engine.test_prefix_cache import FIRST, OPENING, SECOND, SYSTEM, turn
 from tests.support.scripted import PLANNED, assert_same_reply, plain_reply, tokens_of
@@ -166,3 +172,48 @@ def test_a_quantized_kv_cache(pair):
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0}
     got = tokens_of(reply(pair, PROMPTS[0], 12, block_size=4, **options))
     assert got == tokens_of(reply(pair, PROMPTS[0], 12, block_size=1, **options))
+
+
+def request_to(proposer, depth, draw=None):
+    features = mx.random.normal((5, 64 * len(proposer.layer_ids)), key=mx.random.key(0))
+    (state := proposer.new_state()).observe(random_prompt(5), features)
+    return DraftRequest(state, 1, depth, draw)
+
+
+def test_each_step_follows_the_draft_that_the_walk_takes(kind):
+    proposer, noise = proposer_for(tiny_target("qwen3_5"), tiny_of_kind(kind)), Noise(0)
+    draw = Draw(0.1, lambda candidates, _: noise.gumbel(candidates.shape))  # new at each call
+    followed, real = [], lattices._Chain.extend
+
+    def extend(chain, *row):
+        real(chain, *row)
+        followed.append(chain.last.item())
+
+    with patch.object(lattices._Chain, "extend", extend):
+        (lattice,) = proposer.draft([request_to(proposer, 12, draw)])
+    assert walk([NoisyLattice.of(lattice, draw)], [1], TWINS)[0].drafts.tolist() == followed
+
+
+def test_top_k_is_checked_for_the_type_that_it_gets(kind):
+    model, checked, given = tiny_target("qwen3_5"), [], set()
+    model.set_dtype(mx.float16)
+
+    def top_k(logits, k):
+        given.add((logits.dtype, logits.shape[1], k))
+        return TWINS.top_k(logits, k)
+
+    def choose(shapes):
+        checked.append((shapes.logits_dtype, shapes.vocab, shapes.top_k))
+        return replace(TWINS, top_k=top_k)
+
+    with patch.object(mtp if kind == "mtp" else dflash, "choose_kernels", choose):
+        proposer = proposer_for(model, tiny_of_kind(kind))
+    proposer.draft([request_to(proposer, 2)])
+    assert list(given) == checked
+
+
+def test_a_head_that_is_wired_otherwise_reads_no_saved_point_of_this_one():
+    model, head = tiny_target("qwen3_5"), tiny_head()
+    before = fingerprint(Decoder(model, head), CacheOptions(), None)
+    head.config = replace(head.config, reads_normed=False)
+    assert fingerprint(Decoder(model, head), CacheOptions(), None) != before

@@ -87,6 +87,16 @@ def test_a_lattice_scores_each_pair_and_holds_a_walk_that_leaves_the_best_16(dra
     assert max(ranks) >= 16
 
 
+def test_the_best_score_is_a_candidate_though_16_others_are_likelier_without_the_bias():
+    drafter = tiny_drafter(**as_dspark())
+    unbiased = mx.where(mx.arange(260) < 20, 9.0, 0.0)[None]
+    bias = (mx.arange(260) == 100) * 0.1 - unbiased  # leaves all but level
+    drafter.markov_head.markov_w1.weight = mx.full((260, 64), 1 / 64)
+    drafter.markov_head.markov_w2.weight = mx.repeat(bias.T, 64, axis=1)
+    lattice = lattice_of(drafter, mx.zeros((1, 64)), lambda _: unbiased, anchor=9)
+    assert greedy_path(lattice) == [100]
+
+
 def config_of(packaging, **changes):
     raw = json.loads((FOLDER / packaging / "config.json").read_text())
     inner = raw.get("dflash_config") or raw.get("transformer_layer_config") or raw

@@ -66,6 +66,12 @@ def test_the_one_is_decided_for_the_whole_file(tmp_path, minus):
     assert_weights(load_drafter(folder, None), gains)
 
 
+def test_low_head_norms_alone_do_not_add_the_one(tmp_path):
+    gains = {name: mx.ones_like(x) if "norm" in name else x for name, x in HEAD.items()}
+    folder = beside(TARGET, tmp_path / "pack", as_qwens(gains, minus=0))
+    assert_weights(load_drafter(folder, None), gains)
+
+
 def test_a_sidecar_has_whole_gains_however_low_they_are(tmp_path):
     low = as_qwens(HEAD, prefix="")
     folder = beside(REFERENCE / "head", tmp_path / "low", low, "model.safetensors")
