@@ -75,7 +75,8 @@ def find_drafter(
     target: Repository, config: dict[str, Any], announce: Announce, lack: Lack = lambda _: 0
 ) -> DrafterSource | None:
     """The first known drafter that leaves room for a long context, or else the smallest."""
-    search, too_large = _Search(target, config, _KINDS), []
+    search = _Search(target, config, _KINDS)
+    too_large: list[tuple[int, _Found]] = []  # each with the bytes that it lacks
     for chosen in search.usable():
         if not (missing := lack(chosen.source.config)):
             reason = _reason_for(chosen, [each for _, each in too_large], search, lack)
