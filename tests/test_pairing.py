@@ -6,12 +6,14 @@ import mlx.core as mx
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-from dflash2_mlx import DFlashError, load
+from dflash2_mlx import DFlashError, load, load_drafter
+from dflash2_mlx.cli import quantize
 from dflash2_mlx.loading import known_pairs, room
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
 from dflash2_mlx.loading.pairing import find_drafter
 from dflash2_mlx.loading.room import drafter_bytes
 from dflash2_mlx.loading.target_files import TargetFiles
+from dflash2_mlx.system.hub import Repository
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.support import CHECKPOINTS, edit_json, read_config
 from tests.support.heads import REFERENCE, as_qwens, beside, in_shards, tensors_in
@@ -148,7 +150,7 @@ def test_the_table_is_in_order_and_agrees_with_the_real_configs():
         (25.7, {}, DFLASH2, "it is the first choice"),
         (19.1, {}, MTP, f"{DFLASH2} would not fit this Mac beside 32K of context"),
         (19.1, {"kv_bits": 4}, DFLASH2, "it is the first choice"),
-        (17.1, {}, MTP, "would not fit"),  # nor does this one, but it is the smallest
+        (17.1, {}, MTP, "it needs the least memory, though it would not fit"),
     ],
 )
 def test_a_smaller_drafter_where_the_larger_would_not_fit(
@@ -164,6 +166,21 @@ def test_a_smaller_drafter_where_the_larger_would_not_fit(
         find_drafter(files.repository, files.config, said.append, lack).repository.name == expected
     )
     assert reason in said[0]
+
+    # The next start, with the weights on disk, gives the same reason and asks for no other drafter.
+    mx.save_safetensors(str(hub.repositories[expected] / "model.safetensors"), {"x": mx.zeros(1)})
+    Repository(expected).file("model.safetensors")
+    hub.downloaded.clear()
+    find_drafter(files.repository, files.config, said.append, lack)
+    assert (said[1], hub.downloaded) == (said[0], [f"{expected}/config.json"])
+
+
+def test_a_mirror_on_disk_is_not_said_to_be_slower(chosen, hub, drafter_folder):
+    mirror = DFLASH2.replace("incoai", "z-lab")
+    shutil.copyfile(real_config(mirror), drafter_folder / "config.json")
+    hub.repositories[mirror] = drafter_folder
+    Repository(mirror).download(["*"])
+    assert chosen(QWEN38).endswith("It is DFlash 2, chosen as it is on disk already.")
 
 
 @pytest.fixture
@@ -223,3 +240,45 @@ def test_a_models_own_head_is_found(dflash2, tmp_path):
     assert load(REFERENCE / "target")[2] is None
     unusable = beside(REFERENCE / "target", tmp_path / "q", {"mtp.fc.weight": mx.zeros(3)})
     assert load(unusable)[2] is None
+    with pytest.raises(DFlashError, match=r"mtp\.safetensors: tensor .* is missing"):
+        load(unusable, "mtp")
+    with pytest.raises(DFlashError, match="No mtp drafter is known"):
+        load(REFERENCE / "target", "mtp")
+
+
+def test_kv_flags_that_the_model_cannot_take_are_refused_on_a_mac(tiny_kinds, dflash2, monkeypatch):
+    monkeypatch.setattr(room, "recommended_bytes", lambda: 10**10)
+    flags = ["--kv-bits", 4, "--kv-group-size", 128]
+    code, _, err = dflash2("generate", "--model", "x/Tiny-1B", "-p", "hi", *flags)
+    assert (code, "--kv-group-size 128 does not divide" in err) == (1, True)
+
+
+def test_a_word_needs_a_model(hub, dflash2, tmp_path):
+    with pytest.raises(DFlashError, match="Which mtp drafter is meant depends on the model"):
+        load_drafter("mtp")
+    code, _, err = dflash2("quantize", "--hf-path", "dspark", "--mlx-path", tmp_path / "new")
+    assert (code, "depends on the model" in err) == (1, True)
+
+
+def test_quantizing_by_a_word_into_a_folder_of_that_name(
+    tiny_kinds, dflash2, monkeypatch, tmp_path
+):
+    sources = []
+    real = quantize.load_models
+    monkeypatch.setattr(quantize, "_acceptance", lambda *_: 1.0)
+    monkeypatch.setattr(
+        quantize, "load_models", lambda *args, **kw: sources.append(args[1]) or real(*args, **kw)
+    )
+    monkeypatch.chdir(tmp_path)
+    code, _, err = dflash2("quantize", "--hf-path=mtp", "--mlx-path=mtp", "--model=x/Tiny-1B")
+    assert (code, "a/head" in err, sources) == (0, True, ["a/head"])
+
+
+def test_a_command_chooses_by_the_room_that_its_kv_flags_leave(tiny_kinds, dflash2, monkeypatch):
+    def lack(self, config):
+        return config.kind != ("DSpark" if self.cache_options.kv_bits else "MTP")
+
+    monkeypatch.setattr(room.Room, "lack", lack)
+    command = ["generate", "--model", "x/Tiny-1B", "-p", "hi", "-m", 1]
+    assert "It is MTP" in dflash2(*command)[2]
+    assert "It is DSpark" in dflash2(*command, "--kv-bits", 8, "--kv-group-size", 32)[2]

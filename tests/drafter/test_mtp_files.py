@@ -66,6 +66,12 @@ def test_the_one_is_decided_for_the_whole_file(tmp_path, minus):
     assert_weights(load_drafter(folder, None), gains)
 
 
+def test_low_head_norms_alone_do_not_add_the_one(tmp_path):
+    gains = {name: mx.ones_like(x) if "norm" in name else x for name, x in HEAD.items()}
+    folder = beside(TARGET, tmp_path / "pack", as_qwens(gains, minus=0))
+    assert_weights(load_drafter(folder, None), gains)
+
+
 def test_a_sidecar_has_whole_gains_however_low_they_are(tmp_path):
     low = as_qwens(HEAD, prefix="")
     folder = beside(REFERENCE / "head", tmp_path / "low", low, "model.safetensors")
@@ -146,3 +152,10 @@ def test_a_head_is_no_model_and_fits_no_other(target_folder):
         load(REFERENCE / "head")
     with pytest.raises(DFlashError, match="vocabulary: the drafter expects 128"):
         load(target_folder, REFERENCE / "head")
+
+
+def test_a_packs_runtime_file_adds_to_the_wiring_in_its_config(tmp_path):
+    contract = {"base_hidden_variant": "pre_norm"}
+    folder = beside(TARGET, tmp_path / "pack", as_qwens(HEAD), mtplx_mtp_contract=contract)
+    (folder / "mtplx_runtime.json").write_text(json.dumps({"hidden_variant": "post_norm"}))
+    assert not load_drafter(folder).config.reads_normed

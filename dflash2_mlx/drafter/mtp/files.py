@@ -23,6 +23,10 @@ _HEAD_NORMS, _HEAD_NORM_BOUND = ("self_attn.q_norm", "self_attn.k_norm"), 1.25
 _ROW_NORMS, _ROW_NORM_BOUND = ("layernorm", "pre_fc_norm"), 0.5
 
 
+class NoHeadError(DFlashError):
+    """A model's files hold no head, whatever its config says."""
+
+
 def is_head_tensor(name: str) -> bool:
     """Whether a tensor among a model's belongs to its head."""
     return bool(_PREFIX.match(name))
@@ -40,17 +44,17 @@ def own_file(repository: Repository, raw: Keys) -> str | None:
     return named
 
 
-def runtime_keys(repository: Repository) -> Keys:
-    """What an MTPLX pack says of the head beside its config."""
+def runtime_keys(repository: Repository, raw: Keys) -> Keys:
+    """What an MTPLX pack says of the head's wiring, in its config `raw` and beside it."""
     path = repository.find("mtplx_runtime.json")
     runtime = read_json(path) if path else {}
     wiring = {key: value for key, value in runtime.items() if key.endswith("hidden_variant")}
-    contract = wiring | section(runtime, "mtp_contract")
+    contract = section(raw, CONTRACT_KEY) | wiring | section(runtime, "mtp_contract")
     return {CONTRACT_KEY: contract} if contract else {}
 
 
-def no_head_in(repository: Repository) -> DFlashError:
-    return DFlashError(
+def no_head_in(repository: Repository) -> NoHeadError:
+    return NoHeadError(
         f"{repository.name} has no MTP head, which most conversions drop, and an ordinary language "
         "model cannot draft. Use --draft-model mtp, or see `dflash2 models`."
     )
