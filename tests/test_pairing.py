@@ -239,7 +239,8 @@ def test_a_models_own_head_is_found(dflash2, tmp_path):
     assert load(pack, "mtp")[2].config.kind == "MTP"
     assert load(REFERENCE / "target")[2] is None
     unusable = beside(REFERENCE / "target", tmp_path / "q", {"mtp.fc.weight": mx.zeros(3)})
-    assert load(unusable)[2] is None
+    with pytest.warns(RuntimeWarning, match="own MTP head cannot be used"):
+        assert load(unusable)[2] is None
     with pytest.raises(DFlashError, match=r"mtp\.safetensors: tensor .* is missing"):
         load(unusable, "mtp")
     with pytest.raises(DFlashError, match="No mtp drafter is known"):

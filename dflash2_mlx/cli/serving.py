@@ -73,9 +73,11 @@ def loaded_server(args: Namespace, listener: socket.socket, log: TextIO) -> Iter
     with _logged_to(log, args.log_level), answering(app, listener):
         note(args, f"Listening on {url}. Loading the model.")
         app.serve(served := _served(args))
+        # Before the next line, after which a client may call at once.
+        effort = served.tokenizer.has_chat_template and served.template.default_effort
         context = f"a context of {served.max_context:,} tokens"
         note(args, f"Serving {served.name} at {url}/v1, with {context}. To chat, open {url}/")
-        if served.tokenizer.has_chat_template and (effort := served.template.default_effort):
+        if effort:
             note(
                 args, f"The default reasoning effort is {effort}. --reasoning-effort sets another."
             )

@@ -88,6 +88,8 @@ def find_drafter(
             if search.pair and search.refusals:
                 model, cause = search.pair.target, search.refusals[0]
                 warn(f"The drafter known for {model} cannot be used. {cause}")
+            elif search.own_fault:
+                warn(f"The model's own MTP head cannot be used. {search.own_fault}")
             return None
         _, chosen = min(too_large, key=lambda each: each[0])
         reason = f"it needs the least memory, though it {_NO_ROOM}"

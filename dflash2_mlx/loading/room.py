@@ -1,5 +1,6 @@
 """Whether a drafter leaves a long context its room on this Mac, told from the configs alone."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -71,9 +72,9 @@ def drafter_bytes(config: Config, bits: Bits) -> int:
 def with_drafter(size: CacheSize, config: Config, dtype: mx.Dtype) -> CacheSize:
     """A target's caches, and those of a drafter that computes in `dtype`."""
     row = 2 * config.num_key_value_heads * config.head_dim * dtype.size
-    windows = [Window(row, rows) for rows in config.windows if rows is not None]
-    unbounded = len(config.windows) - len(windows)
-    return CacheSize(size.per_token + row * unbounded, size.fixed, (*size.windows, *windows))
+    # Each saved point copies all of a drafter's rows, so full attention is an endless window here.
+    windows = [Window(row, rows or sys.maxsize) for rows in config.windows]
+    return size._replace(windows=(*size.windows, *windows))
 
 
 def _conversation(size: CacheSize) -> int:
