@@ -57,7 +57,8 @@ def test_a_hub_model_by_name_and_never_by_shape(chosen, hub):
         "Drafting with incoai/Qwen3.8-27B-DFlash2: the model's name matches Qwen3.8-27B. "
         "It is DFlash 2, chosen as it is the first choice."
     )
-    assert chosen("anyone/Other-27B") is None
+    with pytest.warns(RuntimeWarning, match="own MTP head"):  # this hub has no weights
+        assert chosen("anyone/Other-27B") is None
 
 
 def test_a_local_folder_by_its_config(chosen, hub, tmp_path):
@@ -148,7 +149,7 @@ def test_the_table_is_in_order_and_agrees_with_the_real_configs():
     ("gigabytes", "options", "expected", "reason"),
     [
         (25.7, {}, DFLASH2, "it is the first choice"),
-        (19.1, {}, MTP, f"{DFLASH2} would not fit this Mac beside 32K of context"),
+        (19.6, {}, MTP, f"{DFLASH2} would not fit this Mac beside 32K of context"),
         (19.1, {"kv_bits": 4}, DFLASH2, "it is the first choice"),
         (17.1, {}, MTP, "it needs the least memory, though it would not fit"),
     ],

@@ -119,6 +119,8 @@ def test_a_bounded_cache_leaves_the_context_whole_and_room_for_several(has_draft
     models = (model, drafter if has_drafter else None, 40_960)
     bounded = on_a_mac(24 * GB, models, weights=3 * GB, max_kv_size=8192)
     assert bounded.max_context == 40_960
-    assert bounded.size.state_bytes(40_000) == 8192 * 36 * 2 * 8 * 128 * 2
-    assert bounded.room >= 4 * bounded.bytes_for(40_000, 1)
+    # Each saved point copies the drafter's five layers of full attention too.
+    rows = 8192 * 36 + (40_000 * 5 if has_drafter else 0)
+    assert bounded.size.state_bytes(40_000) == rows * 2 * 8 * 128 * 2
+    assert bounded.room >= (3 if has_drafter else 4) * bounded.bytes_for(40_000, 1)
     assert bounded.room >= 8 * bounded.bytes_for(4000, 2)
