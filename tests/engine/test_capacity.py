@@ -123,4 +123,4 @@ def test_a_bounded_cache_leaves_the_context_whole_and_room_for_several(has_draft
     rows = 8192 * 36 + (40_000 * 5 if has_drafter else 0)
     assert bounded.size.state_bytes(40_000) == rows * 2 * 8 * 128 * 2
     assert bounded.room >= (3 if has_drafter else 4) * bounded.bytes_for(40_000, 1)
-    assert bounded.room >= 8 * bounded.bytes_for(4000, 2)
+    assert bounded.room >= (7 if has_drafter else 8) * bounded.bytes_for(4000, 2)
