@@ -11,10 +11,10 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ..decoding.decoder import Decoder
 from ..decoding.settings import requested_block_size
 from ..drafter.checkpoint import Bits
+from ..drafter.network import DraftNetwork
 from ..errors import DFlashError
 from ..loading.load import load_models
 from ..loading.pairing import SMALL_MODEL
-from ..loading.several import load_with_drafters
 from ..loading.target_files import TargetFiles
 from ..target.caches.options import CacheOptions, check_cache
 from ..target.parts import find_parts
@@ -47,7 +47,7 @@ def load_networks(
     drafter_names: list[str],
     cache_options: CacheOptions | None = None,
     tokenizer_config: dict[str, Any] | None = None,
-) -> tuple[nn.Module, TokenizerWrapper, list[nn.Module], TargetFiles]:
+) -> tuple[nn.Module, TokenizerWrapper, list[DraftNetwork], TargetFiles]:
     """Loads the model and the named drafters. With no names, a known drafter if there is one."""
     if args.model is None:
         command = f"dflash2 {args.command} {_REAL_PAIR}"
@@ -62,25 +62,19 @@ def load_networks(
             _refuse_what_needs_a_drafter(args)
 
     files = TargetFiles(SMALL_MODEL if args.model is None else args.model)
-    options: dict[str, Any] = {
-        "draft_bits": _BITS[args.draft_bits],
-        "dtype": args.dtype,
-        "cache_options": cache_options,
-        "announce": lambda choice: note(args, choice) if args.model else None,
-        "check_choice": check_choice,
-        "adapter_path": args.adapter_path,
-        "tokenizer_config": tokenizer_config,
-        "model_config": {"quantize_activations": True} if args.quantize_activations else None,
-        "trust_remote_code": args.trust_remote_code,
-    }
-    if len(drafter_names) > 1:
-        model, tokenizer, drafters = load_with_drafters(files, drafter_names, **options)
-    else:
-        name = drafter_names[0] if drafter_names else None
-        model, tokenizer, drafter = load_models(
-            files, name if _wants_drafter(args) else False, **options
-        )
-        drafters = [] if drafter is None else [drafter]
+    model, tokenizer, drafters = load_models(
+        files,
+        (drafter_names or None) if _wants_drafter(args) else [],
+        draft_bits=_BITS[args.draft_bits],
+        dtype=args.dtype,
+        cache_options=cache_options,
+        announce=lambda choice: note(args, choice) if args.model else None,
+        check_choice=check_choice,
+        adapter_path=args.adapter_path,
+        tokenizer_config=tokenizer_config,
+        model_config={"quantize_activations": True} if args.quantize_activations else None,
+        trust_remote_code=args.trust_remote_code,
+    )
     if not any(isinstance(module, nn.QQLinear) for module in model.modules()):
         refuse_typed(args, ["quantize_activations"], "needs a model in nvfp4 or mxfp8")
     _suggest_float16(args, find_parts(model).dtype)

@@ -63,7 +63,7 @@ def _print_report(args: Namespace, report: Report) -> None:
 def _compare_acceptance(args: Namespace, original: str, max_tokens: int) -> None:
     # Both keep the stored values; a CPU runs them faster unpacked.
     bits: Bits = None if on_metal() else "auto"
-    model, tokenizer, drafter = load_models(TargetFiles(args.model), original, draft_bits=bits)
+    model, tokenizer, (drafter,) = load_models(TargetFiles(args.model), [original], draft_bits=bits)
     before = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring before")
     drafter = load_drafter(Path(args.mlx_path), bits)
     after = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring after")

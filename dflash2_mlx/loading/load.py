@@ -1,7 +1,7 @@
 """`load` and `load_drafter`. Whatever can be refused is refused before the weights move."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,9 +57,12 @@ def load(
 
     The other arguments are `mlx_lm.load`'s, and apply to the model.
     """
-    network, tokenizer, drafter = load_models(
+    names: list[str | Path] | None = None
+    if draft_model is not None:
+        names = [] if draft_model is False else [draft_model]
+    network, tokenizer, drafters = load_models(
         TargetFiles(SMALL_MODEL if model is None else model, revision),
-        draft_model,
+        names,
         draft_bits=draft_bits,
         dtype=dtype,
         tokenizer_config=tokenizer_config,
@@ -67,9 +70,10 @@ def load(
         adapter_path=adapter_path,
         trust_remote_code=trust_remote_code,
     )
-    if drafter is not None:
-        decoder_for(network, drafter)  # runs the probe and the kernels' check now
-    return network, tokenizer, drafter
+    if not drafters:
+        return network, tokenizer, None
+    decoder_for(network, drafters[0])  # runs the probe and the kernels' check now
+    return network, tokenizer, drafters[0]
 
 
 def load_drafter(
@@ -89,7 +93,7 @@ def load_drafter(
 
 def load_models(
     files: TargetFiles,
-    draft_model: DraftModel,
+    draft_models: Sequence[str | Path] | None,
     *,
     draft_bits: Bits = "auto",
     dtype: str | mx.Dtype | None = None,
@@ -97,8 +101,8 @@ def load_models(
     announce: Callable[[str], None] = _log.info,
     check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
     **mlx_lm_options: Any,
-) -> tuple[nn.Module, TokenizerWrapper, DraftNetwork | None]:
-    """Loads the model, its tokenizer and its drafter.
+) -> tuple[nn.Module, TokenizerWrapper, list[DraftNetwork]]:
+    """Loads the model, its tokenizer and a drafter for each name; with None, a known one if any.
 
     `check_choice` may refuse before any weights are fetched. It gets the model without its
     weights, if that can be built, and whether there is a drafter. `cache_options` count in the
@@ -109,16 +113,16 @@ def load_models(
     if adapters := mlx_lm_options.get("adapter_path"):
         check_present(Path(adapters, "adapter_config.json"))
         check_safetensors(Path(adapters, "adapters.safetensors"))
-    source = None
-    if draft_model is None:
+    if draft_models is None:
         room = Room(files, draft_bits, cache_options or CacheOptions())
-        source = find_drafter(files.repository, files.config, announce, room.lack)
-    elif draft_model is not False:
-        source = named_drafter(draft_model, files.repository, files.config, announce)
-    check_choice(files.empty_model(), source is not None)
+        found = find_drafter(files.repository, files.config, announce, room.lack)
+        sources = [found] if found else []
+    else:
+        sources = [named_drafter(n, files.repository, files.config, announce) for n in draft_models]
+    check_choice(files.empty_model(), bool(sources))
     if files.repository.folder:
         files.fetch()  # a damaged folder is refused before the drafter is downloaded
-    checkpoint = Checkpoint(source) if source else None
+    checkpoints = list(map(Checkpoint, sources))
 
     use_openblas()
     network, tokenizer = open_target(files.fetch(), **mlx_lm_options)
@@ -126,13 +130,13 @@ def load_models(
         cast_target(network, wanted_dtype)
     attach_vision(network, tokenizer, files.fetch(), files.config)
     precision = drafter_dtype(find_parts(network).dtype)
-    drafter_bytes = checkpoint.bytes_in_memory(draft_bits, precision) if checkpoint else 0
+    drafter_bytes = sum(each.bytes_in_memory(draft_bits, precision) for each in checkpoints)
     warn_if_too_large(weight_bytes(network) + drafter_bytes)
-    # The drafter first, so that its unquantized tensors never sit on top of the model.
-    drafter = checkpoint.load(draft_bits, precision) if checkpoint else None
+    # The drafters first, so that their unquantized tensors never sit on top of the model.
+    drafters = [each.load(draft_bits, precision) for each in checkpoints]
     mx.eval(network.parameters())
     mx.clear_cache()
-    return network, tokenizer, drafter
+    return network, tokenizer, drafters
 
 
 def _parse_dtype(dtype: str | mx.Dtype | None) -> mx.Dtype | None:

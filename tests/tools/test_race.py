@@ -9,7 +9,7 @@ import pytest
 from dflash2_mlx import DFlashError
 from dflash2_mlx.cli import bench, bench_loops
 from dflash2_mlx.drafter.checkpoint import Checkpoint
-from dflash2_mlx.loading import load, several
+from dflash2_mlx.loading import load
 from dflash2_mlx.system.memory import weight_bytes
 from dflash2_mlx.tools.bench import growth, passes
 from dflash2_mlx.tools.bench.measure import Run
@@ -161,7 +161,7 @@ def test_memory_counts_every_drafter_and_the_passes_keep_one(dflash2, race_flags
         alive.extend(isinstance(drafter(), nn.Module) for drafter in loaded)
         return False
 
-    monkeypatch.setattr(several, "warn_if_too_large", warned.append)
+    monkeypatch.setattr(load, "warn_if_too_large", warned.append)
     monkeypatch.setattr(bench, "load_networks", watched)
     monkeypatch.setattr(bench, "can_fill", can_fill)
     assert dflash2("bench", *race_flags, *BRIEF, "--loops", "walk")[0] == 0
