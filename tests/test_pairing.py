@@ -8,10 +8,10 @@ from huggingface_hub.errors import GatedRepoError
 
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli import quantize
+from dflash2_mlx.drafter.checkpoint import drafter_bytes
 from dflash2_mlx.loading import known_pairs, room
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
 from dflash2_mlx.loading.pairing import find_drafter
-from dflash2_mlx.loading.room import drafter_bytes
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.hub import Repository
 from dflash2_mlx.target.caches.options import CacheOptions

@@ -32,6 +32,14 @@ def empty_network(config: Config) -> DraftNetwork:
     return MtpHead(config) if isinstance(config, MtpConfig) else Drafter(config)
 
 
+def drafter_bytes(config: Config, bits: Bits) -> int:
+    """About what a drafter's weights take on a Mac, told from its config alone."""
+    empty = empty_network(config)
+    on_a_mac: Bits = 4 if bits == "auto" else bits
+    plan = {name: _packing(None, width, on_a_mac) for name, width in _linear_widths(empty).items()}
+    return _bytes(_sizes(empty), plan, mx.bfloat16)
+
+
 class Checkpoint:
     """A drafter's tensors, checked against its config and not yet read. They are read once."""
 
@@ -48,12 +56,7 @@ class Checkpoint:
             raise
         names = (name for stored in self.stored.values() for name in stored.names)
         self.stored_bytes = sum(self._files.outlines[name].nbytes for name in names)
-        self.sizes = {name: array.size for name, array in expected.items()}
-        self.linear_widths = {
-            f"{path}.weight": module.weight.shape[-1]
-            for path, module in empty.named_modules()
-            if empty.is_worth_packing(path, module)
-        }
+        self.sizes, self.linear_widths = _sizes(empty), _linear_widths(empty)
         self.dtype = drafter_dtype(self._files.outlines[self.stored["norm.weight"].names[0]].dtype)
 
     def matrices(self) -> Iterator[tuple[str, Matrix]]:
@@ -82,11 +85,7 @@ class Checkpoint:
         return {name: _packing(self.stored[name].packing, width, bits) for name, width in widths}
 
     def bytes_in_memory(self, bits: Bits, dtype: mx.Dtype) -> int:
-        def per_weight(packing: Packing | None) -> float:
-            return packing.bits / 8 + 2 * dtype.size / packing.group_size if packing else dtype.size
-
-        plan = self.plan(bits)
-        return int(sum(size * per_weight(plan.get(name)) for name, size in self.sizes.items()))
+        return _bytes(self.sizes, self.plan(bits), dtype)
 
     def load(self, bits: Bits, dtype: mx.Dtype | None = None) -> DraftNetwork:
         dtype = dtype or (mx.float32 if bits == "auto" and not on_metal() else self.dtype)
@@ -113,6 +112,25 @@ class Checkpoint:
         drafter.eval()
         mx.eval(drafter.state)  # mlx-lm's RoPE tables too: a lazy array is bound to its thread
         return drafter
+
+
+def _sizes(network: DraftNetwork) -> dict[str, int]:
+    return {name: array.size for name, array in dict(tree_flatten(network.parameters())).items()}
+
+
+def _linear_widths(network: DraftNetwork) -> dict[str, int]:
+    return {
+        f"{path}.weight": module.weight.shape[-1]
+        for path, module in network.named_modules()
+        if network.is_worth_packing(path, module)
+    }
+
+
+def _bytes(sizes: dict[str, int], plan: Plan, dtype: mx.Dtype) -> int:
+    def per_weight(packing: Packing | None) -> float:
+        return packing.bits / 8 + 2 * dtype.size / packing.group_size if packing else dtype.size
+
+    return int(sum(size * per_weight(plan.get(name)) for name, size in sizes.items()))
 
 
 def _packing(stored: Packing | None, width: int, bits: Bits) -> Packing | None:

@@ -8,7 +8,7 @@ import mlx.nn as nn
 from ..decoding.settings import MAX_TREE_ROWS, Settings
 from ..drafter.network import DraftNetwork
 from ..errors import DFlashError, warn
-from ..loading.room import SHRUNK_CHUNK, STATES_PER_CONVERSATION, with_drafter
+from ..loading.room import SHRUNK_CHUNK, conversation_bytes, with_drafter
 from ..system.memory import installed_bytes, recommended_bytes, weight_bytes
 from ..target.caches.options import CacheOptions
 from ..target.caches.size import CacheSize, PassSize, cache_size, pass_size
@@ -61,8 +61,7 @@ class Capacity:
         def conversation(tokens: int) -> int:
             # A cache that is to be quantized takes its full size until then.
             early = min(tokens, cache_options.quantized_kv_start) * unquantized.per_token
-            states = STATES_PER_CONVERSATION * size.state_bytes(tokens)
-            return max(tokens * size.per_token, early) + states
+            return conversation_bytes(size, tokens, early)
 
         least_rows = max(min(prefill_step_size, SHRUNK_CHUNK), MAX_TREE_ROWS)
 

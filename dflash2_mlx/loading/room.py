@@ -8,9 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..drafter.checkpoint import Bits, empty_network
+from ..drafter.checkpoint import Bits, drafter_bytes
 from ..drafter.config import Config
-from ..drafter.quantization import Packing
 from ..errors import DFlashError
 from ..system.memory import recommended_bytes, weight_bytes
 from ..target.caches.options import CacheOptions, check_cache
@@ -22,7 +21,7 @@ AGENT_CONTEXT = 32_768
 # the KV. So chunks shrink, as far as this. Every chunk reads all the weights, however few its rows.
 SHRUNK_CHUNK = 256
 # A live conversation's two, and those of the points that its prompt names.
-STATES_PER_CONVERSATION = 4
+_STATES_PER_CONVERSATION = 4
 
 
 @dataclass
@@ -37,7 +36,8 @@ class Room:
         """The bytes that would be missing with such a drafter; 0 if it fits."""
         if (free := self._free) is None:
             return 0
-        context = _conversation(with_drafter(CacheSize(0, 0), config, mx.bfloat16))
+        size = with_drafter(CacheSize(0, 0), config, mx.bfloat16)
+        context = conversation_bytes(size, AGENT_CONTEXT)
         return max(drafter_bytes(config, self.draft_bits) + context - free, 0)
 
     @cached_property
@@ -50,23 +50,9 @@ class Room:
         except DFlashError:
             return None  # the caller refuses these options, by the names that the user knows
         _pack_as_stated(model, self.files.config.get("quantization"))
-        context = _conversation(cache_size(model, self.cache_options))
+        context = conversation_bytes(cache_size(model, self.cache_options), AGENT_CONTEXT)
         chunk = pass_size(model, self.cache_options).bytes_for(SHRUNK_CHUNK, AGENT_CONTEXT)
         return limit - weight_bytes(model) - context - chunk
-
-
-def drafter_bytes(config: Config, bits: Bits) -> int:
-    """About what a drafter's weights take on a Mac."""
-    network = empty_network(config)
-    if bits is not None:
-        packing = Packing(4 if bits == "auto" else bits)
-
-        def is_packed(path: str, module: nn.Module) -> bool:
-            return network.is_worth_packing(path, module) and _divides(module, packing.group_size)
-
-        nn.quantize(network, packing.group_size, packing.bits, class_predicate=is_packed)
-    nn.Module.set_dtype(network, mx.bfloat16)  # the network's own would evaluate it
-    return weight_bytes(network)
 
 
 def with_drafter(size: CacheSize, config: Config, dtype: mx.Dtype) -> CacheSize:
@@ -77,9 +63,10 @@ def with_drafter(size: CacheSize, config: Config, dtype: mx.Dtype) -> CacheSize:
     return size._replace(windows=(*size.windows, *windows))
 
 
-def _conversation(size: CacheSize) -> int:
-    states = STATES_PER_CONVERSATION * size.state_bytes(AGENT_CONTEXT)
-    return AGENT_CONTEXT * size.per_token + states
+def conversation_bytes(size: CacheSize, tokens: int, least_kv: int = 0) -> int:
+    """The memory of one live conversation, whose KV takes `least_kv` bytes at least."""
+    states = _STATES_PER_CONVERSATION * size.state_bytes(tokens)
+    return max(tokens * size.per_token, least_kv) + states
 
 
 def _pack_as_stated(model: nn.Module, quantization: Any) -> None:
