@@ -73,7 +73,7 @@ def _load(args: Namespace) -> tuple[list[Entrant], TokenizerWrapper, int | None]
     labels = short_labels(names) if len(names) > 1 else [None]
     model, tokenizer, drafters, files = load_networks(args, names)
     entrants = [
-        Entrant(Decoder(model, drafter), drafter, label)
+        Entrant(Decoder(model, drafter), label)
         for drafter, label in zip(drafters, labels, strict=False)
     ]
     return entrants or [Entrant(Decoder(model))], tokenizer, files.context_limit

@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from rich.table import Table
 
 from ..decoding.decoder import Decoder
 from ..decoding.settings import ProposalKind
+from ..drafter.network import DraftNetwork
 from ..errors import DFlashError
 from ..tools.bench.anatomy import dissect
 from ..tools.bench.arms import (
@@ -58,8 +58,11 @@ class Entrant:
     """A drafter with its own decoder, or a decoder alone. Only in a race has it a label."""
 
     decoder: Decoder
-    drafter: nn.Module | None = None
     label: str | None = None
+
+    @property
+    def drafter(self) -> DraftNetwork | None:
+        return self.decoder.drafter
 
     def labelled(self, text: str) -> str:
         return text if self.label is None else f"{self.label}: {text}"

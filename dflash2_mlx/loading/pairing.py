@@ -146,8 +146,7 @@ class _Search:
 
     def usable(self) -> Iterator[_Found]:
         """Those on disk first. Each is opened only when it is asked for."""
-        ordered = sorted(self._candidates, key=lambda each: not _is_on_disk(each.repository))
-        for candidate in ordered:
+        for candidate in _on_disk_first(self._candidates):
             if (candidate.gigabytes or 0) >= self._too_many_gigabytes:
                 continue
             self._tried.append(candidate)
@@ -198,6 +197,17 @@ def _config_on_disk(repository: Repository) -> Config | None:
         return DrafterSource(repository.on_disk()).config
     except DFlashError:
         return None
+
+
+def _on_disk_first(candidates: list[_Candidate]) -> Iterator[_Candidate]:
+    """Looks no further than it is asked to: as a rule the first is on disk, and is taken."""
+    absent = []
+    for each in candidates:
+        if _is_on_disk(each.repository):
+            yield each
+        else:
+            absent.append(each)
+    yield from absent
 
 
 def _is_on_disk(repository: Repository) -> bool:

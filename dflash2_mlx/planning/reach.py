@@ -16,8 +16,6 @@ class Reach(NamedTuple):
     @property
     def choices(self) -> list[int]:
         """The depths to weigh. A block's drafter does best at its trained depth, for one price."""
-        if not self.depth:
-            return []
         shallower = [d for d in _STEPWISE_DEPTHS if d < self.depth] if self.is_stepwise else []
         return [*shallower, self.depth]
 

@@ -24,7 +24,7 @@ from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.sampling.noise import Noise
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.engine.running import Recorded, running
-from tests.engine.test_prefix_cache import FIRST, OPENING, SECOND, SYSTEM, turn
+from tests.engine.test_prefix_cache import FIRST, OPENING, SECOND, SYSTEM, turn, with_lattices
 from tests.support.scripted import PLANNED, assert_same_reply, plain_reply, tokens_of
 from tests.support.tiny import (
     OTHER_KINDS,
@@ -124,21 +124,9 @@ def test_each_of_a_batch_gets_the_lattice_that_it_gets_alone(kind):
         np.testing.assert_allclose(*scores, atol=2e-3)
 
 
-def with_scores(recorded, engine):
-    """The drafter's scores show its whole state."""
-    real, scores = NoisyLattice.of, []
-
-    def recording(lattice, draw):
-        scores.append(np.sort(np.array(lattice.scores), axis=None))
-        return real(lattice, draw)
-
-    with patch.object(NoisyLattice, "of", recording):
-        return recorded.on(engine), np.concatenate(scores)
-
-
 def assert_as_cold(warm, cached, engine, cold_engine):
-    warm, scores = with_scores(warm, engine)
-    cold, cold_scores = with_scores(Recorded(warm.job.prompt.tokens, max_tokens=6), cold_engine)
+    warm, scores = with_lattices(warm, engine)
+    cold, cold_scores = with_lattices(Recorded(warm.job.prompt.tokens, max_tokens=6), cold_engine)
     assert (warm.cached, cold.cached, warm.tokens) == (cached, 0, cold.tokens)
     np.testing.assert_allclose(scores, cold_scores, atol=2e-3)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.overlap import common_length
-from dflash2_mlx.proposers.dflash import DFlashProposer
+from dflash2_mlx.proposers.lattice import NoisyLattice
 from dflash2_mlx.target.caches.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
@@ -29,14 +29,13 @@ def turn(*parts, **settings):
 
 def with_lattices(recorded, engine):
     """The drafter's scores show its whole state; a random one's acceptance would show nothing."""
-    real, scores = DFlashProposer.draft, []
+    real, scores = NoisyLattice.of, []
 
-    def draft(self, requests):
-        found = real(self, requests)
-        scores.append(np.sort(np.array(found[0].scores), axis=None))
-        return found
+    def recording(lattice, draw):
+        scores.append(np.sort(np.array(lattice.scores), axis=None))
+        return real(lattice, draw)
 
-    with patch.object(DFlashProposer, "draft", draft):
+    with patch.object(NoisyLattice, "of", recording):
         return recorded.on(engine), np.concatenate(scores)
 
 

@@ -57,9 +57,7 @@ def describes_head(raw: Keys) -> bool:
 
 
 def as_sidecar(raw: Keys) -> Keys:
-    """The config that this head would have in a repository of its own."""
-    if raw["model_type"] == SIDECAR_TYPE:
-        return raw
+    """From a model's config, the one that its head would have in a repository of its own."""
     kept = {key: raw[key] for key in (CONTRACT_KEY, "quantization_config") if key in raw}
     return kept | {"model_type": SIDECAR_TYPE, "text_config": raw.get("text_config") or raw}
 
