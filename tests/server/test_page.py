@@ -492,6 +492,24 @@ def test_scrolling_up_a_little_stays_until_the_reader_returns(page, how):
     assert scrolled(page)[1] == 0
 
 
+_RETURN_AND_TYPE = """() => {
+  document.querySelector("main").scrollBy(0, 1000);
+  const box = document.querySelector("#message");
+  box.value = "The box\\ngrows\\nmeanwhile";
+  box.dispatchEvent(new Event("input"));
+}"""
+
+
+def test_a_return_to_the_end_counts_though_the_box_grows_in_the_same_frame(page):
+    begin_fed_reply(page)
+    feed(page, "line\n" * 100)
+    page.locator("main").evaluate("chat => chat.scrollBy(0, -12)")
+    page.evaluate(_TWO_FRAMES)
+    page.evaluate(_RETURN_AND_TYPE)
+    feed(page, "line\n" * 10)
+    assert scrolled(page)[1] == 0
+
+
 def test_a_rerun_has_the_earlier_history_and_stays_out_of_the_later(page):
     answer_with(page, "First", speed=30)
     bodies = [ask(page, question) for question in ("one", "two", "three")]
