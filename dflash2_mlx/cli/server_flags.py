@@ -60,6 +60,12 @@ def add_server_flags(parser: ArgumentParser) -> None:
     )
     add_folder_flag(add)
     add(
+        "--prefix-cache-days",
+        type=_between(float, 0.001, 36500),
+        metavar="X",
+        help="remove a saved prompt that has not been used for this long (default: 7)",
+    )
+    add(
         "--prompt-cache-size",
         type=_between(int, 0, 1024),
         metavar="N",
