@@ -7,5 +7,13 @@ class DFlashError(ValueError):
     """Bad input: a file, an option or a pair of models. The message names cause and remedy."""
 
 
+class UnusableMedia(DFlashError):
+    """An attachment that the model cannot be given."""
+
+    def __init__(self, media: str, message: str) -> None:
+        super().__init__(message)
+        self.media = media  # "image", "file", "audio" or "video"
+
+
 def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -130,7 +131,7 @@ def _add_responses_routes(api: FastAPI, intake: Intake, document: Document) -> N
 
     @api.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str) -> DeletedResponse:
-        store.delete(response_id)
+        await asyncio.to_thread(store.delete, response_id)
         return DeletedResponse(id=response_id)
 
 

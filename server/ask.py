@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from dflash2_mlx.checks import MAX_BLOCK_SIZE
+from dflash2_mlx.engine.retention import Retention
 
 from .tool_use import ToolUse
 
@@ -46,13 +47,14 @@ class Chat:
     variables: Object = field(default_factory=dict)  # the template's; they beat the effort
     reasoning_budget: int | None = None  # tokens; -1 for any number, None for the server's default
     continues: bool = True  # whether a last message of the assistant's is one to go on with
+    unread: tuple[str, ...] = ()  # for the log: what became of the kinds that its dialect met
 
 
 @dataclass(frozen=True)
 class Ask:
     prompt: Chat | list[RawPrompt]  # each raw prompt gets `n` replies of its own
     tuning: Tuning
-    max_tokens: int | None = None  # -1 for what the context has left
+    max_tokens: int | None = None  # -1 for what the context has left; 0 to only read the prompt
     n: int = 1
     stop: tuple[str, ...] = ()
     schema: Object | None = None  # that the answer must follow
@@ -60,3 +62,6 @@ class Ask:
     top_logprobs: int | None = None  # None for no log-probabilities at all
     streams: bool = False
     marks_drafts: bool = False  # whether a reply's pieces are split by where their tokens came from
+    stored: bool | None = None  # False keeps it off the disk, unless its client opts in
+    in_memory_only: bool = False  # keeps it off the disk in any case
+    retention: Retention = field(default_factory=Retention)

@@ -2,7 +2,7 @@
 
 from dflash2_mlx.chat.length import PromptTooLong
 from dflash2_mlx.engine.job import Busy, Stopping
-from dflash2_mlx.errors import DFlashError
+from dflash2_mlx.errors import DFlashError, UnusableMedia
 
 from . import limits
 
@@ -35,6 +35,12 @@ class TooLong(ApiError):
         self.tokens, self.max_context = tokens, max_context
 
 
+class BadMedia(ApiError):
+    def __init__(self, error: UnusableMedia) -> None:
+        super().__init__(400, "invalid_value", str(error))
+        self.media = error.media
+
+
 def invalid(param: str | None, message: str) -> ApiError:
     return ApiError(400, "invalid_value", message, param)
 
@@ -49,6 +55,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return error
         case PromptTooLong():
             return TooLong(error.tokens, error.max_context, error.is_exact)
+        case UnusableMedia():
+            return BadMedia(error)
         case DFlashError():
             return invalid(None, str(error))
         case Busy():

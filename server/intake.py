@@ -14,6 +14,7 @@ from . import limits
 from .ask import Ask, Chat
 from .choice import Choice
 from .dialects.dialect import Dialect, Replies
+from .errors import invalid
 from .exchange import Exchange
 from .http.body import parse_object, read_body
 from .http.log import note
@@ -23,6 +24,8 @@ from .served import Served
 
 _Prepared = TypeVar("_Prepared")
 _EXPLAINED_IMAGES = 3
+_NOTED_KINDS = 10
+_SAVE_HEADER = "X-Dflash2-Save-Prompts"
 
 
 class Intake:
@@ -36,14 +39,12 @@ class Intake:
             choices = plan(self._served, ask := translation.ask())
             return ask, choices, translation.replies(self._served)
 
+        saves = _says_to_save(http)
         ask, choices, replies = await self._prepared(http, prepare)
-        if isinstance(ask.prompt, Chat) and (kinds := ask.prompt.tools.left_out):
-            note(http.scope, f"left out {', '.join(kinds)}: this server runs no tools")
-        if isinstance(prompt := choices[0].job.prompt, ChatPrompt) and prompt.left_out:
-            # A history repeats them with every turn, so only the latest are explained.
-            note(http.scope, f"images left out: {len(prompt.left_out)}")
-            for reason in prompt.left_out[-_EXPLAINED_IMAGES:]:
-                note(http.scope, reason)
+        if ask.in_memory_only or (ask.stored if saves is None else saves) is False:
+            ask.retention.is_off_disk = True
+        if isinstance(ask.prompt, Chat) and isinstance(prompt := choices[0].job.prompt, ChatPrompt):
+            _note_what_is_left_out(http, ask.prompt, prompt)
         return Responding(Exchange(self._served.engine, choices, ask.n), replies, ask.streams)
 
     async def count(self, http: Request, dialect: Dialect) -> int:
@@ -67,6 +68,26 @@ class Intake:
         finally:
             self._admitted -= 1
         return prepared
+
+
+def _note_what_is_left_out(http: Request, chat: Chat, prompt: ChatPrompt) -> None:
+    if kinds := chat.tools.left_out:
+        note(http.scope, f"left out {', '.join(kinds)}: this server runs no tools")
+    if unread := list(dict.fromkeys(chat.unread + prompt.unread)):
+        note(http.scope, f"in the history: {', '.join(unread[:_NOTED_KINDS])}")
+    if prompt.left_out:
+        # A history repeats them with every turn, so only the latest are explained.
+        note(http.scope, f"images left out: {len(prompt.left_out)}")
+        for reason in prompt.left_out[-_EXPLAINED_IMAGES:]:
+            note(http.scope, reason)
+
+
+def _says_to_save(http: Request) -> bool | None:
+    """The header of a client whose `store` field is not its user's choice; None without it."""
+    value = http.headers.get(_SAVE_HEADER)
+    if value is not None and value.lower() not in ("true", "false"):
+        raise invalid(None, f"The header {_SAVE_HEADER} must be true or false, not {value!r:.60}.")
+    return None if value is None else value.lower() == "true"
 
 
 async def _check_present(http: Request) -> None:

@@ -12,6 +12,7 @@ STOP_LENGTH = 1024
 N = 16
 PROMPTS = 64
 TOP_LOGPROBS = 20
+COUNTED_TOKENS = 2**20  # of a prompt that is only counted, if the context is smaller
 STORED_RESPONSES = 1000
 STORED_BYTES = 128 * 2**20
 

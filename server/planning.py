@@ -28,14 +28,15 @@ def plan(served: Served, ask: Ask) -> list[Choice]:
 
 
 def count_tokens(served: Served, ask: Ask) -> int:
-    """The length of the prompt that `plan` would make of a chat."""
+    """The length of the prompt that `plan` would make of a chat, even beyond the context."""
     assert isinstance(ask.prompt, Chat)
-    return len(_chat_prompt(served, ask.prompt, _answer_schema(ask, ask.prompt)).tokens)
+    most = max(served.max_context, limits.COUNTED_TOKENS)
+    return len(_chat_prompt(served, ask.prompt, _answer_schema(ask, ask.prompt), most).tokens)
 
 
 def _plan_chat(served: Served, ask: Ask, chat: Chat) -> list[Choice]:
     tools, schema = chat.tools, _answer_schema(ask, chat)
-    prompt = _chat_prompt(served, chat, schema)
+    prompt = _chat_prompt(served, chat, schema, served.max_context)
     if prompt.continues_answer and (tools.required or schema is not None):
         raise invalid(
             "messages",
@@ -79,7 +80,7 @@ def _answer_schema(ask: Ask, chat: Chat) -> Object | None:
     return None if chat.tools.required else ask.schema
 
 
-def _chat_prompt(served: Served, chat: Chat, schema: Object | None) -> ChatPrompt:
+def _chat_prompt(served: Served, chat: Chat, schema: Object | None, most_tokens: int) -> ChatPrompt:
     if chat.tools.known and not served.format.parses_tools:
         raise unsupported("tools", "This model has no known format for calls. Use another one.")
     if not served.tokenizer.has_chat_template:
@@ -93,6 +94,7 @@ def _chat_prompt(served: Served, chat: Chat, schema: Object | None) -> ChatPromp
         reasoning_effort=chat.effort,
         variables=variables | chat.variables,
         continues=chat.continues,
+        most_tokens=most_tokens,
     )
 
 
@@ -115,9 +117,20 @@ def _jobs(served: Served, ask: Ask, prompt: Prompt) -> list[Job]:
         if tuning.block_size not in (None, "auto", 1):
             raise invalid("block_size", "block_size above 1 needs a drafter, and none is loaded.")
         tuning = tuning.model_copy(update={"block_size": 1})
-    each = [served.defaults.settings_for(tuning, ask.max_tokens, length, n) for n in range(ask.n)]
+    only_reads = ask.max_tokens == 0
+    max_tokens = 1 if only_reads else ask.max_tokens
+    each = [served.defaults.settings_for(tuning, max_tokens, length, n) for n in range(ask.n)]
     each[0].check_vocabulary(prompt.tokens, served.engine.vocab_size)
-    return [Job(prompt, one.within(served.max_context, length), ask.top_logprobs) for one in each]
+    return [
+        Job(
+            prompt,
+            settings.within(served.max_context, length),
+            ask.top_logprobs,
+            retention=ask.retention,
+            only_reads=only_reads,
+        )
+        for settings in each
+    ]
 
 
 def _under(grammar: Grammar | None, job: Job) -> Job:

@@ -6,10 +6,12 @@ from typing import Any
 from ..errors import DFlashError
 from .calls import plain_call, results_in_call_order
 from .images import ConversationImages, SentImage
+from .unread import OtherPart, Unread, left_out_line
 
 # Its `content` is a string, with a mark for each image. An assistant's may have `reasoning_content`
 # and `tool_calls`; a tool's has the `name` and `tool_call_id` of its call.
 Message = dict[str, Any]
+Part = str | SentImage | OtherPart
 
 _ROLES = {
     "system": "system",
@@ -20,13 +22,13 @@ _ROLES = {
     "function": "tool",
 }
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_MEDIA = {"audio": "audio", "video": "video", "file": "files"}
 
 
 def plain_messages(
     messages: list[dict],
     think_markers: tuple[str, str] | None,
     images: ConversationImages,
+    unread: Unread,
 ) -> list[Message]:
     if not messages:
         raise DFlashError("The conversation is empty. Send at least one message.")
@@ -36,17 +38,17 @@ def plain_messages(
     for index, (role, sent) in enumerate(zip(roles, messages, strict=True)):
         where = f"messages[{index}]"
         if role == "assistant":
-            sent = _reasoning_parts_moved(where, sent, images)
+            sent = _reasoning_parts_moved(where, sent, images, unread)
         message: Message = {
             "role": role,
-            "content": _text(where, sent, images, role, index == newest),
+            "content": _text(where, sent, images, unread, role, index == newest),
         }
         if role == "assistant":
             if reasoning := _reasoning(where, sent):
                 message["reasoning_content"] = reasoning
             elif think_markers:
                 message |= _split(message["content"], *think_markers, index == len(messages) - 1)
-            if calls := _calls(where, sent):
+            if calls := _calls(where, sent, unread):
                 message["tool_calls"] = calls
         elif role == "tool":
             call_id, name = str(sent.get("tool_call_id") or ""), sent.get("name") or "tool"
@@ -57,14 +59,30 @@ def plain_messages(
     return results_in_call_order(plain)
 
 
+def part_of(place: str, sent: Any) -> Part:
+    """One part of a message's content, from the shape of any API."""
+    match sent:
+        case str() | SentImage() | OtherPart():
+            return sent
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if "image" in kind:
+            return SentImage.of(place, sent)
+    return OtherPart(place, sent)
+
+
 def _newest_question(roles: list[str]) -> int | None:
-    """The place of the last user message, unless the assistant has already replied to it."""
-    for index in reversed(range(len(roles))):
-        if roles[index] == "user":
-            return index
-        if roles[index] == "assistant" and index < len(roles) - 1:
-            break
-    return None
+    """The place of the message that a user has just sent, if there is one.
+
+    In a tool loop there is none: agents move what a tool returned to a user message after it.
+    """
+    replies = [index for index, role in enumerate(roles[:-1]) if role == "assistant"]
+    since = range(max(replies, default=-1) + 1, len(roles))
+    if any(roles[index] == "tool" for index in since):
+        return None
+    return max((index for index in since if roles[index] == "user"), default=None)
 
 
 def _role(where: str, sent: dict) -> str:
@@ -74,7 +92,9 @@ def _role(where: str, sent: dict) -> str:
     return _ROLES[role]
 
 
-def _reasoning_parts_moved(where: str, sent: dict, images: ConversationImages) -> dict:
+def _reasoning_parts_moved(
+    where: str, sent: dict, images: ConversationImages, unread: Unread
+) -> dict:
     """Moves the content's reasoning parts to their own field, unless the client has filled one."""
     if not isinstance(sent.get("content"), list):
         return sent
@@ -89,25 +109,31 @@ def _reasoning_parts_moved(where: str, sent: dict, images: ConversationImages) -
                 others.append(part)
     if thoughts and not any(map(sent.get, REASONING_NAMES)):
         sent = sent | {
-            "reasoning_content": _text(where, {"content": thoughts}, images, "assistant")
+            "reasoning_content": _text(where, {"content": thoughts}, images, unread, "assistant")
         }
     return sent | {"content": others}
 
 
 def _text(
-    where: str, sent: dict, images: ConversationImages, role: str, is_newest: bool = False
+    where: str,
+    sent: dict,
+    images: ConversationImages,
+    unread: Unread,
+    role: str,
+    is_newest: bool = False,
 ) -> str:
-    """A message's text. Media that cannot be used are refused in the newest question, which its
-    user can take back.
-
-    Clients send the rest again with every turn, so there a line stands for each.
-    """
-    texts = [
-        (images.mark(part, role, is_newest) or _left_out("image"))
-        if isinstance(part, SentImage)
-        else _part_text(where, part, is_newest)
-        for part in _parts(where, sent)
-    ]
+    """A message's text, with a mark for each image. Other parts follow the rule of `Unread`."""
+    texts = []
+    for part in _parts(where, sent):
+        match part:
+            case SentImage():
+                texts.append(images.mark(part, role, is_newest) or left_out_line("image"))
+            case str():
+                texts.append(part)
+            case _ if role in ("user", "tool"):
+                texts.append(unread.text_or_line(part, is_newest))
+            case _ if text := unread.text(part):
+                texts.append(text)
     # Each text starts a line, but templates write nothing between an image and its neighbours.
     joined = texts[:1]
     for before, text in pairwise(texts):
@@ -115,45 +141,22 @@ def _text(
     return "".join(joined)
 
 
-def _parts(where: str, sent: dict) -> list[Any]:
+def _parts(where: str, sent: dict) -> list[Part]:
     """The content's parts, and the media that some clients put beside it."""
-    parts = []
-    for index, part in enumerate(_listed(sent.get("content") or sent.get("refusal"))):
-        is_image = isinstance(part, dict) and "image" in str(part.get("type"))
-        parts.append(SentImage.of(f"{where}.content[{index}]", part) if is_image else part)
+    content = _listed(sent.get("content") or sent.get("refusal"))
+    parts = [part_of(f"{where}.content[{index}]", part) for index, part in enumerate(content)]
     for index, data in enumerate(_listed(sent.get("images"))):
         place = f"{where}.images[{index}]"
         parts.append(SentImage.of(place, data if isinstance(data, dict) else {"url": data}))
-    return [*parts, {"type": "audio"}] if sent.get("audio") else parts
+    if sent.get("audio"):
+        parts.append(OtherPart(f"{where}.audio", {"type": "audio"}))
+    return parts
 
 
 def _listed(value: Any) -> list[Any]:
     if not value:
         return []
     return value if isinstance(value, list) else [value]
-
-
-def _left_out(media: str) -> str:
-    return f"[{media.capitalize()} left out: it cannot be given to this model.]"
-
-
-def _part_text(where: str, part: Any, is_newest: bool) -> str:
-    match part:
-        case str(text) | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if media := next((m for m in _MEDIA if m in kind), None):
-            if is_newest:
-                raise DFlashError(
-                    f"The model can be given text, but not {_MEDIA[media]}. "
-                    f"Remove the {_MEDIA[media]} from the newest user message."
-                )
-            return _left_out(media)
-    raise DFlashError(
-        f"{where} has content that is not text: {part!r:.60}. "
-        'Send a string, or parts like {"type": "text", "text": "..."}.'
-    )
 
 
 def _reasoning(where: str, sent: dict) -> str:
@@ -174,10 +177,21 @@ def _split(content: str, start: str, end: str, may_be_open: bool) -> Message:
     return {"reasoning_content": reasoning.strip("\n"), "content": answer.lstrip("\n")}
 
 
-def _calls(where: str, sent: dict) -> list[dict]:
+def _calls(where: str, sent: dict, unread: Unread) -> list[dict]:
     calls = sent.get("tool_calls") or []
     if not calls and sent.get("function_call"):
         calls = [{"function": sent["function_call"]}]
     if not isinstance(calls, list):
         raise DFlashError(f"{where}.tool_calls must be a list, not {calls!r:.60}.")
-    return [plain_call(f"{where}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
+    plain = []
+    for index, call in enumerate(calls):
+        place = f"{where}.tool_calls[{index}]"
+        match call:
+            case {"type": "custom", "custom": dict(custom)}:  # a freeform tool's
+                function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+                call = call | {"function": function}
+            case {"type": str(kind)} if kind != "function" and "function" not in call:
+                unread.text(OtherPart(place, {"type": kind}))
+                call = call | {"function": {"name": kind}}  # so that its result still has a call
+        plain.append(plain_call(place, call))
+    return plain

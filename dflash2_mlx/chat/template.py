@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -23,6 +23,7 @@ from .markers import Markers
 from .messages import Message, plain_messages
 from .save_points import save_points
 from .traits import QUESTION, Traits
+from .unread import Unread
 
 # Variables travel as keyword arguments, beside these. One of them takes a template to run.
 _NOT_VARIABLES = {
@@ -45,6 +46,7 @@ class ChatPrompt(Prompt):
     text: str  # with the markers in its messages escaped
     continues_answer: bool = False  # it ends inside an answer that the client began
     left_out: tuple[str, ...] = ()  # for the log: each image that became a line of text, and why
+    unread: tuple[str, ...] = ()  # and what became of each other kind of part that is not text
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,18 @@ class ChatTemplate:
         reasoning_effort: str | None = None,
         variables: dict[str, Any] | None = None,
         continues: bool = True,
+        most_tokens: int | None = None,
     ) -> ChatPrompt:
         """The prompt for messages in OpenAI's shape.
 
         `variables` beat the effort, which beats our own. A last message of the assistant's is
-        continued, or without `continues` followed by a new one.
+        continued, or without `continues` followed by a new one. `most_tokens` stands in for
+        `max_context`.
         """
         options = self._options(tools, reasoning_effort, variables or {})
         start, end = self.tokenizer.think_start, self.tokenizer.think_end
-        images = ConversationImages(self.images, self.image_fault)
-        history = plain_messages(messages, (start, end) if start else None, images)
+        images, unread = ConversationImages(self.images, self.image_fault), Unread()
+        history = plain_messages(messages, (start, end) if start else None, images, unread)
         if "tool_calls" in history[-1]:
             raise DFlashError("The last message has tool calls. Send their results after it.")
         is_begun = continues and history[-1]["role"] == "assistant"
@@ -94,13 +98,14 @@ class ChatTemplate:
             continue_final_message=continued,
             **options,
         )
-        if not (tokens := self.encode(text)):
+        encode = partial(self.encode, most_tokens=most_tokens)
+        if not (tokens := encode(text)):
             raise DFlashError("The conversation gives an empty prompt. Send some text.")
 
         def closed(some: list[Message]) -> str:
             return self._try(self._written(some, images), **options)
 
-        points = save_points(earlier, text, tokens, closed, self.encode)
+        points = save_points(earlier, text, tokens, closed, encode)
         placed: tuple[PlacedImage, ...] = ()
         if shown := images.in_order(history):
             points = self.images.lengths_once_placed(points, tokens, shown)
@@ -112,6 +117,7 @@ class ChatTemplate:
             text=text,
             continues_answer=continued is True,
             left_out=tuple(images.left_out),
+            unread=unread.notes,
         )
 
     @property
@@ -119,9 +125,9 @@ class ChatTemplate:
         """Why a conversation can have no images, with the remedy."""
         return self.images.fault or (None if self._writes_images else _NO_PLACE_FOR_IMAGES)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, most_tokens: int | None = None) -> list[int]:
         check_utf8("The conversation", text)
-        check_text(self.tokenizer, text, self.max_context)
+        check_text(self.tokenizer, text, most_tokens or self.max_context)
         return self._markers.encode(text)
 
     @cached_property

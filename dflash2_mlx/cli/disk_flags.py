@@ -10,7 +10,7 @@ from rich.filesize import decimal as size
 from ..decoding.decoder import Decoder
 from ..engine.disk.archive import Archive
 from ..engine.disk.fingerprint import fingerprint
-from ..engine.disk.folder import Folder
+from ..engine.disk.folder import USUAL_DAYS, Folder
 from ..engine.disk.points import StoredPoints
 from ..errors import DFlashError, warn
 from ..loading.target_files import TargetFiles
@@ -24,13 +24,14 @@ _USUAL_BUDGET, _SHARE_OF_FREE_SPACE = 20 * 10**9, 0.1
 
 def prepared_folder(args: Namespace) -> Folder | None:
     """The folder, if it is wanted and can be had. Call it before the model loads."""
-    if args.prefix_cache_disk_gb == 0:
+    folder = Folder(args.prefix_cache_dir, args.prefix_cache_days or USUAL_DAYS)
+    if is_off := args.prefix_cache_disk_gb == 0:
         refuse_typed(args, ["prefix_cache_dir"], "has no use with --prefix-cache-disk-gb 0")
-        return None
     is_asked_for = args.prefix_cache_dir or args.prefix_cache_disk_gb
-    if args.prompt_cache_size == 0 and not is_asked_for:  # mlx-lm's way to keep no prompts
+    if is_off or (args.prompt_cache_size == 0 and not is_asked_for):  # mlx-lm's way to keep none
+        with suppress(OSError):
+            folder.expire()  # or what earlier runs saved would stay for ever
         return None
-    folder = Folder(args.prefix_cache_dir)
     try:
         folder.prepare()
     except OSError as error:
@@ -39,6 +40,11 @@ def prepared_folder(args: Namespace) -> Folder | None:
             raise DFlashError(f"{problem} Name another --prefix-cache-dir.") from None
         warn(f"{problem} None will outlast this run, unless --prefix-cache-dir names a folder.")
         return None
+    if not folder.is_all_ours:
+        warn(
+            f"{folder.path} holds other files too, so it is not marked for backups to skip. "
+            "Give --prefix-cache-dir a folder of its own."
+        )
     return folder
 
 
@@ -57,7 +63,7 @@ def open_archive(
     own = fingerprint(decoder, caching, settings)
     note(
         args,
-        f"Prompts are saved in {folder.path}, up to {size(budget)}. "
+        f"Prompts are saved in {folder.path}, up to {size(budget)} and for {folder.days:g} days. "
         "--prefix-cache-disk-gb 0 turns that off.",
     )
     points = [name for name in folder.names() if name.kind == "point"]

@@ -117,7 +117,7 @@ def api_key(args: Namespace) -> str | None:
     return key
 
 
-def _between(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:
+def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not low <= (value := kind(text)) <= high:
             raise ArgumentTypeError(f"must be from {low} to {high}, not {text}")

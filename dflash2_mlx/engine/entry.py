@@ -9,6 +9,7 @@ from ..decoding.prefix import Prefix, SavedPoint
 from ..decoding.prompt import Prompt
 from ..decoding.sequence import Sequence
 from ..decoding.settings import Settings
+from .retention import Retention
 
 _MOST_POINTS = 8
 # A later prompt may differ anywhere in a long turn, and most often near its end, as a date does.
@@ -22,6 +23,7 @@ class Entry:
     points: list[SavedPoint] = field(default_factory=list)  # by length; they share its attention KV
     named: tuple[int, ...] = ()  # lengths at which its latest prompt expects others to diverge
     borrowed: int = 0  # rows of a fork, which are another's until it has read one more
+    retention: Retention = field(default_factory=Retention)  # that of its latest request
 
     def start(
         self,

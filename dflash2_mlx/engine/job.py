@@ -1,10 +1,11 @@
 """What other threads give the engine and get back. No MLX array crosses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..decoding.prompt import Prompt
 from ..decoding.settings import Settings
+from .retention import Retention
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Job:
     top_logprobs: int | None = None  # None for no log-probabilities at all
     listener: Callable[[Update], None] = lambda _: None
     cancelled: bool = False
+    retention: Retention = field(default_factory=Retention)
+    only_reads: bool = False  # it fills the prefix cache, and ends with no token
 
     def cancel(self) -> None:
         """Stops the job after the running cycle or chunk. Any thread may call it."""

@@ -57,6 +57,9 @@ class LiveJob:
         if self.job.cancelled:  # perhaps by a stop string in the report of the cycle before
             sequence.stop_after(sequence.generated - len(tokens))
             return
+        if self.job.only_reads:  # its settings allow one token, which is not reported
+            self.job.listener(Decoded([], 0, "length"))
+            return
         emitted = _start_scoring(tokens, self.job.top_logprobs)
         refused, finish_reason = sequence.refused, sequence.finish_reason
         self._unreported = lambda: Decoded(emitted(), refused, finish_reason)

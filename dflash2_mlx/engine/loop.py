@@ -86,12 +86,15 @@ class Engine:
             ):
                 while not self._stopping:
                     self._await_work()
+                    if self._cache.drop_deleted():
+                        self._trim_cache()
                     self._admit()
                     if self._live:
                         awake.renew()
                         self._take_turn()
                     if self._archive:
                         self._archive.write_what_is_due()
+                        self._archive.expire_what_is_due()
         finally:
             interrupted = self._abandon_jobs()
         self._save_for_the_next_start(interrupted)
@@ -135,7 +138,7 @@ class Engine:
         seconds, started = min((live.seconds for live in self._live), default=0.0), []
         with self._failure_reported([job]):
             entry = (reading and reading.entry(self._cache.new_prefix())) or self._cache.take(found)
-            cached = len(entry.prefix.tokens)
+            cached, entry.retention = len(entry.prefix.tokens), job.retention
             sequence = entry.start(self._decoder, job.prompt, job.settings, found.fork)
             started = [LiveJob(job, entry, sequence, seconds)]
             job.listener(Started(cached))

@@ -45,6 +45,8 @@ class PrefixCache:
         best, length, furthest = None, 0, 0
         leaving = self._archive.being_written if self._archive else []
         for entry in [*in_use, *leaving, *self._idle]:
+            if entry.retention.is_deleted:
+                continue
             # The prompt's last token is always read, for its logits.
             shared = min(common_length(entry.prefix.key, prompt), len(prompt) - 1)
             reach = max((p.length for p in entry.points if p.length <= shared), default=0)
@@ -74,6 +76,13 @@ class PrefixCache:
             if self._archive:
                 self._archive.falls_idle(entry)
 
+    def drop_deleted(self) -> bool:
+        """Drops the conversations that their clients have deleted, and says if there were any."""
+        deleted = [entry for entry in self._idle if entry.retention.is_deleted]
+        for entry in deleted:
+            self._evict(entry)
+        return bool(deleted)
+
     def shrink(self, budget: int) -> int:
         """Drops spare points and then idle entries until they fit, and gives their bytes."""
         while self._idle and (self._bytes() > budget or len(self._idle) > self._most_entries):
@@ -84,10 +93,13 @@ class PrefixCache:
             elif len(self._idle) == 1 and len(entry.points) > 1:
                 self._drop_point(entry)
             else:
-                if self._archive:
-                    self._archive.is_evicted(entry)
-                del self._idle[entry]
+                self._evict(entry)
         return self._bytes()
+
+    def _evict(self, entry: Entry) -> None:
+        if self._archive:
+            self._archive.is_evicted(entry)
+        del self._idle[entry]
 
     def _drop_point(self, entry: Entry) -> None:
         if self._archive and entry.least_point in entry.lasting_points:

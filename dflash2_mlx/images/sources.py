@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ..errors import DFlashError
+from ..errors import DFlashError, UnusableMedia
 
 _MAX_FILE_BYTES = 128 * 2**20
 
@@ -18,7 +18,7 @@ class Inline(NamedTuple):
 
 
 def unusable(place: str, cause: str) -> DFlashError:
-    return DFlashError(f"The image at {place} cannot be used. {cause}")
+    return UnusableMedia("image", f"The image at {place} cannot be used. {cause}")
 
 
 def file_bytes(path: str | os.PathLike[str]) -> bytes:

@@ -78,15 +78,13 @@ class ChoicesRequest(Body):
             raise unsupported("stream_options.include_obfuscation", "Leave it out.")
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         options = self.stream_options or StreamOptions()
-        return Ask(
+        return self.ask_for(
             prompt,
-            self,
             max_tokens=self._limit(),
             n=self.n or 1,
             stop=tuple(stop),
             schema=self.response_format.answer_schema() if self.response_format else None,
             top_logprobs=top_logprobs,
-            streams=bool(self.stream),
             marks_drafts=bool(self.stream and options.include_drafts),
         )
 

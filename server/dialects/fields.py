@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, ValidationError
 
 from dflash2_mlx.chat.effort import EFFORTS
 
 from .. import limits
-from ..ask import Object, Tuning
+from ..ask import Ask, Chat, Object, RawPrompt, Tuning
 from ..errors import invalid, unsupported
 
 _Item = TypeVar("_Item")
@@ -28,6 +28,8 @@ Refusals = Mapping[str, tuple[list[Any], str]]
 class Body(Tuning):
     model: str | None = Field(None, description="Any name is served by the loaded model")
     stream: bool | None = None
+    store: bool | None = Field(None, description="False keeps the conversation off the disk")
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
     _sent: Object = PrivateAttr()
     refusals: ClassVar[Refusals] = {}
 
@@ -47,6 +49,17 @@ class Body(Tuning):
     def sent(self) -> Object:
         """The body as it was sent. Templates print tools whole, so their keys and order matter."""
         return self._sent
+
+    def ask_for(self, prompt: Chat | list[RawPrompt], **options: Any) -> Ask:
+        """An `Ask` with what all bodies share, and with the `options` of one API."""
+        return Ask(
+            prompt,
+            self,
+            streams=bool(self.stream),
+            stored=self.store,
+            in_memory_only=self.prompt_cache_retention in ("in_memory", "in-memory"),
+            **options,
+        )
 
 
 def _explain(error: ValidationError, sent: Object) -> tuple[str, str]:

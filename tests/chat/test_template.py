@@ -239,7 +239,7 @@ def test_results_stand_in_the_order_of_their_calls(calls, results, expected):
         ([user("\ud800")], "UTF-8"),
         ([{"role": "narrator", "content": "a"}], "role 'narrator'"),
         ([said("a", reasoning=["b"])], "must be a string"),
-        ([said(None, tool_calls=[{"type": "custom"}]), user("a")], "not a function"),
+        ([said(None, tool_calls=[{"type": "function"}]), user("a")], "not a function"),
         ([user("a"), said(None, tool_calls=[call("a")])], "Send their results"),
         ([], "empty"),
     ],

@@ -216,7 +216,7 @@ def test_the_tool_runner_falls_back_to_whole_histories(scripted):
         ({"tools": [READ, WEB], "tool_choice": {"type": "tool", "name": "web_search"}}, "not in"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses"}]}}, "context_management"),
         ({"stop_sequences": ["a"] * 17}, "stop_sequences"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
     ],
 )
 def test_refusals(scripted, fields, named):

@@ -52,7 +52,7 @@ def with_defaults():
 
 def test_nulls_and_unknown_fields_leave_the_defaults(with_defaults):
     nulls = dict.fromkeys(set(ChatRequest.model_fields) - {"messages"} | {"audio", "functions"})
-    settings = jobs_for(with_defaults, **nulls, brand_new={"a": 1}, store=False)[0].settings
+    settings = jobs_for(with_defaults, **nulls, brand_new={"a": 1})[0].settings
     assert settings.sampler == make_sampler(0.7, top_p=0.9, top_k=20, seed=5)
     assert (settings.block_size, settings.max_tokens, len(settings.processors)) == (8, 50, 1)
 

@@ -1,6 +1,6 @@
 """When conversations go to the disk and come back. Threads of its own do the waiting.
 
-Its methods are for the engine's thread.
+Its public methods are for the engine's thread.
 """
 
 import logging
@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, time
 
 from ...decoding.prefix import Prefix
 from ..entry import Entry
 from ..job import Job
+from ..retention import Retention
 from .contents import Contents, Loaded
 from .folder import Name
 from .points import StoredPoints
@@ -20,6 +21,7 @@ from .points import StoredPoints
 _log = logging.getLogger("dflash2_mlx")
 
 _IDLE_SECONDS = 30
+_EXPIRY_SECONDS = 600  # between two looks for files that are too old
 # A point with more state than this for each token is sooner read again than worth the SSD's wear.
 # For Qwen3.8 that leaves out those under some 400 tokens.
 _MOST_STATE_PER_TOKEN = 500_000
@@ -63,6 +65,7 @@ class Archive:
         self._due: dict[Entry, float] = {}  # idle entries that are unwritten, and when they are due
         self._writes: list[_Write] = []
         self._writer, self._reader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._expired_at = time()  # by the wall clock, which goes on while a Mac sleeps
 
     @property
     def being_written(self) -> list[Entry]:
@@ -96,6 +99,11 @@ class Archive:
             if monotonic() >= due:
                 self._write(entry)
 
+    def expire_what_is_due(self) -> None:
+        if abs(time() - self._expired_at) >= _EXPIRY_SECONDS:
+            self._expired_at = time()
+            self._writer.submit(self._points.expire)
+
     def close(self) -> None:
         """Writes all that is unwritten, and waits for that."""
         if self._due:
@@ -114,6 +122,7 @@ class Archive:
         """Starts to read the first of `points` that is whole."""
 
         def first_whole() -> tuple[int, Loaded] | None:
+            job.retention.add_files(points, self._remove)
             for point in points:
                 if contents := self._points.read(job.prompt.key, point, lambda: not job.cancelled):
                     return point.length, Loaded.of(contents)
@@ -123,8 +132,14 @@ class Archive:
         result.add_done_callback(lambda _: when_done())
         return Reading(job, result)
 
+    def _remove(self, names: set[Name]) -> None:
+        """Removes files, after any write that is under way, and waits. Any thread may call it."""
+        self._writer.submit(self._points.remove, names).result()
+
     def _write(self, entry: Entry) -> None:
         del self._due[entry]
+        if not entry.retention.may_be_written:
+            return
         prefix, lasting = entry.prefix, entry.lasting_points
         points = [each for each in lasting if each.nbytes <= _MOST_STATE_PER_TOKEN * each.length]
         try:
@@ -133,18 +148,27 @@ class Archive:
         except Exception as error:  # a kind of cache that we do not know can hold anything
             _log.warning("This model's caches cannot be saved on disk: %s", error)
             return
-        self._writes.append(write := _Write(Entry(prefix, points), prefix.nbytes))
-        self._writer.submit(self._write_files, write.is_cancelled, write.is_over, parts)
+        write = _Write(Entry(prefix, points, retention=entry.retention), prefix.nbytes)
+        self._writes.append(write)
+        self._writer.submit(
+            self._write_files, entry.retention, write.is_cancelled, write.is_over, parts
+        )
 
     def _write_files(
         self,
+        retention: Retention,
         is_cancelled: threading.Event,
         is_over: threading.Event,
         parts: list[tuple[list[int], Contents]],
     ) -> None:
+        def is_wanted() -> bool:
+            return retention.may_be_written and not is_cancelled.is_set()
+
         try:
-            while parts and not is_cancelled.is_set():
-                self._points.write(*parts.pop(0), lambda: not is_cancelled.is_set())
+            while parts and is_wanted():
+                key, contents = parts.pop(0)
+                retention.add_files(self._points.files_of(key, contents), self._remove)
+                self._points.write(key, contents, is_wanted)
         except Exception as error:  # a full disk, as a rule; safetensors has its own errors
             _log.warning("A saved point was not written to disk: %s", error)
         finally:

@@ -1,4 +1,4 @@
-"""The folder of saved points: which files are ours, and which go when it is full.
+"""The folder of saved points: which files are ours, and which go when it is full or they age.
 
 The files and their times are all the state there is, so several servers can share a folder.
 """
@@ -12,10 +12,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from ...system.backups import TAG_NAME, exclude_folder, exclude_from_time_machine, remove_tag
 from ...system.store import cache_folder, expanded
+
+USUAL_DAYS = 7
 
 _NAME = re.compile(r"([0-9a-f]{16})-(point|segment)-([1-9][0-9]{0,9})-([0-9a-f]{32})\.safetensors")
 _STAGING = re.compile(r"\.dflash2-writing-([0-9]{1,9})")
+# What may stand beside the points in a folder that is all ours. Finder leaves the last.
+_BESIDE = re.compile(rf"{_STAGING.pattern}|\.?{re.escape(TAG_NAME)}.*|\.DS_Store")
 
 
 class Name(NamedTuple):
@@ -40,15 +45,23 @@ class Listed(NamedTuple):
 
 
 class Folder:
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, days: float = USUAL_DAYS) -> None:
+        """A file that has not been used for `days` is removed by `expire`."""
         self.path = expanded(path) if path else cache_folder() / "prefixes"
+        self.days, self._is_default = days, path is None
 
     def prepare(self) -> None:
-        """Makes the folder, and removes what a killed server had half written."""
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for each in self._entries():
-            if (staging := _STAGING.fullmatch(each.name)) and not _is_running(int(staging[1])):
-                shutil.rmtree(each.path, ignore_errors=True)  # it follows no link
+        """Makes the folder, and removes what is too old or was left half written."""
+        self._make()
+        self._remove_half_written()
+        with suppress(OSError):  # a folder that we may only read still serves
+            self.expire()
+
+    @property
+    def is_all_ours(self) -> bool:
+        """Only then may backups be told to skip it, as they would skip its other files too."""
+        names = (each.name for each in self._entries())
+        return self._is_default or all(_NAME.fullmatch(n) or _BESIDE.fullmatch(n) for n in names)
 
     def path_of(self, name: Name) -> Path:
         return self.path / str(name)
@@ -69,18 +82,19 @@ class Folder:
 
     def possible_bytes(self) -> int:
         """What our files could take on this disk: what is free, and what they take now."""
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make()
         return shutil.disk_usage(self.path).free + sum(each.size for each in self.listing())
 
     @contextmanager
     def staged(self, name: Name) -> Iterator[Path]:
         """A path to write to. The file gets its name, for its owner alone, once it is whole."""
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make()
         staging = self.path / f".dflash2-writing-{os.getpid()}"
         staging.mkdir(mode=0o700, exist_ok=True)
         try:
             yield (path := staging / str(name))
             path.chmod(0o600)
+            exclude_from_time_machine(path)  # for a folder that is not all ours
             path.replace(self.path_of(name))
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -100,14 +114,32 @@ class Folder:
                 self.remove(each.name)
                 excess -= each.size
 
+    def expire(self) -> None:
+        oldest = time.time_ns() - self.days * 86_400 * 10**9
+        for each in self.listing():
+            if each.used_at < oldest:
+                self.remove(each.name)
+
     def remove(self, name: Name) -> None:
         self.path_of(name).unlink(missing_ok=True)
 
     def clear(self) -> None:
         for name in self.names():
             self.remove(name)
-        if self.path.is_dir():
-            self.prepare()
+        self._remove_half_written()
+        remove_tag(self.path)
+
+    def _make(self) -> None:
+        """Makes and marks the folder, which its owner may have removed or cleared at any time."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (self.path / TAG_NAME).exists() and self.is_all_ours:
+            with suppress(OSError):  # then no point can be written either
+                exclude_folder(self.path)
+
+    def _remove_half_written(self) -> None:
+        for each in self._entries():
+            if (staging := _STAGING.fullmatch(each.name)) and not _is_running(int(staging[1])):
+                shutil.rmtree(each.path, ignore_errors=True)  # it follows no link
 
     def _entries(self) -> list[os.DirEntry[str]]:
         try:

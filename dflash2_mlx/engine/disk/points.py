@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import numpy as np
+from safetensors import SafetensorError
 
 from . import file
 from .contents import Contents
@@ -37,13 +38,13 @@ class StoredPoints:
         lengths = sorted({name.length for name in stored if least <= name.length < len(key)})
         return [name for name in self._names("point", key, lengths)[::-1] if name in stored]
 
+    def files_of(self, key: list[int], contents: Contents) -> list[Name]:
+        """The segments of the point at the end of `key`, and then the point itself."""
+        return [*self._segments(key, contents.rows), *self._names("point", key, [len(key)])]
+
     def write(self, key: list[int], contents: Contents, is_wanted: Callable[[], bool]) -> None:
         """Writes what the folder lacks of the point at the end of `key`, for as long as wanted."""
-        segments, (point,) = (
-            self._segments(key, contents.rows),
-            self._names("point", key, [len(key)]),
-        )
-        names = [*segments, point]
+        *segments, point = names = self.files_of(key, contents)
         whole = contents.nbytes + _HEADER_BYTES * len(names)
         if whole > self._budget:
             _log.info("%d tokens are too many for --prefix-cache-disk-gb, and not saved.", len(key))
@@ -59,7 +60,11 @@ class StoredPoints:
         needed = sum(each.nbytes for name in missing for each in files[name].values())
         self._folder.touch(names)
         self._folder.shrink(room - needed - _HEADER_BYTES * len(missing))
-        notes = {"model": self._model_name, "outline": json.dumps(contents.outline)}
+        notes = {
+            "model": self._model_name,
+            "outline": json.dumps(contents.outline),
+            "segments": " ".join(name.digest for name in segments),
+        }
         for name in missing:  # the point comes last, so one that is there can be read
             if not is_wanted():
                 return
@@ -90,6 +95,32 @@ class StoredPoints:
                 self._folder.remove(point)
                 self._folder.remove(name)
             return None
+
+    def remove(self, names: set[Name]) -> None:
+        """Removes these files, and their points' segments, but none that another point needs."""
+        stored = [name for name in self._folder.names() if name.fingerprint == self._fingerprint]
+        points = {name for name in stored if name.kind == "point"}
+        own, others = points & names, points - names
+        segments = {name.digest for name in stored if name in names} | self._segments_noted_in(own)
+        segments -= self._segments_noted_in(others)
+        for name in stored:
+            if name in own or (name.kind == "segment" and name.digest in segments):
+                self._folder.remove(name)
+
+    def expire(self) -> None:
+        try:
+            self._folder.expire()
+        except OSError as error:
+            _log.warning("Old saved points cannot be removed: %s.", error)
+
+    def _segments_noted_in(self, points: set[Name]) -> set[str]:
+        """The digests of the segments that these points say they need."""
+        digests: set[str] = set()
+        for point in points:
+            with suppress(OSError, SafetensorError):
+                notes = file.unchecked_notes(self._folder.path_of(point))
+                digests.update(notes.get("segments", "").split())
+        return digests
 
     def _segments(self, key: list[int], rows: Tensors) -> list[Name]:
         # The same tokens have other rows before and after the KV cache is quantized.

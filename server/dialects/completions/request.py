@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, StrictInt
 
 from ... import limits
 from ...ask import Ask, RawPrompt
-from ...errors import unsupported
+from ...errors import invalid, unsupported
 from ...served import Served
 from ..choices import ChoicesRequest, TopLogprobs
 from ..fields import Items
@@ -18,12 +18,7 @@ FalseIsNull = BeforeValidator(lambda value: None if value is False else value)  
 
 
 class CompletionRequest(ChoicesRequest):
-    prompt: (
-        str
-        | TokenIds
-        | Annotated[list[str], Field(max_length=limits.PROMPTS)]
-        | Annotated[list[TokenIds], Field(max_length=limits.PROMPTS)]
-    )
+    prompt: str | TokenIds | Items[str] | Items[TokenIds]
     echo: bool | None = None
     logprobs: Annotated[TopLogprobs | None, FalseIsNull] = None
 
@@ -33,7 +28,10 @@ class CompletionRequest(ChoicesRequest):
         for name in BUDGET_NAMES:
             if self.sent.get(name) not in (None, -1):
                 raise unsupported(name, "A completion is raw text. Use /v1/chat/completions.")
-        return self._ask(self._prompts(), self.logprobs)
+        if len(prompts := self._prompts()) > limits.PROMPTS:
+            message = f"A request holds at most {limits.PROMPTS} prompts. Send the rest in another."
+            raise invalid("prompt", message)
+        return self._ask(prompts, self.logprobs)
 
     def replies(self, served: Served) -> CompletionReplies:
         texts = [p if isinstance(p, str) else served.tokenizer.decode(p) for p in self._prompts()]

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from dflash2_mlx.chat.images import SentImage
+from dflash2_mlx.chat.messages import Part, part_of
+from dflash2_mlx.chat.unread import OtherPart, Unread
 
 from ...ask import Object
-from ...errors import ApiError, invalid
+from ...errors import invalid
 from ..fields import Effort, Items
 from ..passages import rejoined
 from .tools import Toolbox
@@ -31,8 +32,10 @@ class Turn(BaseModel):
     clear_at: Literal["next_user_message", "never"] | None = None
 
 
-def messages_of(system: Content | None, turns: list[Turn], toolbox: Toolbox) -> list[Object]:
-    texts = [_text(*each) for each in _blocks("system", system or [])]
+def messages_of(
+    system: Content | None, turns: list[Turn], toolbox: Toolbox, unread: Unread
+) -> list[Object]:
+    texts = [_text(*each, unread) for each in _blocks("system", system or [])]
     opening = rejoined([_without_billing(text) for text in texts])
     messages = [{"role": "system", "content": opening}] if opening else []
     last_question = max((n for n, turn in enumerate(turns) if turn.role == "user"), default=0)
@@ -44,11 +47,11 @@ def messages_of(system: Content | None, turns: list[Turn], toolbox: Toolbox) -> 
     for role, group in groupby(shown, lambda each: each[0]):
         run = [blocks for _, blocks in group]
         if role == "assistant":  # the API joins them, and a client may send a block in each
-            messages.append(_reply([block for blocks in run for block in blocks]))
+            messages.append(_reply([block for blocks in run for block in blocks], unread))
         for blocks in run:
             if role == "user":
                 messages += _results_and_question(blocks, toolbox)
-            elif role == "system" and (text := rejoined([_text(*each) for each in blocks])):
+            elif role == "system" and (text := rejoined([_text(*b, unread) for b in blocks])):
                 messages.append({"role": "system", "content": text})
     return messages
 
@@ -57,7 +60,7 @@ def _blocks(where: str, content: Any) -> _Placed:
     if isinstance(content, str):
         return [(where, {"type": "text", "text": content})]
     if not isinstance(content, list):
-        raise _unreadable(where, content)
+        raise invalid(where, f"{where} is not text: {content!r:.60}. Send a string, or blocks.")
     return [(f"{where}[{index}]", block) for index, block in enumerate(content)]
 
 
@@ -65,7 +68,7 @@ def _without_billing(text: str) -> str:
     return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING) else text
 
 
-def _reply(blocks: _Placed) -> Object:
+def _reply(blocks: _Placed, unread: Unread) -> Object:
     thoughts, texts, calls = [], [], []
     for where, block in blocks:
         match block:
@@ -77,7 +80,7 @@ def _reply(blocks: _Placed) -> Object:
                 function = {"name": block.get("name"), "arguments": _arguments(block.get("input"))}
                 calls.append({"id": block.get("id"), "function": function})
             case _:
-                texts.append(_text(where, block))
+                texts.append(_text(where, block, unread))
     return {
         "role": "assistant",
         "content": rejoined(texts),
@@ -110,23 +113,19 @@ def _results_and_question(blocks: _Placed, toolbox: Toolbox) -> list[Object]:
     return [*results, {"role": "user", "content": parts}] if parts or not results else results
 
 
-def _parts(where: str, block: Any, toolbox: Toolbox) -> list[str | Object | SentImage]:
-    """A block of a user's or a tool's. Images and files stay, for the template to deal with."""
+def _parts(where: str, block: Any, toolbox: Toolbox) -> list[Part]:
+    """A block of a user's or a tool's. What is not text stays, for the template to deal with."""
     match block:
-        case {"type": "image"}:
-            return [SentImage.of(where, block)]
         case {"type": "tool_reference", "tool_name": str(name)}:
             return [toolbox.definition(name)]
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return [*_labels(block, "title", "context"), text]
         case {"type": "document", "source": {"type": "content", "content": content}}:
             labels = _labels(block, "title", "context")
-        case {"type": "document"}:
-            return [{"type": "file"}]
         case {"type": "search_result", "content": content}:
             labels = _labels(block, "title", "source")
         case _:
-            return [_text(where, block)]
+            return [part_of(where, block)]
     return [*labels, *(part for each in _blocks(where, content) for part in _parts(*each, toolbox))]
 
 
@@ -134,13 +133,8 @@ def _labels(block: Object, *names: str) -> list[str]:
     return [f"{name.capitalize()}: {block[name]}" for name in names if block.get(name)]
 
 
-def _text(where: str, block: Any) -> str:
+def _text(where: str, block: Any, unread: Unread) -> str:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
-    raise _unreadable(where, block)
-
-
-def _unreadable(where: str, block: Any) -> ApiError:
-    remedy = 'Send a string, or blocks like {"type": "text", "text": "..."}.'
-    return invalid(where, f"{where} is not a block that fits here: {block!r:.80}. {remedy}")
+    return unread.text(OtherPart(where, block))

@@ -4,6 +4,8 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from dflash2_mlx.chat.unread import Unread
+
 from ...ask import Ask, Chat, Object
 from ...errors import ApiError
 from ...served import Served
@@ -29,7 +31,7 @@ class OutputConfig(TurnConfig):
 class MessagesRequest(Body, ReasoningFields):
     messages: Turns[Turn]
     system: Content | None = None
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0, description="0 only fills the prefix cache")
     stop_sequences: Stops | None = None
     tools: Tools[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
@@ -52,7 +54,7 @@ class MessagesRequest(Body, ReasoningFields):
 
     def ask(self) -> Ask:
         toolbox, config = Toolbox(self.tools or []), self.output_config or OutputConfig()
-        messages = messages_of(self.system, self.messages, toolbox)
+        messages = messages_of(self.system, self.messages, toolbox, unread := Unread())
         configs = [config, *(turn.output_config for turn in self.messages)]
         efforts = [each.effort for each in configs if each and each.effort]
         chat = Chat(
@@ -61,16 +63,15 @@ class MessagesRequest(Body, ReasoningFields):
             efforts[-1] if efforts else self.effort,
             self.variables(thinks_unasked=None if self.effort else False),
             self.budget,
+            unread=unread.notes,
         )
         wanted = config.format or self.output_format
-        return Ask(
+        return self.ask_for(
             chat,
-            self,
             max_tokens=self.max_tokens,
             stop=tuple(self.stop_sequences or ()),
             schema=wanted.definition if wanted else None,
             schema_field="output_config.format",
-            streams=bool(self.stream),
         )
 
     def replies(self, served: Served) -> MessageReplies:

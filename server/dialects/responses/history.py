@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from dflash2_mlx.chat.images import SentImage
+from dflash2_mlx.chat.messages import Part, part_of
+from dflash2_mlx.chat.unread import OtherPart, Unread
 
 from ... import limits
 from ...ask import Object
-from ...errors import ApiError, invalid
+from ...errors import invalid
 from ..passages import rejoined
-from .tools import flat_name, for_known_models_only
+from .tools import flat_name
 
 _SYSTEM_ROLES = ("system", "developer")
-_CODEX_ONLY = ("additional_tools", "custom_tool_call", "custom_tool_call_output")
 
 
 @dataclass
@@ -42,14 +42,18 @@ _Turn = Object | _Reply
 
 
 def messages_of(
-    instructions: str | None, earlier: list[Object], items: list[Object], keeps_old_reasoning: bool
+    instructions: str | None,
+    earlier: list[Object],
+    items: list[Object],
+    keeps_old_reasoning: bool,
+    unread: Unread,
 ) -> list[Object]:
     """`earlier` is the stored history that the request's own `items` continue."""
     if len(earlier) + len(items) > limits.MESSAGES:
         raise invalid("input", f"The history has over {limits.MESSAGES:,} items. Shorten it.")
     turns: list[_Turn] = []
     for index, item in enumerate([*earlier, *items], -len(earlier)):
-        _add(turns, f"input[{index}]", item)
+        _add(turns, f"input[{index}]", item, unread)
     if turns and isinstance(last := turns[-1], _Reply) and not (last.texts or last.calls):
         turns.pop()  # reasoning that led to nothing yet; without it, the prompt is a cached one
     if not (turns or instructions):
@@ -66,37 +70,35 @@ def messages_of(
     return ([{"role": "system", "content": system}] if system else []) + messages[len(leading) :]
 
 
-def _add(turns: list[_Turn], where: str, item: Object) -> None:
+def _add(turns: list[_Turn], where: str, item: Object, unread: Unread) -> None:
     match item | {"type": item.get("type") or "message"}:
         case {"type": "message", "role": "assistant"}:
-            _reply(turns).texts.append(_text(f"{where}.content", item.get("content")))
+            _reply(turns).texts.append(_text(f"{where}.content", item.get("content"), unread))
         case {"type": "message", "role": "user"}:
             content = _parts(f"{where}.content", item.get("content"))
             turns.append({"role": "user", "content": content})
         case {"type": "message", "role": role} if role in _SYSTEM_ROLES:
-            content = _text(f"{where}.content", item.get("content"))
-            turns.append({"role": "system", "content": content})
+            text = _text(f"{where}.content", item.get("content"), unread)
+            turns.append({"role": "system", "content": text})
         case {"type": "reasoning"}:
             name = "content" if item.get("content") else "summary"
-            _reply(turns).thoughts.append(_text(f"{where}.{name}", item.get(name)))
-        case {"type": "function_call"}:
+            _reply(turns).thoughts.append(_text(f"{where}.{name}", item.get(name), unread))
+        case {"type": "function_call" | "custom_tool_call" as kind}:
+            is_freeform = kind == "custom_tool_call"
             function = {
                 "name": flat_name(str(item.get("name") or ""), item.get("namespace")),
-                "arguments": item.get("arguments"),
+                "arguments": {"input": item.get("input")} if is_freeform else item.get("arguments"),
             }
             call = {"id": item.get("call_id"), "function": function}
             _reply(turns, may_follow_text=True).calls.append(call)
-        case {"type": "function_call_output"}:
+        case {"type": "function_call_output" | "custom_tool_call_output"}:
             content = _parts(f"{where}.output", item.get("output"))
             turns.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
-        case {"type": kind} if kind in _CODEX_ONLY:
-            raise for_known_models_only(where, kind)
-        case _:
-            raise invalid(
-                where,
-                f"{where} is not an item that this server reads: {item!r:.80}. Send messages with "
-                "a role, reasoning, function calls, and their outputs.",
-            )
+        case {"type": "message"}:
+            roles = ", ".join(["user", "assistant", *_SYSTEM_ROLES])
+            raise invalid(where, f"{where} needs a `type`, or as its `role` one of {roles}.")
+        case _ if text := unread.text(OtherPart(where, item)):  # such as another agent's message
+            turns.append({"role": "user", "content": text})
 
 
 def _reply(turns: list[_Turn], may_follow_text: bool = False) -> _Reply:
@@ -111,36 +113,28 @@ def _role(turn: _Turn) -> str:
     return "assistant" if isinstance(turn, _Reply) else turn["role"]
 
 
-def _parts(where: str, content: Any) -> Any:
-    """A user's or a tool's content. Images and files stay, for the template to deal with."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise _not_text(where, content)
-    return [_part(where, index, part) for index, part in enumerate(content)]
+def _parts(where: str, content: Any) -> list[Part]:
+    """A user's or a tool's content. What is not text stays, for the template to deal with."""
+    return [_part(f"{where}[{index}]", part) for index, part in enumerate(_listed(content))]
 
 
-def _part(where: str, index: int, part: Any) -> Any:
+def _part(where: str, part: Any) -> Part:
     match part:
-        case {"type": "input_image"}:
-            return SentImage.of(f"{where}[{index}]", part)
-        case {"type": "input_file" | "input_audio"}:
-            return part
-    return _part_text(where, part)
-
-
-def _text(where: str, content: Any) -> str:
-    parts = content if isinstance(content, list) else [content or ""]
-    return "\n".join(_part_text(where, part) for part in parts)
-
-
-def _part_text(where: str, part: Any) -> str:
-    match part:
-        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+        case {"text": str(text)} | {"refusal": str(text)}:
             return text
-    raise _not_text(where, part)
+    return part_of(where, part)
 
 
-def _not_text(where: str, content: Any) -> ApiError:
-    remedy = 'Send a string, or parts like {"type": "input_text", "text": "..."}.'
-    return invalid(where, f"{where} is not text: {content!r:.60}. {remedy}")
+def _text(where: str, content: Any, unread: Unread) -> str:
+    texts = []
+    for index, part in enumerate(_listed(content)):
+        match part:
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                texts.append(text)
+            case _ if text := unread.text(OtherPart(f"{where}[{index}]", part)):
+                texts.append(text)
+    return "\n".join(texts)
+
+
+def _listed(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content or ""]

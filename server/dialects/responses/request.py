@@ -6,6 +6,9 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
+from dflash2_mlx.chat.unread import Unread
+from dflash2_mlx.engine.retention import Retention
+
 from ...ask import Ask, Chat, Object
 from ...errors import invalid, unsupported
 from ...served import Served
@@ -14,9 +17,10 @@ from ..reasoning import ReasoningFields, ReasoningOptions
 from .history import messages_of
 from .replies import ResponseReplies
 from .store import Store
-from .tools import Functions, SentTool, ToolChoice
+from .tools import Functions, SentTool, ToolChoice, for_known_models_only
 
 _NO_LOGPROBS = "Only /v1/chat/completions and /v1/completions give log-probabilities."
+_TOOLS_ITEM = "additional_tools"
 # What a response repeats of its request, and the value where the request has none.
 _ECHOED: Object = {
     "instructions": None,
@@ -47,7 +51,6 @@ class ResponsesRequest(Body, ReasoningFields):
     input: str | Items[Object] | None = Field(None, examples=["Hello"])
     instructions: str | None = None
     previous_response_id: str | None = None
-    store: bool | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Tools[SentTool] | None = None
     tool_choice: ToolChoice | None = None
@@ -86,14 +89,17 @@ class ResponsesTurn:
         request, reasoning = self.request, self.request.reasoning or ReasoningOptions()
         if "message.output_text.logprobs" in (request.include or ()):
             raise unsupported("include: message.output_text.logprobs", _NO_LOGPROBS)
+        if request.tools is None and self._input and self._input[0].get("type") == _TOOLS_ITEM:
+            raise for_known_models_only("input[0]", _TOOLS_ITEM)  # the request's tools, not history
         tools = self._functions.use(request.tool_choice, request.parallel_tool_calls is not False)
         messages = messages_of(
             request.instructions,
             self._earlier,
             self._input,
             keeps_old_reasoning=reasoning.context != "current_turn",
+            unread=(unread := Unread()),
         )
-        return Ask(
+        return request.ask_for(
             # After a broken stream, Codex sends the finished part of the reply as the last item.
             Chat(
                 messages,
@@ -102,25 +108,31 @@ class ResponsesTurn:
                 request.variables(),
                 request.budget,
                 continues=False,
+                unread=unread.notes,
             ),
-            request,
             max_tokens=request.max_output_tokens,
             schema=request.answer_schema(),
             schema_field="text.format",
-            streams=bool(request.stream),
+            retention=self._retention,
         )
 
     def replies(self, served: Served) -> ResponseReplies:
         sent = self.request.sent
         echo = {name: x if sent.get(name) is None else sent[name] for name, x in _ECHOED.items()}
-        save = (
-            None if self.request.store is False else self.store.saver(self._earlier + self._input)
-        )
+        save = None
+        if self.request.store is not False:
+            save = self.store.saver(self._earlier + self._input, self._retention)
         return ResponseReplies(served.name, echo, self._functions, save)
 
     @cached_property
     def _functions(self) -> Functions:
         return Functions(self.request.tools or [])
+
+    @cached_property
+    def _retention(self) -> Retention:
+        given = self.request.input
+        items = given if isinstance(given, list) else []
+        return self.store.retention(self.request.previous_response_id, items)
 
     @cached_property
     def _earlier(self) -> list[Object]:

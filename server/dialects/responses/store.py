@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from dflash2_mlx.engine.retention import Retention
+
 from ... import limits
 from ...ask import Object
 from ...errors import ApiError
@@ -17,10 +19,15 @@ Save = Callable[[str, bytes], None]  # takes a response's id and JSON
 
 
 class _Stored(NamedTuple):
-    """Both as JSON, so that their size is known."""
+    """A response and its history, as JSON, so that their size is known."""
 
     input: bytes  # every item before the response, those of earlier turns too
     response: bytes
+    retention: Retention
+
+    @property
+    def size(self) -> int:
+        return len(self.input) + len(self.response)
 
 
 class Store:
@@ -30,12 +37,12 @@ class Store:
         self._stored: OrderedDict[str, _Stored] = OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
 
-    def saver(self, items: list[Object]) -> Save:
+    def saver(self, items: list[Object], retention: Retention) -> Save:
         """What stores the response to these items, once it is finished."""
         if len(history := to_json(items)) > limits.BODY_BYTES:
             message = f"The history to store is over {limits.BODY_BYTES // 2**20} MiB. Shorten it."
             raise ApiError(413, "body_too_large", message)
-        return lambda response_id, response: self._put(response_id, _Stored(history, response))
+        return lambda response_id, body: self._put(response_id, _Stored(history, body, retention))
 
     def response(self, response_id: str) -> bytes:
         if not (stored := self._find(response_id)):
@@ -43,10 +50,18 @@ class Store:
         return stored.response
 
     def delete(self, response_id: str) -> None:
+        """Removes a response, and the saved points of its conversation. It waits for the disk."""
         with self._lock:
             if not (stored := self._stored.pop(response_id, None)):
                 raise _not_found("Response", response_id)
-            self._bytes -= sum(map(len, stored))
+            self._bytes -= stored.size
+        stored.retention.delete()
+
+    def retention(self, previous_id: str | None, items: list[Object]) -> Retention:
+        """That of the conversation that a request continues or refers to, or else a new one."""
+        referred = (_response_of(str(item.get("id"))) for item in items)
+        found = filter(None, map(self._find, [previous_id or "", *referred]))
+        return next((stored.retention for stored in found), Retention())
 
     def history(self, response_id: str) -> list[Object]:
         """The items of a conversation, up to the end of that response."""
@@ -69,7 +84,8 @@ class Store:
         for each in from_json(stored.response)["output"] if stored else ():
             if each["id"] == wanted:
                 return each
-        raise _not_found("Item", wanted, "input")
+        remedy = "Set `store: false` in the client, which then sends whole items."
+        raise _not_found("Item", wanted, "input", remedy)
 
     def _find(self, response_id: str) -> _Stored | None:
         with self._lock:
@@ -80,9 +96,9 @@ class Store:
     def _put(self, response_id: str, stored: _Stored) -> None:
         with self._lock:
             self._stored[response_id] = stored
-            self._bytes += sum(map(len, stored))
+            self._bytes += stored.size
             while self._bytes > limits.STORED_BYTES or len(self._stored) > limits.STORED_RESPONSES:
-                self._bytes -= sum(map(len, self._stored.popitem(last=False)[1]))
+                self._bytes -= self._stored.popitem(last=False)[1].size
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -94,5 +110,6 @@ def _response_of(item: str) -> str:
     return "resp_" + item.partition("_")[2].rpartition("_")[0]
 
 
-def _not_found(what: str, wanted: str, param: str | None = None) -> ApiError:
-    return ApiError(404, "not_found", f"{what} with id {wanted!r:.100} not found. {_GONE}", param)
+def _not_found(what: str, wanted: str, param: str | None = None, remedy: str = "") -> ApiError:
+    message = f"{what} with id {wanted!r:.100} not found. {_GONE} {remedy}"
+    return ApiError(404, "not_found", message.rstrip(), param)
