@@ -43,9 +43,12 @@ class Intake:
         ask, choices, replies = await self._prepared(http, prepare)
         if ask.in_memory_only or (ask.stored if saves is None else saves) is False:
             ask.retention.is_off_disk = True
+        left_out = 0
         if isinstance(ask.prompt, Chat) and isinstance(prompt := choices[0].job.prompt, ChatPrompt):
             _note_what_is_left_out(http, ask.prompt, prompt)
-        return Responding(Exchange(self._served.engine, choices, ask.n), replies, ask.streams)
+            left_out = len(prompt.left_out)
+        exchange = Exchange(self._served.engine, choices, ask.n)
+        return Responding(exchange, replies, ask.streams, left_out)
 
     async def count(self, http: Request, dialect: Dialect) -> int:
         """The tokens of the request's prompt."""

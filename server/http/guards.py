@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import ApiError
 from .listening import host_name
+from .responding import LEFT_OUT_HEADER
 
 _OPEN_PATHS = ("/", "/health", "/openapi.json")
 
@@ -100,7 +101,7 @@ class Granting:
             if message["type"] == "http.response.start" and origin and self._access.grants(origin):
                 headers = MutableHeaders(scope=message)
                 headers["Access-Control-Allow-Origin"] = origin
-                headers["Access-Control-Expose-Headers"] = "Retry-After"
+                headers["Access-Control-Expose-Headers"] = f"Retry-After, {LEFT_OUT_HEADER}"
                 headers["Vary"] = "Origin"
             await send(message)
 

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from fastapi import Response
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -15,19 +16,23 @@ from ..exchange import Exchange
 from .log import note_reply
 
 STREAM_TYPE = "text/event-stream"
+LEFT_OUT_HEADER = "X-Dflash2-Images-Left-Out"
 # What the event loop turns into events in one go: a few milliseconds of work.
 _PIECES_AT_ONCE, _SCORED_AT_ONCE = 16, 64
-_STREAM_HEADERS = [
-    (b"content-type", f"{STREAM_TYPE}; charset=utf-8".encode()),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-]
+_STREAM_HEADERS = {
+    "content-type": f"{STREAM_TYPE}; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx would hold the events back
+}
 
 
 class Responding(Response):
-    def __init__(self, exchange: Exchange, replies: Replies, streams: bool) -> None:
+    def __init__(
+        self, exchange: Exchange, replies: Replies, streams: bool, images_left_out: int = 0
+    ) -> None:
         super().__init__()
         self._exchange, self._replies, self._streams = exchange, replies, streams
+        self._told = {LEFT_OUT_HEADER: str(images_left_out)} if images_left_out else {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._stream(send) if self._streams else self._send_whole(scope, receive, send)
@@ -49,14 +54,15 @@ class Responding(Response):
             pieces += await self._exchange.next_pieces()
         # Off the loop: a long reply's log-probabilities take seconds.
         body = await asyncio.to_thread(self._whole_body, pieces)
-        await Response(body, media_type="application/json")(scope, receive, send)
+        await Response(body, 200, self._told, "application/json")(scope, receive, send)
 
     def _whole_body(self, pieces: list[Piece]) -> str:
         choices = [_joined(pieces, index) for index in range(len(self._exchange.choices))]
         return self._replies.whole(choices, self._exchange.totals())
 
     async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = Headers(_STREAM_HEADERS | self._told).raw
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         exchange, replies = self._exchange, self._replies
         try:
             await _write(send, replies.opening(exchange.totals()))

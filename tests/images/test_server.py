@@ -111,6 +111,16 @@ def test_a_bad_image_refuses_only_the_newest_question(server, route, url, cause)
     assert "never-fetched" not in server.log
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_header_counts_the_images_left_out(server, route, stream):
+    def told(url):
+        reply = server.http.post(route, json=body(route, url, in_result=True) | {"stream": stream})
+        return reply.status_code, reply.headers.get("X-Dflash2-Images-Left-Out")
+
+    assert (told(BROKEN), told(data_url(noise()))) == ((200, "1"), (200, None))
+
+
 def test_the_count_limit_never_rewrites_earlier_turns(template, monkeypatch):
     monkeypatch.setattr("dflash2_mlx.chat.images.MAX_IMAGES", 2)
     history = [user(part(noise(0)), part(noise(1)))]
