@@ -145,12 +145,13 @@ def test_a_turn_writes_only_its_newest_point_and_its_new_segments(start, folder)
     newest = HISTORY + len(SECOND)
     assert lengths(folder) == [len(SYSTEM), newest]
     assert lengths(folder, "segment") == [16, 32, 48, 64, 80]
-    before = {path: path.stat().st_ino for path in folder.path.iterdir()}
+    before = {path: path.stat().st_ino for path in folder.path.glob("*.safetensors")}
     with start() as engine:
         turn(FIRST, SECOND, SECOND).on(engine)
     assert all(path.stat().st_ino == inode for path, inode in before.items())
     assert len(folder.names()) == len(before) + 3
-    modes = {stat.S_IMODE(path.stat().st_mode) for path in [folder.path, *folder.path.iterdir()]}
+    paths = [folder.path, *map(folder.path_of, folder.names())]
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in paths}
     assert modes == {0o700, 0o600}
 
 
@@ -274,7 +275,7 @@ def test_a_full_disk_is_a_line_in_the_log(start, folder, monkeypatch, caplog):
         replies = [turn(FIRST).on(engine) for _ in range(2)]
     assert replies[1].tokens == cold_text(replies[1])
     assert "not written to disk: [Errno 28] No space" in caplog.text
-    assert list(folder.path.iterdir()) == []
+    assert [path.name for path in folder.path.iterdir()] == ["CACHEDIR.TAG"]
 
 
 def test_on_a_disk_that_has_filled_up_old_points_make_room(start, folder, monkeypatch, caplog):
@@ -313,7 +314,7 @@ DAMAGES = [
     lambda path, _: path.unlink(),
     lambda path, _: rewritten(path, format="2"),
     lambda path, chance: shutil.copy(
-        chance.choice(sorted({*path.parent.iterdir()} - {path})), path
+        chance.choice(sorted({*path.parent.glob("*.safetensors")} - {path})), path
     ),
 ]
 

@@ -11,7 +11,7 @@ from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.engine import loop
-from dflash2_mlx.engine.job import Busy, Failed, Stopping
+from dflash2_mlx.engine.job import Busy, Decoded, Failed, Stopping
 from dflash2_mlx.sampling.processors import reply_penalties
 from dflash2_mlx.target.caches.size import CacheSize, PassSize
 from dflash2_mlx.target.target import Target
@@ -268,3 +268,11 @@ def test_a_mac_is_kept_awake_while_there_is_work(tmp_path, monkeypatch):
         while not calls.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
     assert calls.read_text().split() == ["-i", "-t", "120", "-w", str(os.getpid())]
+
+
+def test_a_job_that_only_reads_ends_with_no_token_and_fills_the_cache():
+    warming = Recorded(random_prompt(40), (30,), max_tokens=1)
+    warming.job.only_reads = True
+    with running() as engine:
+        assert warming.on(engine).updates[1:] == [Decoded([], 0, "length")]
+        assert Recorded([*random_prompt(40)[:30], 1, 2]).on(engine).cached == 30

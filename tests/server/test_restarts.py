@@ -39,7 +39,7 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
         assert re.search(r"\d\d:\d\d Saving the prefix cache", server.log)
     stale = Folder().path_of(Name("a" * 16, "segment", 512, "b" * 32))
     stale.write_bytes(bytes(3 * 10**6))
-    os.utime(stale, (0, 0))
+    os.utime(stale, (time.time() - 3600,) * 2)
     with server_process(*pair_flags, "--prefix-cache-disk-gb", 0.003) as server:
         assert not stale.exists()
         usage = second_turn(server, "Paris.").usage
