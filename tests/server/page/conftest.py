@@ -47,9 +47,16 @@ def tab(shared_tab, url):
     with watched(shared_tab, url):
         yield shared_tab
     shared_tab.unroute_all()
-    shared_tab.evaluate("onpagehide = null; sessionStorage.clear()")
+    shared_tab.evaluate("onpagehide = onbeforeunload = null; sessionStorage.clear()")
 
 
 @pytest.fixture
 def page(tab, url):
     return opened(tab, url)
+
+
+@pytest.fixture
+def own_tab(browser, url):
+    """For a test that changes the browser for good."""
+    with browser.new_page() as tab, watched(tab, url):
+        yield tab

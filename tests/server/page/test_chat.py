@@ -208,3 +208,24 @@ def test_a_reply_that_fills_the_context_points_to_new_chat(page):
     script(page, delta(content="a"), cut, {"choices": [], "usage": {"total_tokens": 50}}, DONE)
     ask(page, "hi")
     expect(page.locator(".outcome")).to_contain_text("New chat")
+
+
+@pytest.mark.parametrize("length", [9000, 70_000], ids=["counted", "refused uncounted"])
+def test_a_message_too_long_for_any_chat_does_not_point_to_new_chat(page, length):
+    answer_with(page, "Yes")
+    ask(page, "one")
+    page.unroute(CHAT)
+    ask(page, "x " * (length // 2))
+    expect(page.get_by_role("alert")).to_have_text(
+        "This message is too long for the model's context. Shorten it."
+    )
+    expect(page.locator("article")).to_have_count(1)
+
+
+def test_a_history_over_the_limit_of_a_body_points_to_new_chat(page):
+    answer_with(page, "Yes")
+    ask(page, "one")
+    refusal = {"error": {"code": "body_too_large", "message": "The body is over 32 MiB."}}
+    page.route(CHAT, lambda route: route.fulfill(status=413, json=refusal))
+    ask(page, "two")
+    expect(page.get_by_role("alert")).to_contain_text("New chat")

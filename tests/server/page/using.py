@@ -16,11 +16,13 @@ MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b> &amp;'
 
 # Stands in for the chat route, so that a test says when each chunk arrives.
 FEED = """() => {
-  const realFetch = window.fetch;
+  const realFetch = (window.realFetch ??= window.fetch);
+  delete window.feed;
   window.fetch = async (path, options) => {
     if (!path.endsWith("completions")) return realFetch(path, options);
     const start = (stream) => {
       options.signal.onabort = () => stream.error(options.signal.reason);
+      window.fedSignal = options.signal;
       window.feed = (data) => stream.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
     };
     return new Response(new ReadableStream({ start }));
@@ -114,16 +116,39 @@ def begin_fed_reply(page, question="hi"):
     wait_until(lambda: page.evaluate("'feed' in window"))
 
 
-def feed(page, text):
-    page.evaluate("data => feed(data)", json.dumps(delta(content=text)))
+def feed(page, text, **drafting):
+    page.evaluate("data => feed(data)", json.dumps(delta(content=text, **drafting)))
     page.evaluate(TWO_FRAMES)
 
 
 def serve_model(page, **changes):
     """As if the server had been restarted with other flags."""
-    card = {"id": "other", "max_context": 4096, "may_draft": True, "drafts": True} | changes
+    card = {"id": "other", "max_context": 4096, "may_draft": True, "drafts": True}
+    card |= {"reads_images": False} | changes
     page.route(MODELS, lambda route: route.fulfill(json={"data": [card]}))
 
 
 def come_back_to(page):
     page.evaluate("dispatchEvent(new Event('focus'))")
+
+
+def reload(page):
+    page.reload()
+    expect(page.locator("#model")).not_to_be_empty(timeout=60_000)
+
+
+def allow_pictures(page):
+    serve_model(page, reads_images=True)
+    come_back_to(page)
+    expect(button(page, "Attach a picture")).to_be_visible()
+
+
+def choose(page, **files):
+    """Each keyword is a file's name, and its value the bytes. All claim to be PNG files."""
+    chosen = [{"name": name, "mimeType": "image/png", "buffer": files[name]} for name in files]
+    page.locator("#files").set_input_files(chosen)
+
+
+def pictures_in(body):
+    contents = [each["content"] for each in body["messages"] if isinstance(each["content"], list)]
+    return [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
