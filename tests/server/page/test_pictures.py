@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from dflash2_mlx.server.http.responding import LEFT_OUT_HEADER
 from tests.images.seeing import FILES, data_url, encoded, noise, save_seeing
 from tests.server.process import serving
 
@@ -14,6 +15,7 @@ from .using import (
     allow_pictures,
     answer_with,
     ask,
+    begin_fed_reply,
     button,
     choose,
     pictures_in,
@@ -71,6 +73,25 @@ def test_each_picture_shows_a_cross_and_a_double_click_removes_one(page):
     page.locator(".cross").first.dblclick(delay=30)
     answer_with(page, "Yes")
     assert pictures_in(ask(page, "hi")) == [data_url(pictures[name]) for name in "bc"]
+
+
+def test_a_reply_says_how_many_earlier_pictures_the_server_left_out(page):
+    allow_pictures(page)
+    answer_with(page, "Yes")
+    choose(page, a=SMALL, b=SMALL)
+    ask(page, "one")
+    page.unroute_all()  # the real model reads no pictures
+    ask(page, "two")
+    reload(page)
+    expect(page.locator(".left-out")).to_have_text(
+        ["", "The model did not get 2 earlier pictures of this chat for this reply."]
+    )
+
+
+def test_a_picture_left_out_is_reported_before_the_first_token(page):
+    begin_fed_reply(page, headers={LEFT_OUT_HEADER: "1"})
+    expect(page.get_by_text("did not get 1 earlier picture of")).to_be_visible()
+    expect(page.locator(".outcome")).to_contain_text("Reading the prompt")
 
 
 @pytest.fixture(scope="module")

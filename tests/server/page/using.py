@@ -15,7 +15,7 @@ DESKTOP, PHONE = {"width": 900, "height": 700}, {"width": 375, "height": 667}
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b> &amp;'
 
 # Stands in for the chat route, so that a test says when each chunk arrives.
-FEED = """() => {
+FEED = """(headers) => {
   const realFetch = (window.realFetch ??= window.fetch);
   delete window.feed;
   window.fetch = async (path, options) => {
@@ -25,7 +25,7 @@ FEED = """() => {
       window.fedSignal = options.signal;
       window.feed = (data) => stream.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
     };
-    return new Response(new ReadableStream({ start }));
+    return new Response(new ReadableStream({ start }), { headers: headers ?? {} });
   };
 }"""
 TWO_FRAMES = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
@@ -108,9 +108,9 @@ def delta(from_draft=False, speed=41.26, **fields):
     return {"choices": [{"delta": fields}], "drafting": drafting}
 
 
-def begin_fed_reply(page, question="hi"):
+def begin_fed_reply(page, question="hi", headers=None):
     """The reply stays open, and has only what `feed` gives it."""
-    page.evaluate(FEED)
+    page.evaluate(FEED, headers)
     page.get_by_label("Message").fill(question)
     page.keyboard.press("Enter")
     wait_until(lambda: page.evaluate("'feed' in window"))
