@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -15,11 +16,14 @@ import pytest
 
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.server.http.guards import Access
-from tests.server.steered import call, steered_server
+from tests.server.scripted import scripted_server
+from tests.server.steered import MAX_CONTEXT, call, steered_server
+from tests.support.cloud_user import REAL_KEY, mock_provider, settle_in
 
 PROGRAMS = os.environ.get("DFLASH2_AGENTS")  # the folders that hold them and node, as in PATH
 WAIT = float(os.environ.get("DFLASH2_AGENTS_WAIT", 0))  # seconds that the first prompt takes
-KEY, REAL_KEY = "server-key", "sk-the-users-real-key"
+KEY = "server-key"
+ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.skipif(not PROGRAMS, reason="DFLASH2_AGENTS names no installed agents")
 
@@ -38,19 +42,16 @@ AGENTS = {
     "opencode": Agent(["run"], ["run", "-c"], "read", "filePath"),
     "pi": Agent(["-p"], ["-c", "-p"], "read", "path"),
 }
-# These spare the agents their attempts to reach the network.
-OFFLINE = [
-    *["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "PI_OFFLINE", "PI_SKIP_VERSION_CHECK"],
-    *(f"OPENCODE_DISABLE_{x}" for x in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS")),
-]
-# The places where a user's own keys and settings may be.
-USERS_FILES = {
-    ".claude.json": {"primaryApiKey": REAL_KEY},
-    ".claude/settings.json": {
-        "apiKeyHelper": f"echo {REAL_KEY}",
-        "env": {"ANTHROPIC_API_KEY": REAL_KEY, "ANTHROPIC_BASE_URL": "http://127.0.0.1:9"},
-    },
-    ".codex/auth.json": {"OPENAI_API_KEY": REAL_KEY},
+SESSION_ID = r"session id: (\S+)"  # as Codex prints it
+DIRECT = {"no_proxy": "127.0.0.1"}
+AIDER = ["--no-git", "--no-pretty", "--message"]
+# How each starts a session, and how it goes on with it. The user's own options are among these.
+SESSIONS = {
+    "codex": (["exec"], ["-p", "work", "exec", "-c", "hide_agent_reasoning=true", "fork", "ID"]),
+    "claude": (["-p"], ["--settings", "mine.json", "-c", "-p"]),
+    "opencode": (["run"], ["run", "-c"]),
+    "pi": (["-p"], ["-c", "-p"]),
+    "aider": (AIDER, ["--restore-chat-history", *AIDER]),
 }
 
 
@@ -65,18 +66,26 @@ def project(tmp_path):
     return folder
 
 
-def launch(name, server, project, arguments, **more):
+def run(command, project, variables, typed=""):
     environment = {"HOME": str(project.parent / "home"), "PATH": f"{PROGRAMS}:/usr/bin:/bin"}
-    flags = ["--port", str(httpx.URL(server.url).port), "--api-key", KEY]
-    result = subprocess.run(
-        [sys.executable, "-m", "dflash2_mlx", "launch", name, *flags, "--", *arguments],
-        env=environment | dict.fromkeys(OFFLINE, "1") | more,
+    return subprocess.run(
+        command,
+        env=environment | {"PYTHONPATH": str(ROOT)} | variables,
         cwd=project,
-        stdin=subprocess.DEVNULL,
+        input=typed,
         capture_output=True,
         text=True,
         timeout=WAIT + 300,
     )
+
+
+def launching(name, server, arguments):
+    flags = ["--port", str(httpx.URL(server.url).port), "--api-key", KEY]
+    return [sys.executable, "-m", "dflash2_mlx", "launch", name, *flags, "--", *arguments]
+
+
+def launch(name, server, project, arguments, typed="", **variables):
+    result = run(launching(name, server, arguments), project, variables, typed)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -114,16 +123,99 @@ def test_a_turn_with_parallel_calls_and_a_follow_up(name, project, monkeypatch):
         assert later.cached >= 0.95 * earlier.length
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_the_users_keys_and_files_are_left_alone(name, project, monkeypatch):
-    home, headers, check = project.parent / "home", [], Access.check_key
-    for path, content in USERS_FILES.items():
-        Path(home, path).parent.mkdir(exist_ok=True)
-        Path(home, path).write_text(json.dumps(content))
-    monkeypatch.setattr(Access, "check_key", lambda a, h: headers.append(h.items()) or check(a, h))
-    keys = dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"], REAL_KEY)
-    with steered_server(script_for(AGENTS[name], project), Access(KEY)) as server:
-        assert "Still" in launch(name, server, project, [*AGENTS[name].first, "And again"], **keys)
+@pytest.fixture
+def headers(monkeypatch):
+    """Those of each request to our server that has a body."""
+    seen, check = [], Access.check_key
+
+    def recording_check(access, given):
+        if "content-length" in given:
+            seen.append(dict(given))
+        check(access, given)
+
+    monkeypatch.setattr(Access, "check_key", recording_check)
+    return seen
+
+
+@pytest.fixture
+def cloud():
+    with mock_provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+def server():
+    """Answers at once, with no model."""
+    with scripted_server(access=Access(KEY), max_context=MAX_CONTEXT) as running:
+        running.engine.reply = "Hm.</think>From our server."
+        yield running
+
+
+def assert_nothing_left(cloud, headers):
+    # opencode installs its package for plugins at each start, and has no switch for that.
+    assert [each.line for each in cloud.heard if "npm" not in each.line] == []
     assert REAL_KEY not in str(headers)
-    for path in (".claude/settings.json", ".codex/auth.json"):
-        assert json.loads(Path(home, path).read_text()) == USERS_FILES[path]
+
+
+@pytest.mark.parametrize("name", SESSIONS)
+def test_a_cloud_users_session_goes_on_with_our_server_alone(name, project, cloud, server, headers):
+    (first, follow_up), user = SESSIONS[name], settle_in(project, cloud.url)
+    earlier = run([name, *first, "An earlier prompt"], project, user.variables | DIRECT)
+    assert any(REAL_KEY in each.headers for each in cloud.heard), earlier  # so the settings work
+    if session := re.search(SESSION_ID, earlier.stderr):
+        follow_up = [session[1] if each == "ID" else each for each in follow_up]
+    cloud.heard.clear()
+    files = {path: path.read_text() for path in user.files}
+    arguments = [*follow_up, "A private prompt"]
+    assert "From our server." in launch(name, server, project, arguments, **user.variables)
+    assert_nothing_left(cloud, headers)
+    assert any("An earlier prompt" in job.prompt.text for job in server.engine.jobs)
+    assert files == {path: path.read_text() for path in user.files}
+    if name in ("codex", "opencode", "pi"):
+        assert {each.get("x-dflash2-save-prompts") for each in headers} == {"true"}
+
+
+@pytest.mark.parametrize("name", SESSIONS)
+def test_a_cloud_users_new_session_uses_our_server_alone(name, project, cloud, server, headers):
+    variables = settle_in(project, cloud.url).variables | {"CLAUDE_CODE_USE_ANTHROPIC_AWS": "1"}
+    arguments = [*SESSIONS[name][0], "A private prompt"]
+    assert "From our server." in launch(name, server, project, arguments, **variables)
+    assert_nothing_left(cloud, headers)
+
+
+def test_codex_does_not_resume_a_session_with_its_cloud_provider(project, cloud, server):
+    variables = settle_in(project, cloud.url).variables
+    earlier = run(["codex", "exec", "An earlier prompt"], project, variables | DIRECT)
+    arguments = ["exec", "resume", re.search(SESSION_ID, earlier.stderr)[1], "A private prompt"]
+    cloud.heard.clear()
+    result = run(launching("codex", server, arguments), project, variables)
+    assert "From our server." in result.stdout or "Cannot change" in result.stderr  # by version
+    assert cloud.heard == []
+
+
+def test_aider_stays_after_a_change_of_model(project, cloud, server):
+    variables = settle_in(project, cloud.url).variables
+    typed = "/model anthropic/claude-sonnet-4-5\nA private prompt\n"
+    assert "From our server." in launch("aider", server, project, AIDER[:2], typed, **variables)
+    assert "private" not in str(cloud.heard)
+
+
+def test_pi_has_no_other_model_to_change_to(project, cloud, server):
+    variables = settle_in(project, cloud.url).variables
+    typed = '{"type": "get_available_models"}\n'
+
+    def providers(output):
+        (line,) = [each for each in output.splitlines() if "get_available_models" in each]
+        return {model["provider"] for model in json.loads(line)["data"]["models"]}
+
+    assert "cloud" in providers(run(["pi", "--mode", "rpc"], project, variables, typed).stdout)
+    output = launch("pi", server, project, ["--mode", "rpc"], typed, **variables)
+    assert providers(output) == {"dflash2"}
+
+
+def test_claude_code_keeps_the_rules_of_the_users_settings_file(project):
+    (project / "mine.json").write_text(json.dumps({"permissions": {"deny": ["Read(/a.txt)"]}}))
+    with steered_server(script_for(AGENTS["claude"], project), Access(KEY)) as server:
+        launch("claude", server, project, ["--settings", "mine.json", "-p", "Compare them."])
+    prompt = server.turns[-1].prompt
+    assert ("contents of a" in prompt, "contents of b" in prompt) == (False, True)

@@ -14,8 +14,10 @@ from typing import Any
 from ..errors import DFlashError
 from ..server.http.listening import listen, url_of
 from .agents.finding import running_model
+from .agents.given import Given, given_to
 from .agents.process import as_script, exit_code, started
 from .agents.setup import Server, Setup, rows, setup_for
+from .agents.version import refuse_old_version
 from .parser import build_parser
 from .server_flags import api_key
 
@@ -28,23 +30,29 @@ _LEAST_USEFUL_CONTEXT = 32_000
 
 def run(args: Namespace) -> int:
     inherited = dict(os.environ)  # before MLX's and the hub's libraries add to it
-    if not (args.print or shutil.which(args.agent)):
-        install = rows()[args.agent]["install"]
-        raise DFlashError(f"{args.agent} is not installed. Install it with: {install}")
+    row = rows()[args.agent]
+    given = given_to(args.agent, row, args.agent_arguments, inherited)
+    if not args.print:
+        if not shutil.which(args.agent):
+            raise DFlashError(f"{args.agent} is not installed. Install it with: {row['install']}")
+        refuse_old_version(args.agent, row, inherited)
     card = running_model(_host(args), args.port, api_key(args)) if args.port else None
     if card:
         _refuse_server_flags(args, card["id"])
     if args.print:
-        _print_setup(args, card, inherited)
+        _print_setup(args, card, inherited, given)
         return 0
     with TemporaryDirectory(prefix="dflash2-") as folder:
         if card is None:
-            return _run_with_own_server(args, Path(folder), inherited)
-        with started(_setup(args, args.port, card, Path(folder), inherited), inherited) as agent:
+            return _run_with_own_server(args, Path(folder), inherited, given)
+        setup = _setup(args, args.port, card, Path(folder), inherited, given)
+        with started(setup, inherited) as agent:
             return exit_code(agent)
 
 
-def _run_with_own_server(args: Namespace, folder: Path, inherited: Mapping[str, str]) -> int:
+def _run_with_own_server(
+    args: Namespace, folder: Path, inherited: Mapping[str, str], given: Given
+) -> int:
     """The server runs in this process, so its loading shows, and it cannot be left behind."""
     with listen(args.host, args.port) as listener, _log_file() as log:
         from ..server.dialects.models import model_card
@@ -53,7 +61,7 @@ def _run_with_own_server(args: Namespace, folder: Path, inherited: Mapping[str, 
         with loaded_server(args, listener, log) as served:
             print(f"Starting {args.agent}. The server's log is {log.name}", file=sys.stderr)
             card, port = model_card(served).model_dump(), listener.getsockname()[1]
-            setup = _setup(args, port, card, folder, inherited)
+            setup = _setup(args, port, card, folder, inherited, given)
             with started(setup, inherited) as agent, redirect_stderr(log):
 
                 def stop_with_the_agent() -> None:
@@ -66,14 +74,19 @@ def _run_with_own_server(args: Namespace, folder: Path, inherited: Mapping[str, 
 
 
 def _log_file() -> Any:
-    """Lines on the terminal would break the agent's screen."""
+    """Lines on the terminal would break the agent's screen. Only the user can read the file."""
     return NamedTemporaryFile(
         "w", buffering=1, encoding="utf-8", prefix="dflash2-", suffix=".log", delete=False
     )
 
 
 def _setup(
-    args: Namespace, port: int, card: dict[str, Any], folder: Path, inherited: Mapping[str, str]
+    args: Namespace,
+    port: int,
+    card: dict[str, Any],
+    folder: Path,
+    inherited: Mapping[str, str],
+    given: Given,
 ) -> Setup:
     host, context = _host(args), card["max_context"]
     if context < _LEAST_USEFUL_CONTEXT:
@@ -83,16 +96,21 @@ def _setup(
             file=sys.stderr,
         )
     efforts, default = card["reasoning_efforts"], card["default_reasoning_effort"]
-    reads_images = card.get("reads_images", False)  # an older server does not say
     server = Server(
-        host, url_of(host, port), api_key(args), context, efforts, default, reads_images
+        host, url_of(host, port), api_key(args), context, efforts, default, card["reads_images"]
     )
-    setup = setup_for(args.agent, server, folder, inherited)
-    return setup._replace(command=setup.command + args.agent_arguments)
+    setup = setup_for(args.agent, server, folder, inherited, given)
+    if setup.withheld:
+        print(
+            f"dflash2: To keep {args.agent} on this server, it does not get "
+            f"{', '.join(setup.withheld)}.",
+            file=sys.stderr,
+        )
+    return setup
 
 
 def _print_setup(
-    args: Namespace, card: dict[str, Any] | None, inherited: Mapping[str, str]
+    args: Namespace, card: dict[str, Any] | None, inherited: Mapping[str, str], given: Given
 ) -> None:
     if card is None:
         print(
@@ -104,8 +122,9 @@ def _print_setup(
             "max_context": args.max_context or _EXAMPLE_CONTEXT,
             "reasoning_efforts": ["none", "low", "medium", "xhigh"],
             "default_reasoning_effort": args.reasoning_effort,
+            "reads_images": False,
         }
-    print(as_script(_setup(args, args.port, card, Path.cwd() / ".dflash2", inherited)))
+    print(as_script(_setup(args, args.port, card, Path("$folder"), inherited, given)))
 
 
 def _refuse_server_flags(args: Namespace, served_name: str) -> None:

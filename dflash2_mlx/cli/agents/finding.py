@@ -17,7 +17,7 @@ def running_model(host: str, port: int, key: str | None) -> dict[str, Any] | Non
     try:
         _await_health(host, port)  # first, so that no other program is sent the key
         match _get(host, port, "/v1/models", key):
-            case {"data": [{"reasoning_efforts": list()} as card]}:
+            case {"data": [{"reasoning_efforts": list(), "reads_images": bool()} as card]}:
                 return card
             case {"error": {"code": "invalid_api_key"}}:
                 raise DFlashError(

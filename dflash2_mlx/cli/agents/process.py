@@ -14,7 +14,7 @@ def started(setup: Setup, inherited: Mapping[str, str]) -> Iterator[subprocess.P
     """Starts the agent, and ends it if the block is left while it still runs."""
     for path, text in setup.files.items():
         path.write_text(text, encoding="utf-8")
-    kept = {name: value for name, value in inherited.items() if name not in setup.unset}
+    kept = {name: value for name, value in inherited.items() if name not in setup.withheld}
     with (
         subprocess.Popen(setup.command, env=kept | setup.environment) as process,
         _signals_left_to(process),
@@ -32,13 +32,15 @@ def exit_code(process: subprocess.Popen) -> int:
 
 
 def as_script(setup: Setup) -> str:
-    """The same start, as commands for a shell."""
-    lines = [f"mkdir -p {shlex.quote(str(each))}" for each in {p.parent for p in setup.files}]
+    """The same start, as commands for a shell. Files hold the key, so they get a private folder."""
+    paths = {str(path): f'"$folder"/{shlex.quote(path.name)}' for path in setup.files}
+    lines = ["folder=$(mktemp -d) || exit", """trap 'rm -r "$folder"' EXIT"""] if paths else []
     for path, text in setup.files.items():
-        lines.append(f"printf '%s\\n' {shlex.quote(text.strip())} > {shlex.quote(str(path))}")
-    lines += [f"unset {name}" for name in setup.unset]
+        lines.append(f"printf '%s\\n' {shlex.quote(text.strip())} > {paths[str(path)]}")
+    lines += [f"unset {shlex.quote(name)}" for name in setup.withheld]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in setup.environment.items()]
-    return "\n".join([*lines, shlex.join(setup.command)])
+    command = " ".join(paths.get(each) or shlex.quote(each) for each in setup.command)
+    return "\n".join(["(", *lines, command, ")"])
 
 
 @contextmanager

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from ...chat.effort import EFFORTS
 from ...errors import DFlashError
+from .arguments import MODEL, matches
+from .given import NOTHING, Given
 
-# A name that no agent knows. For one of OpenAI's, Codex would speak another protocol.
-_MODEL = "dflash2"
 _PATIENCE_SECONDS = 3600  # a long prompt can take many minutes to read
 _LONGEST_REPLY = 32_000  # tokens; agents keep this much of the context free
 
@@ -35,7 +35,7 @@ class Setup(NamedTuple):
 
     command: list[str]
     environment: dict[str, str]  # on top of the user's
-    unset: list[str]
+    withheld: list[str]  # the user's variables that the agent does not get
     files: dict[Path, str]
 
 
@@ -44,25 +44,31 @@ def rows() -> dict[str, dict[str, Any]]:
     return tomllib.loads(Path(__file__).with_name("agents.toml").read_text(encoding="utf-8"))
 
 
-def setup_for(agent: str, server: Server, folder: Path, inherited: Mapping[str, str]) -> Setup:
+def setup_for(
+    agent: str, server: Server, folder: Path, inherited: Mapping[str, str], given: Given = NOTHING
+) -> Setup:
     """`folder` is where its files will be, and `inherited` is the user's environment."""
     row = rows()[agent]
     values = _values(row, server) | {"folder": str(folder)}
+    users = {**inherited, **given.variables}
     environment = {
         name: _variable(name, value, inherited)
         for name, value in _filled(row.get("environment", {}), values).items()
-    }
-    files = _filled(row.get("files", {}), values | {"environment": environment})
+    } | _without_proxy(server.host, users)
+    withheld = [name for name in sorted(users.keys() - environment) if _is_withheld(name, row)]
+    # A variable in a file of the user's cannot be removed, only overridden.
+    blanks = {name: "" for name in withheld if name in given.variables}
+    contents = _filled(row.get("files", {}), values | {"environment": blanks | environment})
+    files = {folder / name: _text(_merged(given.settings, each)) for name, each in contents.items()}
     command = [agent]
     for group in row.get("arguments", []):
         with suppress(KeyError):
             command += [Template(each).substitute(values) for each in group]
-    return Setup(
-        command,
-        environment | _without_proxy(server.host, inherited),
-        row.get("unset", []),
-        {folder / name: _text(content) for name, content in files.items()},
-    )
+    return Setup(command + given.arguments, environment, withheld, files)
+
+
+def _is_withheld(name: str, row: dict[str, Any]) -> bool:
+    return matches(name, row.get("withheld", [])) and not matches(name, row.get("passed", []))
 
 
 def _values(row: dict[str, Any], server: Server) -> dict[str, Any]:
@@ -70,7 +76,7 @@ def _values(row: dict[str, Any], server: Server) -> dict[str, Any]:
     values = {
         "url": server.url,
         "key": server.key or "none",  # without one, some agents would send the user's real key
-        "model": _MODEL,
+        "model": MODEL,
         "context": server.max_context,
         "output": min(_LONGEST_REPLY, server.max_context // 4),
         "patience": 1000 * _PATIENCE_SECONDS,
@@ -123,11 +129,10 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _without_proxy(host: str, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Keeps the agent's requests to the server away from the user's proxy, if there is one."""
-    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in inherited):
-        return {}
-    exempt = inherited.get("no_proxy") or inherited.get("NO_PROXY")
-    if exempt == "*":
-        return {}
-    return dict.fromkeys(["no_proxy", "NO_PROXY"], f"{exempt},{host}" if exempt else host)
+def _without_proxy(host: str, users: Mapping[str, str]) -> dict[str, str]:
+    """Keeps requests to the server away from a proxy, which a settings file may name too."""
+    names = ["no_proxy", "NO_PROXY"]
+    exempt = [each.strip() for name in names for each in users.get(name, "").split(",")]
+    if "*" in exempt:
+        return dict.fromkeys(names, "*")
+    return dict.fromkeys(names, ",".join(dict.fromkeys(filter(None, [*exempt, host]))))
