@@ -90,7 +90,7 @@ def launch(name, server, project, arguments, typed="", **variables):
     return result.stdout
 
 
-def script_for(agent, project):
+def script_for(agent, project, names="ab"):
     def script(prompt):
         thought = "Hm.\n</think>\n\n" if prompt.endswith("<think>\n") else ""
         if "# Tools" not in prompt:
@@ -99,7 +99,7 @@ def script_for(agent, project):
             return thought + "Still the same."
         if "<tool_response>" in prompt:
             return thought + "They differ."
-        values = [agent.value.format(project / f"{name}.txt") for name in "ab"]
+        values = [agent.value.format(project / f"{name}.txt") for name in names]
         calls = [call(agent.tool, **{agent.parameter: value}) for value in values]
         return thought + "Reading both.\n\n" + "\n".join(calls)
 
@@ -164,6 +164,8 @@ def test_a_cloud_users_session_goes_on_with_our_server_alone(name, project, clou
     assert any(REAL_KEY in each.headers for each in cloud.heard), earlier  # so the settings work
     if session := re.search(SESSION_ID, earlier.stderr):
         follow_up = [session[1] if each == "ID" else each for each in follow_up]
+    says_not_to_store = any(re.search(rb'"store": ?false', each.body) for each in cloud.heard)
+    print(name, "sends store: false:", says_not_to_store)
     cloud.heard.clear()
     files = {path: path.read_text() for path in user.files}
     arguments = [*follow_up, "A private prompt"]
@@ -171,7 +173,7 @@ def test_a_cloud_users_session_goes_on_with_our_server_alone(name, project, clou
     assert_nothing_left(cloud, headers)
     assert any("An earlier prompt" in job.prompt.text for job in server.engine.jobs)
     assert files == {path: path.read_text() for path in user.files}
-    if name in ("codex", "opencode", "pi"):
+    if says_not_to_store:
         assert {each.get("x-dflash2-save-prompts") for each in headers} == {"true"}
 
 
@@ -213,9 +215,15 @@ def test_pi_has_no_other_model_to_change_to(project, cloud, server):
     assert providers(output) == {"dflash2"}
 
 
-def test_claude_code_keeps_the_rules_of_the_users_settings_file(project):
-    (project / "mine.json").write_text(json.dumps({"permissions": {"deny": ["Read(/a.txt)"]}}))
-    with steered_server(script_for(AGENTS["claude"], project), Access(KEY)) as server:
+def test_claude_code_keeps_the_users_rules(project):
+    """One is in the usual file. The other is given, and starts at the folder of its file."""
+    (project / "c.txt").write_text("contents of c\n")
+    (project.parent / "home/.claude").mkdir()
+    for path, rule in [
+        ("mine.json", "Read(/a.txt)"),
+        ("../home/.claude/settings.json", "Read(b.txt)"),
+    ]:
+        (project / path).write_text(json.dumps({"permissions": {"deny": [rule]}}))
+    with steered_server(script_for(AGENTS["claude"], project, "abc"), Access(KEY)) as server:
         launch("claude", server, project, ["--settings", "mine.json", "-p", "Compare them."])
-    prompt = server.turns[-1].prompt
-    assert ("contents of a" in prompt, "contents of b" in prompt) == (False, True)
+    assert re.findall(r"contents of ([abc])\b", server.turns[-1].prompt) == ["c"]
