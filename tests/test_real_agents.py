@@ -165,7 +165,6 @@ def test_a_cloud_users_session_goes_on_with_our_server_alone(name, project, clou
     if session := re.search(SESSION_ID, earlier.stderr):
         follow_up = [session[1] if each == "ID" else each for each in follow_up]
     says_not_to_store = any(re.search(rb'"store": ?false', each.body) for each in cloud.heard)
-    print(name, "sends store: false:", says_not_to_store)
     cloud.heard.clear()
     files = {path: path.read_text() for path in user.files}
     arguments = [*follow_up, "A private prompt"]
@@ -193,6 +192,15 @@ def test_codex_does_not_resume_a_session_with_its_cloud_provider(project, cloud,
     result = run(launching("codex", server, arguments), project, variables)
     assert "From our server." in result.stdout or "Cannot change" in result.stderr  # by version
     assert cloud.heard == []
+
+
+def test_an_opencode_agent_that_names_a_cloud_model_reaches_nothing(project, cloud, server):
+    variables = settle_in(project, cloud.url).variables
+    variables["OPENCODE_CONFIG_CONTENT"] = json.dumps({"agent": {"mine": {"model": "cloud/big"}}})
+    arguments = ["run", "--agent", "mine", "A private prompt"]
+    result = run(launching("opencode", server, arguments), project, variables)
+    assert "Error" in result.stderr
+    assert_nothing_left(cloud, [])
 
 
 def test_aider_stays_after_a_change_of_model(project, cloud, server):

@@ -1,7 +1,7 @@
 """A made-up user whose every agent is set up for a cloud provider, which is a mock on loopback."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from types import SimpleNamespace
@@ -20,7 +20,8 @@ def mock_provider():
             heard.append(
                 SimpleNamespace(line=self.requestline, headers=str(self.headers), body=body)
             )
-            self.send_error(400)
+            with suppress(ConnectionError):  # some clients leave at the status line
+                self.send_error(400)
 
         do_CONNECT = do_GET = do_HEAD = do_POST = do_PUT = refuse
 
