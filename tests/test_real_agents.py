@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.server.http.guards import Access
 from tests.server.scripted import scripted_server
 from tests.server.steered import MAX_CONTEXT, call, steered_server
+from tests.support import DATA
 from tests.support.cloud_user import REAL_KEY, mock_provider, settle_in
 
 PROGRAMS = os.environ.get("DFLASH2_AGENTS")  # the folders that hold them and node, as in PATH
@@ -121,6 +123,18 @@ def test_a_turn_with_parallel_calls_and_a_follow_up(name, project, monkeypatch):
     assert turns[1].prompt.index("contents of a") < turns[1].prompt.index("contents of b")
     for earlier, later in pairwise(turns):
         assert later.cached >= 0.95 * earlier.length
+
+
+def test_claude_code_goes_on_after_a_picture_that_the_model_cannot_use(project, caplog):
+    shutil.copy(DATA / "images/image0.png", project / "shot.png")
+
+    def script(prompt):
+        return "Hm.\n</think>\n\n" * prompt.endswith("<think>\n") + "I cannot see it."
+
+    with steered_server(script, Access(KEY)) as server:
+        run(launching("claude", server, ["-p", "What is @shot.png ?"]), project, {})
+        assert "cannot see" in launch("claude", server, project, ["-c", "-p", "Never mind."])
+    assert "/v1/messages 400" in caplog.text
 
 
 @pytest.fixture
