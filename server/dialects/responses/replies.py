@@ -18,7 +18,10 @@ _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
 class ResponseReplies(PassageReplies):
-    """Reasoning goes out twice: as a summary, which Codex shows, and as content."""
+    """A finished item has its reasoning twice: as a summary, which Codex shows, and as content.
+
+    Only one of them is streamed, since clients join the deltas of both.
+    """
 
     def __init__(self, model: str, echo: Object, functions: Functions, save: Save | None) -> None:
         super().__init__()
@@ -26,6 +29,7 @@ class ResponseReplies(PassageReplies):
             id=f"resp_{token_hex(12)}", created_at=int(time()), model=model, **echo
         )
         self._functions, self._save, self._numbers = functions, save, count()
+        self._wants_summary = (echo.get("reasoning") or {}).get("summary") not in (None, "none")
 
     def opening(self, totals: Totals) -> str:
         return self._event("created", response=self._response) + self.sign_of_life()
@@ -61,9 +65,9 @@ class ResponseReplies(PassageReplies):
     def _opened(self, passage: Passage) -> str:
         item = self._item(passage, "in_progress")
         events = self._event("output_item.added", output_index=passage.index, item=item)
-        if passage.kind == "reasoning":
+        if self._is_summary(passage):
             events += self._in_summary("part.added", passage, part=_summary(""))
-        if passage.kind != "call":
+        elif passage.kind != "call":
             events += self._in_content("content_part.added", passage, part=_content(passage))
         return events
 
@@ -72,8 +76,9 @@ class ResponseReplies(PassageReplies):
             return self._in_item("function_call_arguments.delta", passage, delta=text)
         if passage.kind == "text":
             return self._in_content("output_text.delta", passage, delta=text, logprobs=[])
-        summary = self._in_summary("text.delta", passage, delta=text)
-        return summary + self._in_content("reasoning_text.delta", passage, delta=text)
+        if self._is_summary(passage):
+            return self._in_summary("text.delta", passage, delta=text)
+        return self._in_content("reasoning_text.delta", passage, delta=text)
 
     def _closed(self, passage: Passage) -> str:
         text = passage.text
@@ -84,13 +89,17 @@ class ResponseReplies(PassageReplies):
             events = self._in_item("function_call_arguments.done", passage, **fields)
         elif passage.kind == "text":
             events = self._in_content("output_text.done", passage, text=text, logprobs=[])
-        else:
+        elif self._is_summary(passage):
             events = self._in_summary("text.done", passage, text=text)
             events += self._in_summary("part.done", passage, part=_summary(text))
-            events += self._in_content("reasoning_text.done", passage, text=text)
-        if passage.kind != "call":
+        else:
+            events = self._in_content("reasoning_text.done", passage, text=text)
+        if passage.kind != "call" and not self._is_summary(passage):
             events += self._in_content("content_part.done", passage, part=_content(passage))
         return events + self._event("output_item.done", output_index=passage.index, item=item)
+
+    def _is_summary(self, passage: Passage) -> bool:
+        return passage.kind == "reasoning" and self._wants_summary
 
     def _item(self, passage: Passage, status: str) -> Object:
         item = {"id": self._id(passage), "status": status}
