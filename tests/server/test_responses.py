@@ -57,8 +57,6 @@ def texts_of(response):
             texts[index, "function_call_arguments"] = item.arguments
         else:
             texts[index, item.content[0].type] = item.content[0].text
-        if item.type == "reasoning":
-            texts[index, "reasoning_summary_text"] = item.summary[0].text
     return {key: text for key, text in texts.items() if text}
 
 
@@ -85,9 +83,8 @@ def test_the_sequence_of_events(scripted):
         kinds = [event.type.removeprefix("response.") for event in stream]
         final = stream.get_final_response()
     assert [kind for kind, last in zip(kinds, ["", *kinds], strict=False) if kind != last] == [
-        *["created", "in_progress", "output_item.added", "reasoning_summary_part.added"],
-        *["content_part.added", "reasoning_summary_text.delta", "reasoning_text.delta"],
-        *["reasoning_summary_text.done", "reasoning_summary_part.done", "reasoning_text.done"],
+        *["created", "in_progress", "output_item.added", "content_part.added"],
+        *["reasoning_text.delta", "reasoning_text.done"],
         *["content_part.done", "output_item.done", "output_item.added", "content_part.added"],
         *["output_text.delta", "output_text.done", "content_part.done", "output_item.done"],
         *["output_item.added", "function_call_arguments.delta", "function_call_arguments.done"],
