@@ -65,8 +65,11 @@ class Choice:
         self._held = []
 
     def _finish(self, at_limit: bool) -> Piece:
-        events = self._reader.finish(cut_off=at_limit and not self._reader.stopped)
-        if self._reader.has_open_call or (at_limit and not self._reader.stopped):
+        is_cut_off = at_limit and not self._reader.stopped
+        events = self._reader.finish(is_cut_off)
+        # A call that the model left unfinished ends the turn as any other does. The client then
+        # fails to run it and tells the model, where at a limit it would give up.
+        if is_cut_off:
             self.finish_reason = "length"
         else:
             self.finish_reason = "tool_calls" if self._reader.calls else "stop"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from dflash2_mlx.chat.reading.call_format import CallFormat
 from dflash2_mlx.chat.reading.format import reply_format
 from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.engine.loop import Engine
@@ -23,6 +24,7 @@ class Served:
         name: str = "dflash2",
         defaults: Defaults | None = None,
         images: ImageReader | None = None,
+        call_format: CallFormat | None = None,
     ) -> None:
         defaults, images = defaults or Defaults(), images or ImageReader()
         self.engine, self.name, self.tokenizer = engine, name, tokenizer
@@ -31,6 +33,6 @@ class Served:
         settings = replace(defaults.settings, end_tokens=frozenset(tokenizer.eos_token_ids))
         self.defaults = replace(defaults, settings=settings)
         self.template = ChatTemplate(tokenizer, defaults.template_variables, max_context, images)
-        self.format = reply_format(tokenizer)
+        self.format = reply_format(tokenizer, call_format)
         self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
         self.created = int(time.time())

@@ -95,7 +95,7 @@ def timings(tallies: list[Tally], submitted_at: float) -> Timings | None:
 
 def _rates(tallies: list[Tally]) -> tuple[float, float]:
     """Tokens a second, and a cycle. A first token comes from the prompt's pass, and is left out."""
-    tokens = sum(tally.tokens - 1 for tally in tallies)
+    tokens = sum(max(tally.tokens - 1, 0) for tally in tallies)
     cycles = sum(tally.blocks - 1 for tally in tallies)
     if not cycles:
         return 0.0, 0.0

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from ..checks import check_utf8
 from ..errors import DFlashError
+from .reading.arguments import WRITTEN_KEY
 
 _NO_NAME = "unnamed"
 _NO_RESULT = "[No result was sent for this call.]"
@@ -100,10 +101,12 @@ def _function(where: str, holder: Any) -> dict:
 def _whole_object(text: str) -> str:
     if text.strip() in ("", "null"):
         return "{}"
+    # An unfinished call comes back too: as we spoiled it, or as a lenient parser read that.
+    begun = _object(text, allow_partial="trailing-strings")
+    if begun and isinstance(written := begun.get(WRITTEN_KEY), str):
+        text, begun = written, _object(written or "{}", allow_partial="trailing-strings")
     if _object(text) is not None:
         return text
-    # A reply that reached its token limit leaves a call cut off, and clients send that back.
-    begun = _object(text, allow_partial="trailing-strings")
     return _json({"arguments": text} if begun is None else begun)
 
 

@@ -62,11 +62,18 @@ def _with_calls(message: Message, traits: Traits) -> Message:
     message = dict(message)
     calls = message.pop("tool_calls")
     if not traits.calls:
-        written = ["{name}({arguments})".format_map(call["function"]) for call in calls]
+        written = [_as_text(call["function"], traits) for call in calls]
         return message | {"content": _paragraphs(message["content"], *written)}
     if not traits.text_and_reasoning_with_calls and (reasoning := message.get("reasoning_content")):
         message |= {"reasoning_content": _paragraphs(reasoning, message["content"]), "content": ""}
     return message | {"tool_calls": [_call(call, traits) for call in calls]}
+
+
+def _as_text(function: dict, traits: Traits) -> str:
+    """A call for a template that writes none. A model copies this form, so it is the one asked."""
+    if traits.asked_format:
+        return traits.asked_format.written(function["name"], function["arguments"])
+    return "{name}({arguments})".format_map(function)
 
 
 def _call(call: dict, traits: Traits) -> dict:

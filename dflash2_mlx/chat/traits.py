@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from .calls import plain_tools
 from .messages import REASONING_NAMES, Message
+from .reading.call_format import CallFormat, JsonFormat, instructed_format, rendered_format
 
 MARK = "zq7mark"  # in no template's own text
 
@@ -36,6 +37,7 @@ class Traits:
     tools: bool
     any_default: bool  # of a parameter with `enum` or `oneOf`, and not only a string
     calls: bool
+    asked_format: JsonFormat | None  # of calls, if its instructions give an example
     parallel_calls: bool
     arguments_as_text: bool  # which keeps the model's own spelling of them
     long_call_ids: bool
@@ -43,7 +45,7 @@ class Traits:
 
     @classmethod
     def of(cls, probe: Probe) -> "Traits":
-        has_tools = _TOOL_NAME in probe([QUESTION], tools=_TOOLS)
+        has_tools = shows_tools(probe)
         offered: dict[str, Any] = {"tools": _TOOLS} if has_tools else {}
         as_text = _takes_arguments_as_text(probe, offered)
 
@@ -64,11 +66,33 @@ class Traits:
             tools=has_tools,
             any_default=bool(probe([QUESTION], tools=_CHOICE_TOOLS)),
             calls=writes_calls(MARK),
+            asked_format=_asked_format(probe),
             parallel_calls=writes_calls("first", MARK),
             arguments_as_text=as_text,
             long_call_ids=writes_calls(MARK, call_id="call_" + "0" * 24),
             text_and_reasoning_with_calls=writes_calls(MARK, content="Wait.", **thoughts),
         )
+
+
+def shows_tools(probe: Probe) -> bool:
+    return _TOOL_NAME in probe([QUESTION], tools=_TOOLS)
+
+
+def shown_format(probe: Probe) -> CallFormat | None:
+    """The format in which the template writes an earlier call, or else the one that it asks for."""
+    offered = {"tools": _TOOLS}
+    arguments = json.dumps(_ARGUMENTS) if _takes_arguments_as_text(probe, offered) else _ARGUMENTS
+    called = probe(_round_of_calls([MARK], arguments)[:2], **offered)
+    # The call is what stands in the place of an answer.
+    head, _, tail = probe([QUESTION, _ANSWER], **offered).partition(_ANSWER["content"])
+    while not called.startswith(head):  # as when only an answer has empty reasoning before it
+        head = head[: head.rfind("\n", 0, -1) + 1]
+    text = called.removeprefix(head).removesuffix(tail)
+    return rendered_format(text, MARK, _ARGUMENTS) or _asked_format(probe)
+
+
+def _asked_format(probe: Probe) -> JsonFormat | None:
+    return instructed_format(probe([QUESTION], tools=_TOOLS), _TOOL_NAME)
 
 
 def _writes_late_system(probe: Probe, offered: dict[str, Any]) -> bool:

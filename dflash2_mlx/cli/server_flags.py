@@ -87,6 +87,12 @@ def add_server_flags(parser: ArgumentParser) -> None:
         help="replies that queue behind those; more get 429 (default: %(default)s)",
     )
     add(
+        "--tool-call-format",
+        metavar="NAME",
+        help="how the model writes calls: json_tools, bare_json, qwen3_coder or another of "
+        "mlx-lm's tool parsers (default: what the chat template shows)",
+    )
+    add(
         "--log-level",
         type=str.upper,
         choices=["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],

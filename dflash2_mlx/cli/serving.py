@@ -12,6 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from ..chat.reading.call_format import named_format
 from ..checks import check_utf8
 from ..engine.capacity import Capacity
 from ..engine.loop import Engine
@@ -49,6 +50,7 @@ _NEED_A_TEMPLATE = [
     "reasoning_budget",
     "chat_template_config",
     "use_default_chat_template",
+    "tool_call_format",
 ]
 _PENALTIES = [
     "repetition_penalty",
@@ -81,7 +83,15 @@ def loaded_server(args: Namespace, listener: socket.socket, log: TextIO) -> Iter
             note(
                 args, f"The default reasoning effort is {effort}. --reasoning-effort sets another."
             )
+        if served.tokenizer.has_chat_template:
+            note(args, _about_tools(served))
         yield served
+
+
+def _about_tools(served: Served) -> str:
+    if fault := served.format.tools_fault:
+        return f"Tools do not work. {fault}"
+    return f"Tools work. The format of calls is {served.format.layout.call_format}."
 
 
 def _access(args: Namespace, listener: socket.socket) -> Access:
@@ -94,6 +104,7 @@ def _access(args: Namespace, listener: socket.socket) -> Access:
 
 
 def _served(args: Namespace) -> Served:
+    calls = None if args.tool_call_format is None else named_format(args.tool_call_format)
     caching, folder = cache_options(args), prepared_folder(args)
     decoder, tokenizer, files = load_from_flags(args, caching, _own_template(args))
     defaults = _defaults(args, generation_values(args, decoder, tokenizer, files))
@@ -122,7 +133,7 @@ def _served(args: Namespace) -> Served:
     limits = args.max_live, args.max_waiting, args.prompt_cache_size
     engine = Engine(decoder, caching, capacity, *limits, archive)
     name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
-    served = Served(engine, tokenizer, capacity.max_context, name, defaults, images)
+    served = Served(engine, tokenizer, capacity.max_context, name, defaults, images, calls)
     _check_template(args, served)
     served.grammars.prepare()
     return served
@@ -149,6 +160,8 @@ def _check_template(args: Namespace, served: Served) -> None:
     elif served.template.variables or args.chat_template:
         served.template.prompt([{"role": "user", "content": "Hello"}])
         check_effort(args, served.template)
+    if served.format.tools_fault:
+        refuse_typed(args, ["tool_call_format"], "needs a --chat-template that shows tools")
 
 
 def _own_template(args: Namespace) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
-"""OpenAI's `/v1/models`, which Anthropic's SDK reads too."""
+"""OpenAI's `/v1/models`, with the fields that Anthropic's SDK needs too."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import BaseModel
@@ -21,6 +22,14 @@ class ModelCard(BaseModel):
     may_draft: bool  # whether a request can have drafts
     drafts: bool  # whether one has them if it names no block_size
     reads_images: bool
+    calls_tools: bool
+    # Anthropic's fields.
+    type: Literal["model"]
+    display_name: str
+    created_at: datetime
+    lifecycle: Literal["active"]
+    max_input_tokens: int
+    max_tokens: int
 
 
 class ModelList(BaseModel):
@@ -42,4 +51,11 @@ def model_card(served: Served) -> ModelCard:
         may_draft=served.may_draft,
         drafts=served.may_draft and served.defaults.settings.block_size != 1,
         reads_images=served.template.image_fault is None,
+        calls_tools=served.format.tools_fault is None,
+        type="model",
+        display_name=served.name,
+        created_at=datetime.fromtimestamp(served.created, UTC),
+        lifecycle="active",
+        max_input_tokens=served.max_context,
+        max_tokens=served.max_context,
     )

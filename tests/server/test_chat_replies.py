@@ -162,10 +162,10 @@ def test_another_family_gives_the_same_wire_format():
     assert json.loads(message.tool_calls[0].function.arguments) == ARGUMENTS
 
 
-def test_the_end_token_inside_a_value_is_reported_as_a_cut(scripted):
+def test_the_end_token_inside_a_value_is_not_reported_as_the_limit(scripted):
     choice = reply_to(scripted, "</think>" + CALL.partition("7")[0], tools=TOOLS).choices[0]
-    assert choice.message.tool_calls[0].function.arguments == '{"path": "00'
-    assert choice.finish_reason == "length"
+    assert choice.message.tool_calls[0].function.arguments.startswith('{"path": "00", "path": {}')
+    assert choice.finish_reason == "tool_calls"
 
 
 @pytest.mark.parametrize("scored", [0, 500], ids=["many pieces", "many log-probabilities"])

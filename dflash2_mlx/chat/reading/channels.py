@@ -11,15 +11,17 @@ from ...errors import DFlashError
 from ...sampling.grammar import Constraint
 from .lark import ANY_TEXT, Lark, either
 from .output import Output
+from .quoting import Quoting
 from .scanner import SPACE, Reading, Scanner, discard
-from .schemas import Schema
+from .schemas import Schema, declared_parameters
 from .spelling import FLAG, Spelling
 
 START, MESSAGE, CHANNEL = "<|start|>", "<|message|>", "<|channel|>"
 
 
 class Channels(ABC):
-    parses_tools = reasons = True
+    reasons = True
+    call_format: str  # its name
     end: str  # of a message that is not the last
     reasoning_header: str
     answer_header: str
@@ -28,7 +30,9 @@ class Channels(ABC):
     def __init__(self, spelling: Spelling) -> None:
         self._ends = spelling.any_of(filter(None, [self.end, self.call_end]))
         self._starts = spelling.any_of(mark for mark in (START, CHANNEL) if mark in spelling.added)
-        self._header = f"(?s){SPACE}((?:(?:to=|{FLAG}).{{0,400}}?)??){spelling.pattern(MESSAGE)}"
+        # A header that has lost its end must not run through the body and into the next one.
+        fields = rf"(?:to=|{FLAG})[^{{\n]{{0,400}}?{SPACE}"
+        self._header = f"{SPACE}((?:{fields})??){spelling.pattern(MESSAGE)}"
 
     @abstractmethod
     def is_reasoning(self, header: str) -> bool: ...
@@ -46,15 +50,16 @@ class Channels(ABC):
         has_arguments = yield from scan.before(r"\S", discard)
         yield from scan.rest(out.arguments)
         if not scan.is_cut_off:
-            out.arguments("" if has_arguments else "{}")
+            if not (has_arguments or declared_parameters(out.tools.get(name, {}))):
+                out.arguments("{}")
             out.end_call()
 
     def read(self, scan: Scanner, out: Output, prompt: str, is_json: bool) -> Reading[None]:
-        header, is_tools_turn = _open_header(prompt), False
+        header, is_tools_turn, quoting = _open_header(prompt), False, Quoting()
         while True:
             if header is None:
                 header = yield from self._read_header(scan)
-            name = self.called(header, out.tools) if out.tools else None
+            name = self.called(header, out.tools) if out.tools and not quoting.is_in_code else None
             # Without the right end tokens a model goes on to invent the tool's answer.
             if re.match(rf"{re.escape(START)}(?!assistant)", header) or (
                 is_tools_turn and not name
@@ -63,11 +68,12 @@ class Channels(ABC):
                 out.stopped |= not scan.has_ended
                 return
             out.is_reasoning = not name and self.is_reasoning(header)
-            body = Scanner(partial(self._read_body, out=out, name=name))
+            body = Scanner(partial(self._read_body, out=out, name=name, quoting=quoting))
             boundary = yield from scan.before(f"{self._ends}|{self._starts}", body.feed)
             body.finish(scan.is_cut_off and not boundary)
             out.is_reasoning = False
             out.end_passage()
+            quoting.feed("\n\n" if boundary and boundary[0].endswith(self.end) else "")
             if not boundary:
                 return
             yield from scan.take(self._ends)
@@ -111,10 +117,16 @@ class Channels(ABC):
         yield from scan.take(self._starts)
         return ""
 
-    def _read_body(self, scan: Scanner, out: Output, name: str | None) -> Reading[None]:
+    def _read_body(
+        self, scan: Scanner, out: Output, name: str | None, quoting: Quoting
+    ) -> Reading[None]:
+        def show(text: str) -> None:
+            quoting.feed(text)
+            out.text(text)
+
         if name:
             return self.read_call(scan, out, name)
-        return scan.rest(out.reasoning if out.is_reasoning else out.text)
+        return scan.rest(out.reasoning if out.is_reasoning else show)
 
 
 def recipient(header: str) -> str:

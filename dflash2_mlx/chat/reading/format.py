@@ -8,6 +8,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...errors import DFlashError
 from ...sampling.grammar import Constraint
+from ..traits import Probe, shown_format, shows_tools
+from .call_format import QWEN_TAGS, CallFormat, named_format
 from .channels import Channels
 from .harmony import Harmony
 from .inline import Inline
@@ -18,16 +20,27 @@ from .reader import ReplyReader
 from .scanner import Scanner
 from .schemas import Schema, strict_names, tool_schemas
 from .spelling import Spelling
+from .tags import QWEN
+
+_NO_PLACE_FOR_TOOLS = (
+    "This model's chat template has no place for tools. Start the server with a --chat-template "
+    "that shows them, or use a model that was trained to call them."
+)
+_NO_FORMAT = (
+    "This model's chat template shows no known format for tool calls. Start the server with "
+    "--tool-call-format to name the one that the model writes."
+)
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     spelling: Spelling
     layout: Inline | Channels
+    tools_fault: str | None  # why a request can have no tools, with the remedy
 
     @property
     def parses_tools(self) -> bool:
-        return self.layout.parses_tools
+        return self.layout.call_format is not None
 
     @property
     def reasons(self) -> bool:
@@ -82,10 +95,44 @@ class ReplyFormat:
         return self.layout.constraint(lark, prompt_text, answer, tool_schemas(tools), parallel)
 
 
-def reply_format(tokenizer: TokenizerWrapper) -> ReplyFormat:
-    spelling = Spelling(tokenizer)
+def reply_format(tokenizer: TokenizerWrapper, calls: CallFormat | None = None) -> ReplyFormat:
+    """`calls` beats the format of calls that the tokenizer and its template show."""
+    spelling, probe = Spelling(tokenizer), _probe_of(tokenizer)
+    layout: Inline | Channels
     if Harmony.tokens <= spelling.added.keys():
-        return ReplyFormat(spelling, Harmony(spelling, tokenizer.eos_token_ids))
-    if Muse.tokens <= spelling.added.keys():
-        return ReplyFormat(spelling, Muse(spelling))
-    return ReplyFormat(spelling, Inline(tokenizer, spelling))
+        layout = Harmony(spelling, tokenizer.eos_token_ids)
+    elif Muse.tokens <= spelling.added.keys():
+        layout = Muse(spelling)
+    else:
+        layout = Inline(tokenizer, spelling, calls or _own_format(tokenizer, probe))
+    if calls and isinstance(layout, Channels):
+        raise DFlashError(
+            "This model makes its calls in messages of their own, which are always read. "
+            "Leave out --tool-call-format."
+        )
+    if not shows_tools(probe):
+        return ReplyFormat(spelling, layout, _NO_PLACE_FOR_TOOLS)
+    return ReplyFormat(spelling, layout, None if layout.call_format else _NO_FORMAT)
+
+
+def _own_format(tokenizer: TokenizerWrapper, probe: Probe) -> CallFormat | None:
+    """A template with Qwen's tags beats the folder's parser, which beats what a template shows."""
+    template = str(tokenizer.chat_template)
+    if QWEN.block in template and QWEN.function in template:
+        return named_format(QWEN_TAGS)
+    if tokenizer.tool_parser:
+        return named_format(tokenizer.tool_parser.__module__.rpartition(".")[2])
+    return shown_format(probe)
+
+
+def _probe_of(tokenizer: TokenizerWrapper) -> Probe:
+    def probe(messages: list[dict[str, Any]], **variables: Any) -> str:
+        opens = messages[-1]["role"] != "assistant"
+        try:
+            return tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=opens, **variables
+            )
+        except Exception:  # a template can raise anything, and there may be none
+            return ""
+
+    return probe

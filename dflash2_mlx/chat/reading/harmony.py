@@ -12,6 +12,7 @@ _CALL, _CONSTRAIN = "<|call|>", "<|constrain|>"
 
 
 class Harmony(Channels):
+    call_format = "harmony"
     end, call_end = "<|end|>", _CALL
     tokens = frozenset({START, CHANNEL, MESSAGE, end, _CALL})
     reasoning_header, answer_header = f"{CHANNEL}analysis", f"{CHANNEL}final"

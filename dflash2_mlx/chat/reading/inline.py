@@ -4,6 +4,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...errors import DFlashError
 from ...sampling.grammar import Constraint, Gate
+from .call_format import QWEN_TAGS, CallFormat, JsonFormat
 from .inline_calls import InlineCalls
 from .json_grammar import json_arguments
 from .lark import ANY_TEXT, Lark, either, literal
@@ -19,7 +20,9 @@ _QUOTES = "\"'`\u201c\u2018"
 
 
 class Inline:
-    def __init__(self, tokenizer: TokenizerWrapper, spelling: Spelling) -> None:
+    def __init__(
+        self, tokenizer: TokenizerWrapper, spelling: Spelling, calls: CallFormat | None
+    ) -> None:
         self._spelling = spelling
         self._start, self._end = tokenizer.think_start or "", tokenizer.think_end or ""
         self._opening, self._closing = spelling.pattern(self._start), spelling.pattern(self._end)
@@ -29,9 +32,8 @@ class Inline:
         # Only a model that closes its reasoning on a new line is known to quote the marker when
         # it follows a quotation mark. The others end reasoning that way.
         self._closes_on_a_new_line = any(n + self._end in template for n in ("\n", r"\n"))
-        self._parser = _parser_name(tokenizer, template)
-        self._calls = InlineCalls(tokenizer, spelling, self._parser) if self._parser else None
-        self.parses_tools = self._calls is not None
+        self._format, self.call_format = calls, calls.name if calls else None
+        self._calls = InlineCalls(tokenizer, spelling, calls) if calls else None
         self.reasons = bool(self._start)
 
     def read(self, scan: Scanner, out: Output, prompt: str, is_json: bool) -> Reading[None]:
@@ -60,12 +62,12 @@ class Inline:
     def constraint(
         self, lark: Lark, prompt: str, answer: str | None, tools: dict[str, Schema], parallel: bool
     ) -> Constraint:
-        options = [answer] if answer else []
+        reply = answer or ""
         if tools:
-            call = lark.rule(either([self._call(lark, *tool) for tool in tools.items()]))
-            options.append(rf'{call} ("\n" {call})*' if parallel else call)
-        # Calls may follow free text, but not JSON.
-        reply = f"{answer} ({options[-1]})?" if answer == ANY_TEXT else either(options)
+            start = self._format.start if self._format else ""
+            rest = lark.rule(either([self._call(lark, *tool) for tool in tools.items()]))
+            later = rf' ("\n" {lark.marker(start)} {rest})*' if parallel else ""
+            reply = self._answer_or_calls(lark, answer, start, rest + later)
         if self._is_reasoning(prompt) and len(self._end_tokens) == 1:
             gate = Gate(self._end_tokens[0], self._is_quotation_mark)
             return Constraint(lark.source(f"{_LINE_BREAKS} {reply}"), gate)
@@ -100,15 +102,28 @@ class Inline:
     def _is_quotation_mark(self, token: int) -> bool:
         return self._closes_on_a_new_line and self._spelling.text(token).endswith(tuple(_QUOTES))
 
+    def _answer_or_calls(self, lark: Lark, answer: str | None, start: str, rest: str) -> str:
+        """The rule for a reply. `rest` is for calls, after the marker that starts the first."""
+        calls = f"{lark.marker(start)} {rest}"
+        if answer != ANY_TEXT:  # calls may follow free text, but not JSON
+            return either([answer, calls] if answer else [calls])
+        if self._spelling.tokens_in(start):
+            return f"{answer} ({calls})?"
+        # Free text could spell this marker, and go on with a call that nothing checks.
+        if start:
+            return either([answer, f"{lark.shortest(f'{ANY_TEXT} {literal(start)}')} {rest}"])
+        return either([lark.terminal(rf'{ANY_TEXT} & ~/[\s\[]*\{{\s*"(name|type)"(?s:.*)/'), calls])
+
     def _call(self, lark: Lark, name: str, parameters: Schema) -> str:
-        if self._parser == "qwen3_coder":
+        """The rule for a call, after the marker that starts it."""
+        if isinstance(calls := self._format, JsonFormat):
+            head = literal(f'{calls.before}{{"name": {literal(name)}, "{calls.key}": ')
+            end = lark.marker("}" + calls.after + calls.end)
+            return f"{head} {json_arguments(lark, parameters)} {end}"
+        if self.call_format == QWEN_TAGS:
             return tagged_call(lark, QWEN, name, parameters)
-        if self._parser == "json_tools":
-            head = literal(f'\n{{"name": {literal(name)}, "arguments": ')
-            start, end = lark.marker(QWEN.block), lark.marker("}\n" + QWEN.block_end)
-            return f"{start} {head} {json_arguments(lark, parameters)} {end}"
         raise DFlashError(
-            f"This model's tool calls ({self._parser or 'none known'}) cannot be held to a "
+            f"This model's tool calls ({self.call_format or 'none known'}) cannot be held to a "
             'grammar. Use tool_choice "auto", no `strict`, and no response_format beside tools.'
         )
 
@@ -121,10 +136,3 @@ class Inline:
 
     def _may_reason(self, prompt: str) -> bool:
         return bool(self._start) and not prompt.rstrip().endswith(self._end)
-
-
-def _parser_name(tokenizer: TokenizerWrapper, template: str) -> str | None:
-    """mlx-lm's name for the format of calls. A template that shows Qwen's tags beats the folder."""
-    if QWEN.block in template and QWEN.function in template:
-        return "qwen3_coder"
-    return tokenizer.tool_parser.__module__.rpartition(".")[2] if tokenizer.tool_parser else None

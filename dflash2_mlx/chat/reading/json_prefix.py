@@ -16,10 +16,11 @@ _FILLERS = {_VALUE: "null", _KEY: '"": null', _COLON: ": null"}
 
 
 class JsonPrefix:
-    def __init__(self) -> None:
+    def __init__(self, starts: str = _VALUE) -> None:
+        """`starts` has the marks that the text may begin with."""
         self._held = ""  # an unfinished token, or everything from the first fault on
         self._closers = ""  # innermost first
-        self._expected = _VALUE
+        self._expected = starts
         self._is_in_string = False
 
     @property

@@ -14,6 +14,7 @@ _OPENING = f"{ATEM.opening}|{SPACE}{ATEM.any_function}"
 
 
 class Muse(Channels):
+    call_format = "muse"
     end = "<|eom|>"
     tokens = frozenset({START, MESSAGE, end})
     reasoning_header, answer_header = " to=self", " to=user"
@@ -37,7 +38,8 @@ class Muse(Channels):
 
     def calls_rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
         options = [
-            f"{lark.marker(f' to={name}{MESSAGE}')} {tagged_call(lark, ATEM, name, parameters)}"
+            f"{lark.marker(f' to={name}{MESSAGE}')} {lark.marker(ATEM.block)} "
+            + tagged_call(lark, ATEM, name, parameters)
             for name, parameters in tools.items()
         ]
         call = lark.rule(either(options))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 
 from ..events import Event, Reasoning, Text, ToolArguments, ToolCall
+from .arguments import Arguments
 from .schemas import Schema
 from .stops import StopFilter
 
@@ -17,7 +18,8 @@ class Output:
     ) -> None:
         self.tools, self.strict = tools, strict  # the second has the names of the strict tools
         self.calls = 0
-        self.stopped = self.is_reasoning = self.has_open_call = False
+        self.stopped = self.is_reasoning = self.has_open_call = self.has_text = False
+        self._arguments = Arguments({})  # of the last call
         self.trial: Output | None = None  # has the calls that may yet turn out to be quoted
         self._stops, self._max_calls = StopFilter(stop), max_calls
         self._events: list[Event] = []
@@ -36,6 +38,7 @@ class Output:
 
     def text(self, text: str) -> None:
         if not self.stopped:
+            self.has_text |= bool(text.strip())
             self._add(Text(self._stops.feed(self._gap(Text) + text)))
             self.stopped = self.stop_string is not None
 
@@ -47,20 +50,31 @@ class Output:
         self.flush()
         self.stopped |= self.has_open_call  # only the last call may be unfinished
         if not self.stopped:
-            self.has_open_call = True
+            self.has_open_call, self._arguments = True, Arguments(self.tools.get(name, {}))
             self._events.append(ToolCall(self.calls, name))
             self.calls += 1
 
     def arguments(self, text: str) -> None:
-        self._add(ToolArguments(self.calls - 1, text))
+        if not self.stopped:
+            self._add(ToolArguments(self.calls - 1, self._arguments.feed(text)))
 
     def end_call(self) -> None:
-        self.has_open_call &= self.stopped
-        self.stopped |= self.calls == self._max_calls
+        """Lets a client run the call, unless its arguments are no whole JSON object."""
+        if self.stopped or not self._arguments.is_whole:
+            self.abandon_call()
+            return
+        self._add(ToolArguments(self.calls - 1, "}"))
+        self.has_open_call, self.stopped = False, self.calls == self._max_calls
 
     def abandon_call(self) -> None:
-        """Ends the reply with its last call unfinished, so that no client runs it."""
+        """Ends the reply with its last call unfinished."""
         self.stopped = True
+
+    def finish(self) -> None:
+        """Ends the reply, and spoils an unfinished call so that no client runs it."""
+        self.flush()
+        if self.has_open_call:
+            self._events.append(ToolArguments(self.calls - 1, self._arguments.spoiled_ending()))
 
     def flush(self) -> None:
         self._add(Text(self._stops.flush()))

@@ -26,11 +26,6 @@ class ReplyReader:
         return self._output.calls
 
     @property
-    def has_open_call(self) -> bool:
-        """Whether the last call's arguments are unfinished."""
-        return self._output.has_open_call
-
-    @property
     def is_reasoning(self) -> bool:
         return self._output.is_reasoning
 
@@ -51,8 +46,8 @@ class ReplyReader:
         return self._output.drain()
 
     def finish(self, cut_off: bool) -> list[Event]:
-        """Ends the reply, and gives what was held back. The arguments of a call that is cut off
-        stay unfinished."""
+        """Ends the reply, and gives what was held back. An unfinished call gets arguments that no
+        client can run."""
         self._scanner.finish(cut_off)
-        self._output.flush()
+        self._output.finish()
         return self._output.drain()

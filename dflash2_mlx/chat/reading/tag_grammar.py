@@ -18,7 +18,10 @@ _SHAPING = {"properties", "required", "additionalProperties"}
 
 
 def tagged_call(lark: Lark, tags: Tags, name: str, parameters: Schema) -> str:
-    """The grammar for one call in tags. The parameters that its schema lists come in any order."""
+    """The grammar for one call in tags, after the tag that opens its block.
+
+    The parameters that its schema lists come in any order.
+    """
     shape = _shape(name, parameters)
     required, others = shape.get("required", []), shape.get("additionalProperties")
     listed = properties(shape)
@@ -38,10 +41,9 @@ def tagged_call(lark: Lark, tags: Tags, name: str, parameters: Schema) -> str:
         key = "/[A-Za-z0-9_.-]{1,64}/" + "".join(f" & ~{literal(key)}" for key in listed)
         tag = f"{literal(tags.parameter)} ({key}) {literal(tags.name_end + tags.padding)}"
         rows.append(f"({lark.terminal(tag)} {value})*")
-    opening = lark.marker(tags.block)
     function = literal(f"\n{tags.function}{_checked(name)}{tags.name_end}\n")
     closing = lark.marker(f"{tags.function_end}\n{tags.block_end}")
-    return lark.rule(" ".join([opening, function, *rows, closing]))
+    return lark.rule(" ".join([function, *rows, closing]))
 
 
 def _shape(name: str, parameters: Schema) -> Schema:

@@ -6,6 +6,8 @@ from typing import Literal
 from pydantic import BaseModel
 from pydantic_core import from_json
 
+from dflash2_mlx.chat.reading.arguments import WRITTEN_KEY
+
 from ...ask import Object
 from ...errors import ApiError
 from ...usage import Counts, Timings, Totals
@@ -13,7 +15,9 @@ from ..dialect import named_event
 from ..passages import Kind, Passage, PassageReplies
 from .errors import detail
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal[
+    "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+]
 
 # For each kind of passage: the type of its deltas, and their field.
 _DELTAS = {
@@ -50,10 +54,11 @@ class TokenCount(BaseModel):
 
 
 class MessageReplies(PassageReplies):
-    def __init__(self, model: str, first: Kind) -> None:
+    def __init__(self, model: str, first: Kind, max_context: int | None = None) -> None:
         """`first` is the kind of passage that the reply is expected to begin with."""
         super().__init__()
         self._key, self._model, self._first = token_hex(12), model, first
+        self._max_context = max_context
 
     def opening(self, totals: Totals) -> str:
         return named_event("message_start", message=self._message(totals))
@@ -64,7 +69,7 @@ class MessageReplies(PassageReplies):
         return begun + self._added(self._passages[-1], "")
 
     def closing(self, totals: Totals) -> str:
-        fields = {"delta": self._ending(), "usage": _usage(totals.counts)}
+        fields = {"delta": self._ending(totals.counts), "usage": _usage(totals.counts)}
         ended = named_event("message_delta", **fields, timings=totals.timings)
         return ended + named_event("message_stop")
 
@@ -72,7 +77,7 @@ class MessageReplies(PassageReplies):
         return named_event("error", error=detail(error))
 
     def _body(self, totals: Totals) -> str:
-        fields = self._ending() | {"content": list(map(self._block, self._passages))}
+        fields = self._ending(totals.counts) | {"content": list(map(self._block, self._passages))}
         return self._message(totals).model_copy(update=fields).model_dump_json()
 
     def _opened(self, passage: Passage) -> str:
@@ -103,11 +108,12 @@ class MessageReplies(PassageReplies):
         call_id = f"toolu_{self._key}_{passage.index}"
         return {"type": "tool_use", "id": call_id, "name": passage.name, "input": _input(text)}
 
-    def _ending(self) -> Object:
+    def _ending(self, counts: Counts) -> Object:
         assert self._finish is not None
         matched = None
         if self._finish.finish_reason == "length":
-            reason = "max_tokens"
+            is_full = counts.prompt + counts.written == self._max_context
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif self._finish.finish_reason == "tool_calls":
             reason = "tool_use"
         else:
@@ -122,12 +128,12 @@ def _delta(passage: Passage, kind: str, field: str, text: str) -> str:
 
 
 def _input(arguments: str) -> Object:
-    """A call's arguments as an object. A cut-off call gets what the SDK makes of its stream."""
+    """A call's arguments as an object. An unfinished call gets what the SDK makes of its stream."""
     try:
         value = from_json(arguments or "{}", allow_inf_nan=False, allow_partial=True)
     except ValueError:
         value = None
-    return value if isinstance(value, dict) else {"INVALID_JSON": arguments}
+    return value if isinstance(value, dict) else {WRITTEN_KEY: arguments}
 
 
 def _usage(counts: Counts) -> MessageUsage:

@@ -3,6 +3,8 @@
 import json
 from functools import cache
 
+import jiter
+
 from dflash2_mlx.chat.reading.format import reply_format
 from dflash2_mlx.chat.reading.message import assistant_message
 from tests.support.formats import family_tokenizer
@@ -60,6 +62,28 @@ def raw_calls(message):
 
 def calls(message):
     return [(name, json.loads(arguments)) for name, arguments in raw_calls(message)]
+
+
+def written(message):
+    """Each call's name and the text of its arguments, before an unfinished one was spoiled."""
+    return [(name, leniently(text).get("INVALID_JSON", text)) for name, text in raw_calls(message)]
+
+
+def leniently(text):
+    """Arguments as Anthropic's SDK reads a stream of them."""
+    return jiter.from_json(text.encode(), partial_mode=True)
+
+
+def runnable(message, tools=TOOLS):
+    """The calls of offered tools that a client could run, even one that completes partial JSON."""
+    offered, found = {each["function"]["name"] for each in tools}, []
+    for name, text in raw_calls(message):
+        values = leniently(text)
+        is_marked = values.pop("INVALID_JSON", None) is not None
+        is_spoiled = is_marked and all(value in ({}, []) for value in values.values())
+        if name in offered and not is_spoiled:
+            found.append((name, values))
+    return found
 
 
 def qwen_call(name, **values):

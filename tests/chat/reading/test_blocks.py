@@ -8,7 +8,18 @@ from mlx_lm import tool_parsers
 from dflash2_mlx import DFlashError
 from tests.support.formats import Family
 
-from .replies import TOOLS, calls, format_of, json_call, muse_call, qwen_call, raw_calls, read
+from .replies import (
+    TOOLS,
+    calls,
+    format_of,
+    json_call,
+    muse_call,
+    qwen_call,
+    raw_calls,
+    read,
+    runnable,
+    written,
+)
 
 GLM = "<tool_call>write<arg_key>text</arg_key><arg_value>é</arg_value></tool_call>"
 WRITTEN = {
@@ -51,7 +62,7 @@ def test_calls_whole_and_cut_at_every_point(parser):
     assert calls(message) == [("write", {"text": "é"})] * 2 and message["content"] == "I will."
     for cut in range(len(call)):
         message = read(family, call[:cut], cut_off=True)
-        if cut > call.index("write") + len("write") + (parser == "minimax_m2"):
+        if cut > call.index("write") + len("write") + (parser in ("minimax_m2", "muse_spark")):
             assert [name for name, _ in raw_calls(message)] == ["write"]
         elif "write" not in call[:cut]:
             assert message == {"role": "assistant", "content": call[:cut]}
@@ -70,7 +81,7 @@ def test_a_broken_block_with_a_name_stays_a_call(arguments):
     message = read(
         "qwen3", f'<tool_call>{{"name": "write", "arguments": {arguments}}}\n</tool_call>'
     )
-    assert raw_calls(message) == [("write", arguments)]
+    assert written(message) == [("write", arguments + "}\n")] and not runnable(message)
 
 
 def test_half_a_surrogate_pair_stays_escaped():
@@ -98,7 +109,7 @@ def test_other_markers_of_reasoning(tokens, reply):
 def test_a_model_with_neither_writes_only_text():
     text = "\n<think>a</think>" + json_call("wait") + " "
     assert read("plain", text) == {"role": "assistant", "content": text}
-    assert not format_of("plain").parses_tools
+    assert format_of("plain").layout.call_format is None
 
 
 @pytest.mark.parametrize("family", ["plain", Family(tool_parser="gemma4")])

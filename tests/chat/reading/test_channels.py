@@ -33,7 +33,7 @@ def test_several_messages_become_paragraphs():
 )
 def test_a_model_that_runs_past_its_call_is_stopped(invented):
     reader = reader_of("gpt-oss")
-    reply = f" to=functions.wait<|message|><|call|><|start|>{invented}<|message|>Done"
+    reply = f" to=functions.wait<|message|>{{}}<|call|><|start|>{invented}<|message|>Done"
     message = run(reader, encode("gpt-oss", reply))
     assert calls(message) == [("wait", {})] and message["content"] is None and reader.stopped
 

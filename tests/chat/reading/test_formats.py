@@ -31,6 +31,7 @@ from .replies import (
     reader_of,
     run,
     two_calls,
+    written,
 )
 
 STREAMING = ["qwen", "muse", "gpt-oss"]
@@ -44,7 +45,7 @@ def read_pieces(family, pieces, cut_off=False):
     for piece in pieces:
         scan.feed(piece)
     scan.finish(cut_off)
-    out.flush()
+    out.finish()
     return assistant_message(out.drain())
 
 
@@ -112,7 +113,7 @@ def test_a_reply_cut_at_any_token_keeps_what_it_had(family):
         message = run(reader_of(family), tokens[:cut], cut_off=True)
         assert "\ufffd" not in json.dumps(message, ensure_ascii=False)
         assert "Hmm é.\n".startswith(message.get("reasoning_content", ""))
-        found = raw_calls(message)
+        found = written(message)
         assert [name for name, _ in found] == ["write", "wait"][: len(found)]
         if family in STREAMING:
             assert all(whole[n][1].startswith(text) for n, (_, text) in enumerate(found))

@@ -1,18 +1,13 @@
 """Calls that are damaged, misplaced or only quoted."""
 
-import json
 import re
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from dflash2_mlx.chat.reading.tags import ATEM
 from tests.support.formats import Family
-from tests.support.soak import sized
 
 from .replies import (
-    BETWEEN_CALLS,
+    ANSWER,
     CALL,
     REASONED,
     calls,
@@ -20,6 +15,7 @@ from .replies import (
     qwen_call,
     raw_calls,
     read,
+    runnable,
     tool,
 )
 
@@ -38,46 +34,31 @@ def answer(text, family="qwen", **options):
     return read(family, REASONED[family] + text, **options)
 
 
-def made(message):
-    """The calls that a client could run."""
-    whole = []
-    for name, arguments in raw_calls(message):
-        try:
-            whole.append((name, json.loads(arguments)))
-        except ValueError:
-            break
-    return whole
+@pytest.mark.parametrize("family", ["qwen", "muse"])
+@pytest.mark.parametrize("lost", ["append", "mode"])
+def test_the_lost_opening_tag_of_an_optional_parameter_is_noticed(family, lost):
+    tools = [tool("write", ["content"], content=STRING, append={"type": "boolean"}, mode=STRING)]
+    call = CALL[family]("write", content="a", **{lost: "true"})
+    message = answer(re.sub(f"<[^<]*{lost}.?>\n?", "", call), family, tools=tools)
+    assert len(raw_calls(message)) == 1 and runnable(message, tools) == []
 
 
-@st.composite
-def damaged(draw, tag):
-    """The tag dropped, doubled or misspelled. The name in it stays as it is."""
-    word = re.match(r"[^=]*", tag)[0]
-    at, letter = draw(st.integers(0, len(word) - 1)), draw(st.sampled_from("x_/ "))
-    slips = [tag[:at] + new + tag[at + 1 :] for new in ("", letter, tag[at] * 2)]
-    slips = [slip for slip in slips if tag not in slip]  # or it is whole, beside a stray letter
-    return draw(st.sampled_from(["", tag * 2, f"{tag}\n{tag}", *slips]))
+@pytest.mark.parametrize("slip", ["", "</atem:parameter>" * 2])
+def test_muses_doubled_or_lost_closing_tag_leaves_the_call_unfinished(slip):
+    call = CALL["muse"]("write", text="a", lines=[1]).replace("</atem:parameter>", slip, 1)
+    message = answer(call, "muse")
+    assert len(raw_calls(message)) == 1 and runnable(message) == []
 
 
-texts = st.text(" \nab{}\"'`=/", min_size=1, max_size=12).filter(str.strip)
+def test_a_parameter_that_is_given_twice_leaves_the_call_unfinished():
+    row = "<parameter=text>\n{}\n</parameter>\n"
+    assert runnable(answer(START + row.format("a") + row.format("b") + END)) == []
 
 
-@pytest.mark.parametrize("family", ["qwen", "qwen3", "muse"])
-@settings(max_examples=sized(400, soak=20_000))
-@given(path=texts, text=texts, data=st.data())
-def test_one_damaged_tag_never_gives_a_wrong_value(family, path, text, data):
-    meant = [("edit", {"path": path, "text": text, "line": 3}), ("wait", {"why": text})]
-    meant = data.draw(st.permutations(meant))
-    reply = BETWEEN_CALLS[family].join(CALL[family](name, **values) for name, values in meant)
-    tag = data.draw(st.sampled_from(list(re.finditer(r"<[^|<>]+>", reply))))
-    new, after = data.draw(damaged(tag[0])), reply[tag.end() :]
-    has_a_line = reply[: tag.start()].endswith("\n") and tag[0] != ATEM.parameter_end
-    if not new and has_a_line and data.draw(st.booleans()):
-        after = after.removeprefix("\n")  # with its line
-    message = answer(reply[: tag.start()] + new + after, family, tools=EDIT)
-    assert [call for call in made(message) if call not in meant] == []
-    if len(made(message)) < len(meant):
-        assert message["content"] or len(raw_calls(message)) > len(made(message))
+def test_xml_with_elements_of_the_same_name_arrives():
+    text = '<parameter name="a">\n1\n</parameter>\n<parameter>\n2\n</parameter>\n<end/>'
+    tools = [tool("write", text=STRING, mode=STRING)]
+    assert calls(answer(qwen_call("write", text=text), tools=tools)) == [("write", {"text": text})]
 
 
 @tagged
@@ -114,7 +95,7 @@ def test_what_was_meant_is_recovered(family, body):
 )
 def test_where_it_would_have_to_guess_the_call_is_unfinished(body):
     message = answer(START + body + END + "\n" + qwen_call("wait"))
-    assert len(raw_calls(message)) == 1 and made(message) == []
+    assert len(raw_calls(message)) == 1 and runnable(message) == []
 
 
 @pytest.mark.parametrize("second", [qwen_call("wait"), qwen_call("write", text="cd")])
@@ -123,7 +104,7 @@ def test_where_it_would_have_to_guess_the_call_is_unfinished(body):
 )
 def test_a_value_that_runs_into_another_call_is_unfinished(ending, second):
     message = answer(f"{START}<parameter=text>\nab\n{ending}{second}")
-    assert len(raw_calls(message)) == 1 and made(message) == []
+    assert len(raw_calls(message)) == 1 and runnable(message) == []
 
 
 def test_a_parameter_ends_a_value_that_has_not_begun():
@@ -155,7 +136,7 @@ def test_a_value_may_quote_tags(text):
 
 def test_the_end_token_inside_a_quoted_call_leaves_the_call_unfinished():
     message = answer(f"{START}<parameter=text>\n{START}<parameter=text>\nab\n</parameter>")
-    assert len(raw_calls(message)) == 1 and made(message) == []
+    assert len(raw_calls(message)) == 1 and runnable(message) == []
 
 
 def test_markup_that_a_value_opened_stays_when_its_closing_tag_is_missing():
@@ -200,7 +181,7 @@ def test_a_damaged_call_in_json_is_recovered(family, tag, slip):
 @tagged
 def test_arguments_beside_the_name_are_not_dropped(family):
     message = answer('<tool_call>\n{"name": "write", "text": "ab"}\n</tool_call>', family)
-    assert len(raw_calls(message)) == 1 and made(message) == []
+    assert len(raw_calls(message)) == 1 and runnable(message) == []
     assert calls(answer('<tool_call>\n{"name": "wait"}\n</tool_call>', family)) == [("wait", {})]
 
 
@@ -232,12 +213,12 @@ def test_the_reasoning_may_close_inside_a_call_that_it_drafts():
 @tagged
 @both_formats
 @pytest.mark.parametrize("fence", ["```", "~~~", "  ````"])
-def test_a_call_in_a_fence_is_made_only_if_the_fence_never_closes(family, call, fence):
+def test_a_call_in_a_fence_is_text(family, call, fence):
     written = call("write", text="```\na\n```")
     example = f"So:\n{fence}xml\n{written}\n{written}\n{fence}\nNow:"
     message = answer(f"{example}\n{call('wait')}", family)
     assert (calls(message), message["content"]) == ([("wait", {})], example)
-    assert len(calls(answer(f"{fence}\n{written}", family))) == 1
+    assert calls(answer(f"Do not run this:\n{fence}\n{written}", family)) == []
     assert len(calls(answer(f"{fence}\na\n{fence}\n{written}\n{fence}", family))) == 1
     assert calls(answer(f"{fence}\n{written}", family, cut_off=True)) == []
 
@@ -252,7 +233,41 @@ def test_only_a_line_of_its_own_closes_a_fence(between):
 def test_an_example_whose_fence_closes_sloppily_is_not_run(ending):
     text = f"```\n{qwen_call('wait')}{ending}"
     assert answer(text)["content"] == text
-    assert calls(answer(f"{text}\n{qwen_call('write', text='a')}")) == [("write", {"text": "a"})]
+    assert calls(answer(f"{text}\n{qwen_call('write', text='a')}")) == []
+
+
+@both_formats
+@pytest.mark.parametrize(
+    "quoted",
+    [
+        "Never write `@`.",
+        "Never write ``a ` and\n@``.",
+        "It said:\n> @",
+        "Like so:\n\n    @",
+        'The file has "@" in it.',
+        "You could write @ for that.",
+        "Such as @\n@",
+        "- Do not run: ```xml\n\n@",
+    ],
+)
+def test_a_quoted_call_is_text(call, quoted):
+    text = quoted.replace("@", call("wait"))
+    assert answer(text) == answer("Hi") | {"content": text}
+    assert "tool_calls" not in read("qwen", text.rpartition("</tool_call>")[0] + "</tool_call>")
+
+
+@pytest.mark.parametrize(
+    "before", ["I will.", "Now: ", "I use `a`.\n", 'I read "a"', "A stray `.\n\n", "> Hm\n\n"]
+)
+def test_a_call_after_other_text_is_made(before):
+    assert calls(answer(before + qwen_call("wait"))) == [("wait", {})]
+
+
+@pytest.mark.parametrize("family", ["muse", "gpt-oss"])
+def test_a_message_that_a_fence_quotes_is_no_call(family):
+    quoted = f"{ANSWER[family]}Do not run this:\n```\n<|start|>assistant{CALL[family]('wait')}"
+    assert calls(answer(quoted, family)) == []
+    assert calls(answer(quoted.replace("```", "```\n```"), family)) == [("wait", {})]
 
 
 def test_text_after_a_call_does_not_join_the_fence_before_it():

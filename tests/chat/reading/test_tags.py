@@ -10,7 +10,19 @@ from dflash2_mlx.chat.reading.format import reply_format
 from dflash2_mlx.chat.reading.values import ValueWriter
 from tests.support.tiny import tiny_tokenizer
 
-from .replies import CALL, REASONED, TOOLS, calls, prompt_of, qwen_call, raw_calls, read, run, tool
+from .replies import (
+    CALL,
+    REASONED,
+    TOOLS,
+    calls,
+    prompt_of,
+    qwen_call,
+    read,
+    run,
+    runnable,
+    tool,
+    written,
+)
 
 STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
 LONG_LIST = list(range(100))
@@ -61,19 +73,19 @@ VALUES = [
 
 
 @pytest.mark.parametrize("family", ["qwen", "muse"])
-@pytest.mark.parametrize(("schema", "written", "expected"), VALUES, ids=lambda v: str(v)[:24])
-def test_a_value_is_typed_by_its_schema(family, schema, written, expected):
+@pytest.mark.parametrize(("schema", "text", "expected"), VALUES, ids=lambda v: str(v)[:24])
+def test_a_value_is_typed_by_its_schema(family, schema, text, expected):
     tools = [tool("f", x=schema)]
     tools[0]["function"]["parameters"]["$defs"] = DEFINITIONS
     [(_, arguments)] = calls(
-        read(family, REASONED[family] + CALL[family]("f", x=written), tools=tools)
+        read(family, REASONED[family] + CALL[family]("f", x=text), tools=tools)
     )
     assert arguments == {"x": expected} and type(arguments["x"]) is type(expected)
 
 
 @pytest.mark.parametrize(("family", "prefix"), [("qwen", ""), ("muse", "atem:")])
 @pytest.mark.parametrize(
-    "value", ["a</@parameter>b", "a\n</@parameter>\nb", "</@parameter>", "</@parameter></function>"]
+    "value", ["a</@parameter>b", "a\n</@parameter>\nb", "</@parameter></function>"]
 )
 def test_a_value_may_hold_its_closing_tag(family, prefix, value):
     values = {"text": value.replace("@", prefix), "lines": []}
@@ -94,7 +106,6 @@ def test_a_call_that_breaks_before_its_name_is_text(text, cut_off):
 @pytest.mark.parametrize(
     "ending",
     [
-        "\n</parameter>",
         "\n</parameter>\n</function>",
         "\n</parameter>\n</tool_call>",
         "\n</function>\n</tool_call>",
@@ -106,9 +117,15 @@ def test_a_call_that_breaks_later_is_still_a_call(ending):
     assert calls(message) == [("write", {"text": "abc"})] and message["content"] is None
 
 
+def test_the_end_token_after_a_value_ends_only_a_call_that_lacks_nothing():
+    for values, is_whole in [({"text": "a"}, False), ({"text": "a", "lines": []}, True)]:
+        reply = qwen_call("write", **values).removesuffix("\n</function>\n</tool_call>")
+        assert runnable(read("qwen", "</think>" + reply)) == [("write", values)] * is_whole
+
+
 def test_a_call_that_is_cut_off_does_not_look_finished():
     reply = "</think>" + qwen_call("write", text="rm -r /tmp/x").partition("tmp")[0]
-    assert raw_calls(read("qwen", reply, cut_off=True)) == [("write", '{"text": "rm -r /')]
+    assert written(read("qwen", reply, cut_off=True)) == [("write", '{"text": "rm -r /')]
 
 
 def test_text_around_calls():
@@ -138,13 +155,13 @@ def test_qwens_template_is_enough_to_know_its_calls():
 @pytest.mark.parametrize("family", ["qwen", "muse"])
 def test_the_end_token_inside_a_value_leaves_the_call_unfinished(family):
     reply = REASONED[family] + CALL[family]("write", text="EOS = @").partition("@")[0]
-    assert raw_calls(read(family, reply)) == [("write", '{"text": "EOS = ')]
+    assert written(read(family, reply)) == [("write", '{"text": "EOS = ')]
 
 
 def test_no_call_follows_an_unfinished_one():
     broken = CALL["muse"]("write", text="a@").partition("@")[0]
     reply = f"{broken}<|eom|><|start|>assistant{CALL['muse']('wait')}"
-    assert raw_calls(read("muse", reply)) == [("write", '{"text": "a')]
+    assert written(read("muse", reply)) == [("write", '{"text": "a')]
 
 
 def test_a_value_may_hold_the_opening_tag_of_one_that_was_given():
