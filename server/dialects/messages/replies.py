@@ -54,7 +54,7 @@ class TokenCount(BaseModel):
 
 
 class MessageReplies(PassageReplies):
-    def __init__(self, model: str, first: Kind, max_context: int | None = None) -> None:
+    def __init__(self, model: str, first: Kind, max_context: int) -> None:
         """`first` is the kind of passage that the reply is expected to begin with."""
         super().__init__()
         self._key, self._model, self._first = token_hex(12), model, first

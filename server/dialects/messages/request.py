@@ -10,6 +10,7 @@ from ...ask import Ask, Chat, Object
 from ...errors import ApiError
 from ...served import Served
 from ..fields import Body, Refusals, Stops, Tools, Turns
+from ..passages import Kind
 from ..reasoning import ReasoningFields
 from .history import Content, Turn, TurnConfig, messages_of
 from .replies import MessageReplies
@@ -77,4 +78,5 @@ class MessagesRequest(Body, ReasoningFields):
     def replies(self, served: Served) -> MessageReplies:
         is_prefilled = self.messages[-1].role == "assistant"
         reasons_first = bool(self.thinks) and not is_prefilled
-        return MessageReplies(served.name, "reasoning" if reasons_first else "text")
+        first: Kind = "reasoning" if reasons_first else "text"
+        return MessageReplies(served.name, first, served.max_context)
