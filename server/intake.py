@@ -1,6 +1,7 @@
 """From a request's first byte to the engine's queue. Only so many are at this stage at once."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,15 +12,15 @@ from dflash2_mlx.chat.template import ChatPrompt
 from dflash2_mlx.engine.job import Busy
 
 from . import limits
-from .ask import Ask, Chat
+from .ask import Ask, Chat, Object
 from .choice import Choice
 from .dialects.dialect import Dialect, Replies
 from .errors import invalid
 from .exchange import Exchange
 from .http.body import parse_object, read_body
 from .http.log import note
-from .http.responding import Responding
-from .planning import count_tokens, plan
+from .http.responding import Responding, leaves
+from .planning import CheckWanted, count_tokens, plan
 from .served import Served
 
 _Prepared = TypeVar("_Prepared")
@@ -34,9 +35,9 @@ class Intake:
         self._threads = asyncio.Semaphore(limits.PREPARING_THREADS)
 
     async def answer(self, http: Request, dialect: Dialect) -> Responding:
-        def prepare(body: bytes) -> tuple[Ask, list[Choice], Replies]:
-            translation = dialect(parse_object(body))
-            choices = plan(self._served, ask := translation.ask())
+        def prepare(body: Object, check_wanted: CheckWanted) -> tuple[Ask, list[Choice], Replies]:
+            translation = dialect(body)
+            choices = plan(self._served, ask := translation.ask(), check_wanted)
             return ask, choices, translation.replies(self._served)
 
         saves = _says_to_save(http)
@@ -53,24 +54,51 @@ class Intake:
     async def count(self, http: Request, dialect: Dialect) -> int:
         """The tokens of the request's prompt."""
 
-        def prepare(body: bytes) -> int:
-            return count_tokens(self._served, dialect(parse_object(body)).ask())
+        def prepare(body: Object, check_wanted: CheckWanted) -> int:
+            return count_tokens(self._served, dialect(body).ask(), check_wanted)
 
         return await self._prepared(http, prepare)
 
-    async def _prepared(self, http: Request, prepare: Callable[[bytes], _Prepared]) -> _Prepared:
+    async def _prepared(
+        self, http: Request, prepare: Callable[[Object, CheckWanted], _Prepared]
+    ) -> _Prepared:
         if self._admitted >= self._served.max_jobs:
             raise Busy
         self._admitted += 1
         try:
-            body = await read_body(http)
+            # A server that gives the model no images need not hold as many.
+            is_blind = self._served.template.images.fault
+            pieces = await read_body(http, limits.BODY_BYTES if is_blind else limits.ATTACHED_BYTES)
             async with self._threads:
                 await _check_present(http)
-                prepared = await asyncio.to_thread(prepare, body)
+                prepared = await _off_the_loop(http, lambda check: prepare(_taken(pieces), check))
             await _check_present(http)
         finally:
             self._admitted -= 1
         return prepared
+
+
+def _taken(pieces: list[bytes]) -> Object:
+    """Parses the pieces and empties their list, so that no third copy of a body is in memory."""
+    body = b"".join(pieces)
+    pieces.clear()
+    return parse_object(body)
+
+
+async def _off_the_loop(http: Request, work: Callable[[CheckWanted], _Prepared]) -> _Prepared:
+    """Runs `work` on a thread, with a check that raises once the client has left."""
+    is_gone = threading.Event()
+
+    def check_wanted() -> None:
+        if is_gone.is_set():
+            raise ClientDisconnect
+
+    leaving = asyncio.create_task(leaves(http.receive))
+    leaving.add_done_callback(lambda _: is_gone.set())  # also when it is cancelled at shutdown
+    try:
+        return await asyncio.to_thread(work, check_wanted)
+    finally:
+        leaving.cancel()
 
 
 def _note_what_is_left_out(http: Request, chat: Chat, prompt: ChatPrompt) -> None:

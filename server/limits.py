@@ -1,6 +1,8 @@
 """What the server refuses beyond. `docs/server.md` states each of these."""
 
-BODY_BYTES = 32 * 2**20
+BODY_BYTES = 32 * 2**20  # without its images and files
+ATTACHED_BYTES = 128 * 2**20  # of those, in base64; beyond it the oldest are dropped
+SENT_BYTES = 4 * 2**30  # with all of them
 BODY_SECONDS = 60.0  # for a body to arrive
 NESTING = 64
 JSON_VALUES = 2_000_000  # each costs tens of bytes once parsed
@@ -15,6 +17,7 @@ TOP_LOGPROBS = 20
 COUNTED_TOKENS = 2**20  # of a prompt that is only counted, if the context is smaller
 STORED_RESPONSES = 1000
 STORED_BYTES = 128 * 2**20
+STORED_ATTACHED_BYTES = 2 * ATTACHED_BYTES
 
 PREPARING_THREADS = 4
 KEEP_ALIVE_SECONDS = 5.0

@@ -1,6 +1,7 @@
 """An `Ask` to its choices: prompt, settings, grammar and reader. It runs off the event loop."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -18,25 +19,28 @@ from .errors import ApiError, invalid, unsupported
 from .served import Served
 from .tool_use import Tool, ToolUse
 
+CheckWanted = Callable[[], None]  # raises if the client has left
 
-def plan(served: Served, ask: Ask) -> list[Choice]:
+
+def plan(served: Served, ask: Ask, check_wanted: CheckWanted) -> list[Choice]:
     if isinstance(ask.prompt, Chat):
         _check_room(served, ask.n)
-        return _plan_chat(served, ask, ask.prompt)
+        return _plan_chat(served, ask, ask.prompt, check_wanted)
     _check_room(served, ask.n * len(ask.prompt))
     return _plan_raw(served, ask, ask.prompt)
 
 
-def count_tokens(served: Served, ask: Ask) -> int:
+def count_tokens(served: Served, ask: Ask, check_wanted: CheckWanted) -> int:
     """The length of the prompt that `plan` would make of a chat, even beyond the context."""
     assert isinstance(ask.prompt, Chat)
     most = max(served.max_context, limits.COUNTED_TOKENS)
-    return len(_chat_prompt(served, ask.prompt, _answer_schema(ask, ask.prompt), most).tokens)
+    schema = _answer_schema(ask, ask.prompt)
+    return len(_chat_prompt(served, ask.prompt, schema, most, check_wanted).tokens)
 
 
-def _plan_chat(served: Served, ask: Ask, chat: Chat) -> list[Choice]:
+def _plan_chat(served: Served, ask: Ask, chat: Chat, check_wanted: CheckWanted) -> list[Choice]:
     tools, schema = chat.tools, _answer_schema(ask, chat)
-    prompt = _chat_prompt(served, chat, schema, served.max_context)
+    prompt = _chat_prompt(served, chat, schema, served.max_context, check_wanted)
     if prompt.continues_answer and (tools.required or schema is not None):
         raise invalid(
             "messages",
@@ -80,7 +84,9 @@ def _answer_schema(ask: Ask, chat: Chat) -> Object | None:
     return None if chat.tools.required else ask.schema
 
 
-def _chat_prompt(served: Served, chat: Chat, schema: Object | None, most_tokens: int) -> ChatPrompt:
+def _chat_prompt(
+    served: Served, chat: Chat, schema: Object | None, most_tokens: int, check_wanted: CheckWanted
+) -> ChatPrompt:
     if chat.tools.known and not served.format.parses_tools:
         raise unsupported("tools", "This model has no known format for calls. Use another one.")
     if not served.tokenizer.has_chat_template:
@@ -95,6 +101,7 @@ def _chat_prompt(served: Served, chat: Chat, schema: Object | None, most_tokens:
         variables=variables | chat.variables,
         continues=chat.continues,
         most_tokens=most_tokens,
+        check_wanted=check_wanted,
     )
 
 

@@ -1,12 +1,11 @@
 """Messages as clients send them, brought to one shape."""
 
-from itertools import pairwise
 from typing import Any
 
 from ..errors import DFlashError
 from .calls import plain_call, results_in_call_order
-from .images import ConversationImages, SentImage
-from .unread import OtherPart, Unread, left_out_line
+from .images import ConversationImages, SentImage, Standing
+from .unread import OtherPart, Unread
 
 # Its `content` is a string, with a mark for each image. An assistant's may have `reasoning_content`
 # and `tool_calls`; a tool's has the `name` and `tool_call_id` of its call.
@@ -33,16 +32,15 @@ def plain_messages(
     if not messages:
         raise DFlashError("The conversation is empty. Send at least one message.")
     roles = [_role(f"messages[{index}]", sent) for index, sent in enumerate(messages)]
-    newest = _newest_question(roles)
+    unanswered = _unanswered(roles)
+    newest = _newest_question(roles, unanswered)
     plain: list[Message] = []
     for index, (role, sent) in enumerate(zip(roles, messages, strict=True)):
         where = f"messages[{index}]"
         if role == "assistant":
             sent = _reasoning_parts_moved(where, sent, images, unread)
-        message: Message = {
-            "role": role,
-            "content": _text(where, sent, images, unread, role, index == newest),
-        }
+        standing = Standing(role, index in unanswered, index == newest)
+        message: Message = {"role": role, "content": _text(where, sent, images, unread, standing)}
         if role == "assistant":
             if reasoning := _reasoning(where, sent):
                 message["reasoning_content"] = reasoning
@@ -73,16 +71,20 @@ def part_of(place: str, sent: Any) -> Part:
     return OtherPart(place, sent)
 
 
-def _newest_question(roles: list[str]) -> int | None:
+def _unanswered(roles: list[str]) -> range:
+    """The places of the messages since the last reply. One that a client has begun is none."""
+    replies = [index for index, role in enumerate(roles[:-1]) if role == "assistant"]
+    return range(max(replies, default=-1) + 1, len(roles))
+
+
+def _newest_question(roles: list[str], unanswered: range) -> int | None:
     """The place of the message that a user has just sent, if there is one.
 
     In a tool loop there is none: agents move what a tool returned to a user message after it.
     """
-    replies = [index for index, role in enumerate(roles[:-1]) if role == "assistant"]
-    since = range(max(replies, default=-1) + 1, len(roles))
-    if any(roles[index] == "tool" for index in since):
+    if any(roles[index] == "tool" for index in unanswered):
         return None
-    return max((index for index in since if roles[index] == "user"), default=None)
+    return max((index for index in unanswered if roles[index] == "user"), default=None)
 
 
 def _role(where: str, sent: dict) -> str:
@@ -108,37 +110,27 @@ def _reasoning_parts_moved(
             case _:
                 others.append(part)
     if thoughts and not any(map(sent.get, REASONING_NAMES)):
-        sent = sent | {
-            "reasoning_content": _text(where, {"content": thoughts}, images, unread, "assistant")
-        }
+        text = _text(where, {"content": thoughts}, images, unread, Standing("assistant"))
+        sent = sent | {"reasoning_content": text}
     return sent | {"content": others}
 
 
 def _text(
-    where: str,
-    sent: dict,
-    images: ConversationImages,
-    unread: Unread,
-    role: str,
-    is_newest: bool = False,
+    where: str, sent: dict, images: ConversationImages, unread: Unread, standing: Standing
 ) -> str:
     """A message's text, with a mark for each image. Other parts follow the rule of `Unread`."""
     texts = []
     for part in _parts(where, sent):
         match part:
             case SentImage():
-                texts.append(images.mark(part, role, is_newest) or left_out_line("image"))
+                texts.append(images.mark(part, standing))
             case str():
                 texts.append(part)
-            case _ if role in ("user", "tool"):
-                texts.append(unread.text_or_line(part, is_newest))
+            case _ if standing.role in ("user", "tool"):
+                texts.append(unread.text_or_line(part, standing.is_just_sent))
             case _ if text := unread.text(part):
                 texts.append(text)
-    # Each text starts a line, but templates write nothing between an image and its neighbours.
-    joined = texts[:1]
-    for before, text in pairwise(texts):
-        joined.append(text if images.is_mark(before) or images.is_mark(text) else f"\n{text}")
-    return "".join(joined)
+    return images.joined(texts)
 
 
 def _parts(where: str, sent: dict) -> list[Part]:

@@ -1,7 +1,7 @@
 """Messages to a prompt, through the model's chat template."""
 
 import inspect
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from ..images.reader import ImageReader
 from .calls import plain_tools
 from .effort import EFFORT_VARIABLES, EffortControls
 from .fitting import fitted, fitted_tools
-from .images import ConversationImages
+from .images import LEFT_OUT_LINE, ConversationImages
 from .length import check_text
 from .markers import Markers
 from .messages import Message, plain_messages
@@ -70,42 +70,54 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
         continues: bool = True,
         most_tokens: int | None = None,
+        check_wanted: Callable[[], None] = lambda: None,
     ) -> ChatPrompt:
         """The prompt for messages in OpenAI's shape.
 
         `variables` beat the effort, which beats our own. A last message of the assistant's is
         continued, or without `continues` followed by a new one. `most_tokens` stands in for
-        `max_context`.
+        `max_context` in refusals. `check_wanted` may raise to stop before an image is decoded.
         """
         options = self._options(tools, reasoning_effort, variables or {})
         start, end = self.tokenizer.think_start, self.tokenizer.think_end
-        images, unread = ConversationImages(self.images, self.image_fault), Unread()
+        images, unread = ConversationImages(self.images, self.image_fault, check_wanted), Unread()
         history = plain_messages(messages, (start, end) if start else None, images, unread)
         if "tool_calls" in history[-1]:
             raise DFlashError("The last message has tool calls. Send their results after it.")
         is_begun = continues and history[-1]["role"] == "assistant"
         continued = is_begun and self._field_to_continue(history[-1])
-        earlier = history[:-1] if is_begun else history
-        if not continued:
-            history = earlier = earlier or [{"role": "user", "content": ""}]
-
-        written = self._written(history, images)
-        if continued:  # a client that begins the reply may write its markers
-            written[-1] = fitted(history, self._traits)[-1]
-        text = self._apply(
-            written,
-            add_generation_prompt=not continued,
-            continue_final_message=continued,
-            **options,
-        )
+        if is_begun and not continued:
+            history = history[:-1] or [{"role": "user", "content": ""}]
         encode = partial(self.encode, most_tokens=most_tokens)
-        if not (tokens := encode(text)):
+
+        def rendered() -> tuple[list[Message], str, list[int]]:
+            """The history with the images that are kept so far, its text and its tokens."""
+            lined = list(map(images.with_lines, history))
+            written = self._written(lined, images)
+            if continued:  # a client that begins the reply may write its markers
+                written[-1] = fitted(lined, self._traits)[-1]
+            text = self._apply(
+                written,
+                add_generation_prompt=not continued,
+                continue_final_message=continued,
+                **options,
+            )
+            return lined, text, encode(text)
+
+        images.read()
+        history, text, tokens = rendered()
+        if not tokens:
             raise DFlashError("The conversation gives an empty prompt. Send some text.")
+        if self.max_context and images.in_order(history):
+            line = len(encode(f"\n{LEFT_OUT_LINE}\n"))
+            if images.make_room(len(tokens), line, self.max_context):
+                history, text, tokens = rendered()
+            images.check_room(most_tokens or self.max_context)
 
         def closed(some: list[Message]) -> str:
             return self._try(self._written(some, images), **options)
 
-        points = save_points(earlier, text, tokens, closed, encode)
+        points = save_points(history[:-1] if continued else history, text, tokens, closed, encode)
         placed: tuple[PlacedImage, ...] = ()
         if shown := images.in_order(history):
             points = self.images.lengths_once_placed(points, tokens, shown)
@@ -116,7 +128,7 @@ class ChatTemplate:
             placed,
             text=text,
             continues_answer=continued is True,
-            left_out=tuple(images.left_out),
+            left_out=images.left_out,
             unread=unread.notes,
         )
 

@@ -93,6 +93,7 @@ class Decoder:
         """Reads the prompt's next chunk, in a pass of its own, and saves a point if one is due.
 
         A chunk has up to `most_tokens` tokens, by default the sequence's `prefill_step_size`.
+        While an image in it is still being decoded, nothing is read, so that others get a turn.
         """
         prefix = sequence.prefix
         with self._lock:
@@ -100,6 +101,8 @@ class Decoder:
             start, stop = len(prefix.tokens), min([*sequence.to_save, len(sequence.tokens) - 1])
             end = min(start + (most_tokens or sequence.settings.prefill_step_size), stop)
             if chunk := sequence.tokens[start:end]:
+                if self.vision and not self.vision.is_ready(sequence.images, start, end):
+                    return
                 images = self.vision.rows(sequence.images, start, end) if self.vision else None
                 features = self.target.read(prefix.cache, mx.array(chunk), images)
                 # A saved point needs the drafter's whole window, so none is skipped past `stop`.

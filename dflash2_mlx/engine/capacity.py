@@ -83,6 +83,13 @@ class Capacity:
             warn(f"Only {room / 1e9:.1f} GB are free for the prefix cache. More may swap.")
         return cls(context, cache_bytes, max(room, longest, cache_bytes), size, pass_bytes, passes)
 
+    @property
+    def spare_bytes(self) -> int:
+        """What a vision tower may borrow: the memory of a pass, as it runs between two, and what
+        neither the prefix cache nor the longest conversation needs."""
+        unclaimed = self.room - self.cache_bytes - self.bytes_for(self.max_context, 1)
+        return self.pass_bytes + max(unclaimed, 0)
+
     def chunk_after(self, tokens: int, most: int) -> int:
         """The size of the chunk after `tokens` tokens: `most`, or less if memory is short."""
 

@@ -1,20 +1,27 @@
 """Where a prompt's images lie, and what follows from that: the cache's key and the positions."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 
 @dataclass(frozen=True)
 class Image:
-    """An image that is known to be usable. Its pixels are decoded again only if it is encoded."""
+    """An image that is known to be usable."""
 
     key: int  # from its digest and grid; negative, so that it equals no token; fits 64 bits
     height: int  # in tokens
     width: int
-    processed: Callable[[], dict[str, Any]] = field(compare=False, repr=False)
+    is_large: bool  # it was given more detail than the memory set aside for images is planned for
+    # Starts making the tower's input, on another thread.
+    patches: Callable[[], Future[dict[str, np.ndarray]]] = field(compare=False, repr=False)
+
+    @property
+    def tokens(self) -> int:
+        return self.height * self.width
 
 
 class Span(NamedTuple):

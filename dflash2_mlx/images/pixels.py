@@ -1,28 +1,42 @@
-"""An image as a viewer shows it: upright, in RGB, and with white behind what is transparent."""
+"""An image as a viewer shows it: upright, in RGB, and with a backdrop behind what is clear."""
 
 from contextlib import suppress
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from ..errors import DFlashError
+from .backdrop import backdrop
+from .metadata import ORIENTATION, orientation, parted
 
 MAX_PIXELS = 80_000_000  # above a 64-megapixel camera's, and below where Pillow warns
 MAX_ASPECT = 200  # beyond it, a short side of one token would give the long side too many
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _TOO_LARGE = f"It has over {MAX_PIXELS:,} pixels. Scale it down."
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def rgb(source: bytes | Image.Image) -> Image.Image:
     """Decodes a file's first frame, unless its header states a size over the limits."""
     try:
-        image = Image.open(BytesIO(source), "r", _FORMATS) if isinstance(source, bytes) else source
-        _check_size(*image.size)
-        image.load()
-        with suppress(Exception):  # viewers show an image whose EXIF is damaged
-            image = ImageOps.exif_transpose(image)
-        return _opaque(_in_8_bits(image))
+        image, lies = _opened(source) if isinstance(source, bytes) else _given(source)
+        if lies in _TO_UPRIGHT:
+            image = image.transpose(_TO_UPRIGHT[lies])
+        image = _in_8_bits(image)
+        if image.has_transparency_data and image.mode != "RGBA":
+            image = image.convert("RGBA")
+        image = _opaque(image)
+        image.info = {}  # or it would be turned again
+        return image
     except DFlashError:
         raise
     except Image.DecompressionBombError:
@@ -31,6 +45,24 @@ def rgb(source: bytes | Image.Image) -> Image.Image:
         raise DFlashError("It is not a PNG, JPEG, WebP or GIF file. Convert it to one.") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise DFlashError(f"It is cut off or damaged ({error!s:.80}). Save it again.") from None
+
+
+def _opened(data: bytes) -> tuple[Image.Image, int]:
+    """The stored pixels, and their orientation."""
+    file, exif, xmp = parted(data)
+    image = Image.open(BytesIO(file), "r", _FORMATS)
+    _check_size(*image.size)
+    image.load()
+    info = image.info  # has a WebP's metadata
+    return image, orientation(exif or info.get("exif", b""), xmp or info.get("xmp", b"")) or 1
+
+
+def _given(image: Image.Image) -> tuple[Image.Image, int]:
+    _check_size(*image.size)
+    image.load()
+    with suppress(Exception):  # viewers show an image whose EXIF is damaged
+        return image, int(image.getexif()[ORIENTATION])
+    return image, orientation(image.info.get("exif") or b"", b"") or 1
 
 
 def _check_size(width: int, height: int) -> None:
@@ -51,8 +83,8 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
+    if image.mode != "RGBA" or image.getchannel("A").getextrema()[0] == 255:
         return image.convert("RGB")
-    image, white = image.convert("RGBA"), Image.new("RGB", image.size, "white")
-    white.paste(image, mask=image)
-    return white
+    behind = Image.new("RGB", image.size, (backdrop(image),) * 3)
+    behind.paste(image, mask=image)
+    return behind

@@ -1,22 +1,26 @@
 """From files to a prompt's images. It runs no model, so any thread may use it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from hashlib import sha256
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checks import whole_number
 from ..errors import DFlashError
-from .families import FAMILIES, Processor
+from .families import FAMILIES
 from .layout import Image, PlacedImage, Span
-from .sources import Inline, file_bytes, inline_bytes, unusable
+from .sources import Inline, file_bytes, unusable
 from .vision import Vision
 
-_DEFAULT_TOKENS = 1536  # of one image
-_KNOWN_GRIDS = 4096
+if TYPE_CHECKING:  # it needs Pillow
+    from .decoded import Decoded
+
+_DEFAULT_TOKENS, _LOW_TOKENS = 1536, 256  # of one image
+# Keys outlast an upgrade on disk. Raise this whenever the same file comes to give other pixels.
+_PIXELS_VERSION = 2
 _NO_TOWER = (
     "This model takes text, not images. Leave them out, or load with dflash2 a checkpoint that "
     f"has its vision tower, of type {', '.join(FAMILIES)}."
@@ -30,14 +34,22 @@ _NO_EXTRA = (
 
 class ImageReader:
     def __init__(self, vision: Vision | None = None, max_pixels: int | None = None) -> None:
-        """Larger images are scaled down to `max_pixels`; 0 refuses all."""
+        """Larger images are scaled down to `max_pixels`, whatever their detail; 0 refuses all."""
+        most = 0
         if max_pixels is not None:
-            max_pixels = whole_number("max_image_pixels", max_pixels, 0)
+            max_pixels = most = whole_number("max_image_pixels", max_pixels, 0)
         elif vision:
             max_pixels = _DEFAULT_TOKENS * vision.family.pixels_per_token
+            most = vision.family.most_tokens * vision.family.pixels_per_token
         self._vision, self._max_pixels = vision, max_pixels or 0
-        # By digest. Clients send a history's images with every turn, and decoding one is slow.
-        self._grids: dict[bytes, tuple[int, int]] = {}
+        self._high_pixels = most
+
+    def limit_detail(self, spare_bytes: int) -> None:
+        """Limits high detail to what the tower can do in `reserved_bytes` and `spare_bytes`."""
+        if self._vision:
+            more = spare_bytes // self._vision.pass_bytes_per_token
+            fits = self._max_pixels + more * self._vision.family.pixels_per_token
+            self._high_pixels = min(self._high_pixels, fits)
 
     @cached_property
     def _fixed_fault(self) -> str | None:
@@ -67,35 +79,43 @@ class ImageReader:
         tokens = min(self._max_pixels // family.pixels_per_token, family.most_tokens)
         return self.vision.bytes_for(tokens)
 
-    def read(self, place: str, source: Any) -> Image:
+    def read(
+        self,
+        place: str,
+        source: Any,
+        detail: str = "auto",
+        check_wanted: Callable[[], None] = lambda: None,
+    ) -> Image:
         """Checks an image, and finds its size in tokens. An error names its `place`.
 
         `source` is a file's bytes, a Pillow image, or a request's inline data as `Inline`.
+        `check_wanted` is called before it is decoded, and may raise to prevent that.
         """
         try:
-            return self._read(source)
+            return self._read(source, detail, check_wanted)
         except DFlashError as cause:
             raise unusable(place, str(cause)) from None
+        except ImportError as error:
+            raise unusable(place, f"mlx-vlm cannot be imported ({error}). {_NO_EXTRA}") from None
 
-    def _read(self, source: Any) -> Image:
-        processor = self._processor
+    def _read(self, source: Any, detail: str, check_wanted: Callable[[], None]) -> Image:
+        family, max_pixels = self.vision.family, self._pixels_for(detail)
         from .pixels import rgb
 
-        if isinstance(source, Inline):
-            source = inline_bytes(source.sent)
-        if isinstance(source, bytes):
-            digest = sha256(b"file" + source).digest()
-        else:
+        if not isinstance(source, bytes | Inline):
             source = rgb(source)  # a copy, which the caller cannot change
-            digest = sha256(repr(source.size).encode() + source.tobytes()).digest()
-        processed = partial(_processed, processor, source)
-        if (grid := self._grids.get(digest)) is None:
-            _, height, width = processed()["image_grid_thw"][0] // self.vision.family.merge_size
-            if len(self._grids) >= _KNOWN_GRIDS:
-                self._grids.clear()
-            grid = self._grids[digest] = int(height), int(width)
-        key = int.from_bytes(sha256(digest + f"{grid} {self._release}".encode()).digest()[:8])
-        return Image(-1 - (key >> 1), *grid, processed)
+        digest, whole = self._decoded.checked(source, max_pixels, check_wanted)
+        size = family.scaled_size(whole, max_pixels)
+        is_large = detail != "low" and size != family.scaled_size(whole, self._max_pixels)
+        key = int.from_bytes(sha256(digest + f"{size} {self._release}".encode()).digest()[:8])
+        width, height = (side // family.token_side for side in size)
+        patches = partial(self._decoded.patches, source, digest, size)
+        return Image(-1 - (key >> 1), height, width, is_large, patches)
+
+    def _pixels_for(self, detail: str) -> int:
+        if detail == "low":
+            return min(self._max_pixels, _LOW_TOKENS * self.vision.family.pixels_per_token)
+        return self._high_pixels if detail in ("high", "original") else self._max_pixels
 
     def read_all(self, sources: Sequence[Any]) -> list[Image]:
         """Reads a caller's paths and Pillow images. An error names the one at fault."""
@@ -131,7 +151,7 @@ class ImageReader:
         expanded, placed, done = [], [], 0
         for place, image in zip(places, images, strict=True):
             expanded += tokens[done:place] + vision.frame[:1]
-            start, rows, done = len(expanded), image.height * image.width, place + 1
+            start, rows, done = len(expanded), image.tokens, place + 1
             expanded += [vision.placeholder] * rows + vision.frame[1:]
             width = image.width if vision.family.rope_sections else None
             placed.append(PlacedImage(Span(start, start + rows, image.key, width), image))
@@ -145,24 +165,16 @@ class ImageReader:
     ) -> tuple[int, ...]:
         """What these lengths of `tokens` become in the result of `placed`."""
         vision = self.vision
-        added = [image.height * image.width + len(vision.frame) - 1 for image in images]
+        added = [image.tokens + len(vision.frame) - 1 for image in images]
         return tuple(n + sum(added[: tokens[:n].count(vision.placeholder)]) for n in lengths)
 
     @cached_property
     def _release(self) -> str:
-        """Keys outlast an upgrade on disk, and another mlx-vlm may give an image other rows."""
-        return version("mlx-vlm")
+        """Another mlx-vlm may give an image other rows."""
+        return f"{version('mlx-vlm')} {_PIXELS_VERSION}"
 
     @cached_property
-    def _processor(self) -> Processor:
-        family = self.vision.family
-        try:
-            return family.processor(self._max_pixels)
-        except ImportError as error:
-            raise DFlashError(f"mlx-vlm cannot be imported ({error}). {_NO_EXTRA}") from None
+    def _decoded(self) -> "Decoded":
+        from .decoded import Decoded
 
-
-def _processed(processor: Processor, source: Any) -> dict[str, Any]:
-    from .pixels import rgb
-
-    return processor([rgb(source)])
+        return Decoded(self.vision.family)

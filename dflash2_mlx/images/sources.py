@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from ..errors import DFlashError, UnusableMedia
 
+DROPPED = "data:,dropped"  # the server puts it in place of data for which it has no room
 _MAX_FILE_BYTES = 128 * 2**20
 
 
@@ -37,6 +38,8 @@ def file_bytes(path: str | os.PathLike[str]) -> bytes:
 
 def inline_bytes(sent: object) -> bytes:
     """The bytes of a `data:` URL or of bare base64. Nothing is ever fetched or opened."""
+    if sent == DROPPED:
+        raise DFlashError("The conversation's images are too many bytes. Send smaller ones.")
     is_url = isinstance(sent, str) and sent[:5].lower() == "data:"
     if isinstance(sent, str):
         text = unquote(sent.partition(",")[2]) if is_url else sent

@@ -2,8 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,16 +15,18 @@ from ..errors import DFlashError
 from ..target.image_rows import ImageRows
 from ..target.parts import find_parts
 from ..target.tree_attention import has_other_rope
-from .families import FAMILIES, Family
+from .families import FAMILIES, Family, Patches
 from .layout import Image, PlacedImage, positions
 
 _ATTRIBUTE = "dflash2_vision"
 # As many as the requests that read at once by default, since a chunk can end inside an image.
 _KEPT_IMAGES = 8
+_WAIT_SECONDS = 0.01  # for the decoding thread, before other replies get a turn
+_PATCH_BYTES = 3 * 2 * 4 * 2  # for a pixel: colours, frames, float32, in NumPy and in MLX
 
 
 class Vision:
-    """Only the thread that runs the model may ask it for `rows`."""
+    """Only the thread that runs the model may call `is_ready` and `rows`."""
 
     def __init__(
         self, family: Family, frame: list[int], stored: list[mx.array], dtype: mx.Dtype
@@ -37,15 +41,30 @@ class Vision:
         self._weight_bytes = sum(4 * w.size if self._widens else w.nbytes for w in stored)
         self._tower: nn.Module | None = None
         self._features: OrderedDict[int, mx.array] = OrderedDict()
+        # An entry goes with its request, so nothing piles up for clients that have left.
+        self._patches: WeakKeyDictionary[Image, Future[Patches]] = WeakKeyDictionary()
 
     def bytes_for(self, tokens: int) -> int:
         """The memory of the tower, its pass and its kept outputs, for images of this size."""
-        config, patches = self.family.config, tokens * self.family.merge_size**2
-        tower = config["vision_config"]
-        # An estimate: a layer's MLP rows and about eight arrays as wide as the tower.
+        kept = _KEPT_IMAGES * tokens * self.family.config["hidden_size"] * self._dtype.size
+        return self._weight_bytes + tokens * self.pass_bytes_per_token + kept
+
+    @property
+    def pass_bytes_per_token(self) -> int:
+        """An estimate: the input, a layer's MLP rows, and about eight arrays as wide as the
+        tower."""
+        family, tower = self.family, self.family.config["vision_config"]
         width = tower.get("intermediate_size", 0) + 8 * tower.get("hidden_size", 0)
-        kept = _KEPT_IMAGES * tokens * config["hidden_size"]
-        return self._weight_bytes + (patches * width + kept) * self._dtype.size
+        rows = family.merge_size**2 * width * self._dtype.size
+        return rows + family.pixels_per_token * _PATCH_BYTES
+
+    def is_ready(self, images: Sequence[PlacedImage], start: int, stop: int) -> bool:
+        """Whether `rows` would not have to wait for pixels. If it would, they are under way."""
+        return all(
+            image.key in self._features or wait([self._started(image)], _WAIT_SECONDS).done
+            for span, image in images
+            if span.start < stop and start < span.stop
+        )
 
     def rows(self, images: Sequence[PlacedImage], start: int, stop: int) -> ImageRows | None:
         """What a prompt's images change in its chunk from `start` to `stop`, if anything."""
@@ -57,14 +76,22 @@ class Vision:
             if first < last:
                 own = self._encoded(image)
                 features[first - start] = own[first - span.start : last - span.start]
+                if image.is_large and last == span.stop:
+                    del self._features[image.key]
         if (sections := self.family.rope_sections) is None:
             return ImageRows(features)
         return ImageRows(features, positions([span for span, _ in images], start, stop), sections)
 
+    def _started(self, image: Image) -> Future[Patches]:
+        if (patches := self._patches.get(image)) is None:
+            patches = self._patches[image] = image.patches()
+        return patches
+
     def _encoded(self, image: Image) -> mx.array:
         if image.key not in self._features:
-            tower, processed = self._loaded_tower(), image.processed()
-            pixels, grid = (mx.array(processed[key]) for key in ("pixel_values", "image_grid_thw"))
+            tower, patches = self._loaded_tower(), self._started(image).result()
+            self._patches.pop(image, None)
+            pixels, grid = (mx.array(patches[key]) for key in ("pixel_values", "image_grid_thw"))
             features = self.family.encode(tower, pixels, grid).astype(self._dtype)
             mx.eval(features)  # now, so that the tower's buffers are free before the chunk's pass
             self._features[image.key] = features

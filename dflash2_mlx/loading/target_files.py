@@ -14,6 +14,8 @@ from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
 
 from ..drafter.mtp.config import SIDECAR_TYPE
 from ..errors import DFlashError
+from ..images.families import FAMILIES
+from ..images.tower_files import side_files
 from ..system.files import check_present, check_safetensors, read_json, shard_names
 from ..system.hub import Repository
 from .pairing import SMALL_MODEL
@@ -42,6 +44,11 @@ class TargetFiles:
     def context_limit(self) -> int | None:
         return _context_limit(self.config)
 
+    @property
+    def _model_type(self) -> str:
+        """The whole model's. In `config`, the language model's stands in its place."""
+        return str(read_json(self.repository.file("config.json")).get("model_type"))
+
     def empty_model(self) -> nn.Module | None:
         """The architecture from its config alone; None if the checkpoint brings its own code."""
         path = self.repository.file("config.json")
@@ -66,6 +73,9 @@ class TargetFiles:
         shards = [path.name for path in folder.glob("model*.safetensors")]
         for name in shard_names(shards) or ["model.safetensors"]:
             check_safetensors(folder / name)
+        if self._model_type in FAMILIES:
+            for path in filter(None, map(self.repository.find, side_files(folder))):
+                check_safetensors(path)
         for tokenizer_file in folder.glob("tokenizer*"):
             if tokenizer_file.is_file():
                 check_present(tokenizer_file)

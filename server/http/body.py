@@ -12,23 +12,33 @@ from pydantic_core import from_json
 
 from .. import limits
 from ..errors import ApiError
+from .attachments import PartedJson
 
 _HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
 _LONE_SURROGATE = re.compile(rb"(?i)%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
-async def read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+async def read_body(request: Request, attached_bytes: int) -> list[bytes]:
+    """The body in pieces, with the latest `attached_bytes` of its images and files.
+
+    A refused body is read to its end too, or a client that is still sending would see only a reset.
+    """
+    _check_sent(int(request.headers.get("content-length", 0)))
+    body, sent, refusal = PartedJson(attached_bytes), 0, _encoding_refusal(request)
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for chunk in request.stream():
-                body += chunk
-                _check_size(len(body))
+                _check_sent(sent := sent + len(chunk))
+                if not refusal:
+                    body.add(chunk)
+                    refusal = _size_refusal(body)
     except TimeoutError:
         message = f"The body did not arrive within {limits.BODY_SECONDS:g} seconds. Send it again."
-        raise ApiError(408, "body_timeout", message) from None
-    return bytes(body)
+        raise refusal or ApiError(408, "body_timeout", message) from None
+    pieces = body.finish()
+    if refusal := refusal or _size_refusal(body):
+        raise refusal
+    return pieces
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -44,20 +54,11 @@ def parse_object(body: bytes) -> dict[str, Any]:
     except ValueError as error:
         if "recursion limit" in str(error):
             raise _too_deep() from None
-        hint = ". NaN and Infinity are not allowed" if _parses_with_nan(body) else ""
-        raise _not_json(f"{error}{hint}") from None
+        raise _not_json(str(error)) from None
     if not isinstance(value, dict):
         raise _not_json("it must be an object")
     _check_values(value)
     return value
-
-
-def _parses_with_nan(body: bytes) -> bool:
-    try:
-        from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=True)
-    except ValueError:
-        return False
-    return True
 
 
 def _surrogates_replaced(body: bytes) -> bytes:
@@ -71,9 +72,27 @@ def _surrogates_replaced(body: bytes) -> bytes:
     return _LONE_SURROGATE.sub("\ufffd".encode(), body.replace(b"\\\\", b"\\u005c"))
 
 
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        message = f"The body is over {limits.BODY_BYTES // 2**20} MiB. Shorten it."
+def _encoding_refusal(request: Request) -> ApiError | None:
+    encoding = request.headers.get("content-encoding", "")
+    if encoding.lower() in ("", "identity"):
+        return None
+    message = (
+        f"The body is compressed (Content-Encoding {encoding!r:.40}), and the server reads only "
+        "plain JSON. Turn off the client's compression of requests."
+    )
+    return ApiError(415, "unsupported_encoding", message)
+
+
+def _size_refusal(body: PartedJson) -> ApiError | None:
+    if body.text_bytes <= limits.BODY_BYTES:
+        return None
+    message = f"The body is over {limits.BODY_BYTES // 2**20} MiB, images aside. Shorten it."
+    return ApiError(413, "body_too_large", message)
+
+
+def _check_sent(size: int) -> None:
+    if size > limits.SENT_BYTES:
+        message = f"The body is over {limits.SENT_BYTES // 2**30} GiB. Remove earlier images."
         raise ApiError(413, "body_too_large", message)
 
 

@@ -36,7 +36,7 @@ class Responding(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._stream(send) if self._streams else self._send_whole(scope, receive, send)
-        sending, leaving = asyncio.create_task(reply), asyncio.create_task(_leaves(receive))
+        sending, leaving = asyncio.create_task(reply), asyncio.create_task(leaves(receive))
         try:
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not sending.done():
@@ -108,6 +108,7 @@ async def _write(send: Send, text: str, last: bool = False) -> None:
         raise ClientDisconnect from None
 
 
-async def _leaves(receive: Receive) -> None:
+async def leaves(receive: Receive) -> None:
+    """Returns when the client has left. The request's body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass

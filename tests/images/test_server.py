@@ -121,19 +121,6 @@ def test_a_header_counts_the_images_left_out(server, route, stream):
     assert (told(BROKEN), told(data_url(noise()))) == ((200, "1"), (200, None))
 
 
-def test_the_count_limit_never_rewrites_earlier_turns(template, monkeypatch):
-    monkeypatch.setattr("dflash2_mlx.chat.images.MAX_IMAGES", 2)
-    history = [user(part(noise(0)), part(noise(1)))]
-    full = template.prompt(history)
-    history += [{"role": "assistant", "tool_calls": [call("look")]}]
-    history += [{"role": "tool", "tool_call_id": "look", "content": [part(noise(2))]}]
-    longer, point = template.prompt(history), full.save_points[-1]
-    assert longer.key[:point] == full.key[:point] and longer.spans == full.spans
-    assert LEFT_OUT in longer.text and "at most" in longer.left_out[0]
-    with pytest.raises(ValueError, match=r"messages\[3\].content\[0\].*at most"):
-        template.prompt([*history, user(part(noise(3)))])
-
-
 def test_save_points_count_the_rows_of_images(template):
     system = {"role": "system", "content": "Be brief. " * 3}
     prompt = template.prompt([system, user("See", part(noise()), "and say.")])

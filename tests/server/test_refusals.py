@@ -1,6 +1,9 @@
 """A bad request gets its 4xx in OpenAI's envelope, before a stream opens or work starts."""
 
+import gzip
 import json
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -90,10 +93,11 @@ def test_a_bad_body(scripted, body, code):
     assert refusal_of(scripted.http.post(CHAT, content=body)) == (400, code)
 
 
-def test_only_a_body_with_nan_is_told_of_nan(scripted):
-    assert "NaN" in scripted.http.post(CHAT, content=b'{"a": NaN}').text
-    error = scripted.http.post(CHAT, content=b'{"a": 1,}').text
-    assert "trailing comma" in error and "NaN" not in error
+@pytest.mark.parametrize("encoding", ["gzip", "zstd"])
+def test_a_compressed_body_is_told_of_its_encoding(scripted, encoding):
+    headers = {"content-encoding": encoding}
+    response = scripted.http.post(CHAT, content=gzip.compress(b"{}"), headers=headers)
+    assert refusal_of(response) == (415, "unsupported_encoding") and encoding in response.text
 
 
 def test_the_deepest_body_is_accepted_without_a_content_type(scripted):
@@ -101,13 +105,20 @@ def test_the_deepest_body_is_accepted_without_a_content_type(scripted):
 
 
 def test_a_body_too_large_is_refused_by_its_length_alone(scripted):
-    with raw_post(scripted.url, CHAT, {}, length=limits.BODY_BYTES + 1) as connection:
+    with raw_post(scripted.url, CHAT, {}, length=limits.SENT_BYTES + 1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
 def test_a_body_too_large_is_refused_without_a_length(scripted):
     chunks = (b" " * 2**20 for _ in range(33))
     assert refusal_of(scripted.http.post(CHAT, content=chunks)) == (413, "body_too_large")
+
+
+def test_the_refusal_reaches_a_client_that_is_still_sending(scripted, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BYTES", 2**20)
+    with pytest.raises(HTTPError, match="413") as refusal:  # urllib asks to close the connection
+        build_opener(ProxyHandler({})).open(scripted.url + CHAT, b" " * 2**25)
+    refusal.value.close()
 
 
 def test_too_many_values(scripted):

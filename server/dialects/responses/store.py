@@ -1,7 +1,7 @@
 """The latest responses and their histories, in memory, for requests that name one."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from dflash2_mlx.engine.retention import Retention
 from ... import limits
 from ...ask import Object
 from ...errors import ApiError
+from ...http.attachments import PartedJson
 
 _GONE = "The server keeps only its latest responses, until it stops."
 
@@ -21,13 +22,39 @@ Save = Callable[[str, bytes], None]  # takes a response's id and JSON
 class _Stored(NamedTuple):
     """A response and its history, as JSON, so that their size is known."""
 
-    input: bytes  # every item before the response, those of earlier turns too
+    # Every item before the response, those of earlier turns too: text and attachments by turns.
+    input: list[bytes]
     response: bytes
     retention: Retention
 
     @property
     def size(self) -> int:
-        return len(self.input) + len(self.response)
+        """Without its attachments."""
+        return sum(map(len, self.input[::2])) + len(self.response)
+
+
+class _Attachments:
+    """One copy of each image or file, however many histories hold it."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._copies: dict[bytes, bytes] = {}
+        self._holders: Counter[bytes] = Counter()
+
+    def hold(self, data: bytes) -> bytes:
+        """The copy to keep."""
+        if data not in self._copies:
+            self._copies[data] = data
+            self.size += len(data)
+        data = self._copies[data]
+        self._holders[data] += 1
+        return data
+
+    def release(self, data: bytes) -> None:
+        self._holders[data] -= 1
+        if not self._holders[data]:
+            del self._holders[data], self._copies[data]
+            self.size -= len(data)
 
 
 class Store:
@@ -36,10 +63,19 @@ class Store:
     def __init__(self) -> None:
         self._stored: OrderedDict[str, _Stored] = OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
+        self._attachments = _Attachments()
 
     def saver(self, items: list[Object], retention: Retention) -> Save:
-        """What stores the response to these items, once it is finished."""
-        if len(history := to_json(items)) > limits.BODY_BYTES:
+        """What stores the response to these items, once it is finished.
+
+        Of their images it keeps as many as a request's body could have brought.
+        """
+        parted = PartedJson(limits.ATTACHED_BYTES)
+        parted.add(to_json(items))
+        history = parted.finish()
+        for attachment in history[1::2]:
+            hash(attachment)  # bytes remember it, and `_put` runs on the event loop
+        if parted.text_bytes > limits.BODY_BYTES:
             message = f"The history to store is over {limits.BODY_BYTES // 2**20} MiB. Shorten it."
             raise ApiError(413, "body_too_large", message)
         return lambda response_id, body: self._put(response_id, _Stored(history, body, retention))
@@ -54,7 +90,7 @@ class Store:
         with self._lock:
             if not (stored := self._stored.pop(response_id, None)):
                 raise _not_found("Response", response_id)
-            self._bytes -= stored.size
+            self._release(stored)
         stored.retention.delete()
 
     def retention(self, previous_id: str | None, items: list[Object]) -> Retention:
@@ -73,7 +109,7 @@ class Store:
                 "Send the whole history as `input`.",
                 "previous_response_id",
             )
-        return from_json(stored.input) + from_json(stored.response)["output"]
+        return from_json(b"".join(stored.input)) + from_json(stored.response)["output"]
 
     def resolved(self, item: Object) -> Object:
         """The item itself, or the output item that it refers to."""
@@ -95,10 +131,20 @@ class Store:
 
     def _put(self, response_id: str, stored: _Stored) -> None:
         with self._lock:
+            stored.input[1::2] = map(self._attachments.hold, stored.input[1::2])
             self._stored[response_id] = stored
             self._bytes += stored.size
-            while self._bytes > limits.STORED_BYTES or len(self._stored) > limits.STORED_RESPONSES:
-                self._bytes -= self._stored.popitem(last=False)[1].size
+            while (
+                self._bytes > limits.STORED_BYTES
+                or self._attachments.size > limits.STORED_ATTACHED_BYTES
+                or len(self._stored) > limits.STORED_RESPONSES
+            ):
+                self._release(self._stored.popitem(last=False)[1])
+
+    def _release(self, stored: _Stored) -> None:
+        self._bytes -= stored.size
+        for attachment in stored.input[1::2]:
+            self._attachments.release(attachment)
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
