@@ -1,13 +1,15 @@
 """One request, in no API's terms. A dialect makes it from a body, and `planning` takes it."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from dflash2_mlx.checks import MAX_BLOCK_SIZE
 from dflash2_mlx.engine.retention import Retention
 
+from .errors import invalid
 from .tool_use import ToolUse
 
 Object = dict[str, Any]
@@ -37,6 +39,30 @@ class Tuning(BaseModel):
     block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)] | Literal["auto"] | None = None
 
 
+class Weights(NamedTuple):
+    """An adapter and a drafter, by the names that `mlx_lm.server` takes in a request."""
+
+    adapters: str | None = None
+    draft_model: str | None = None
+
+    def check(self, asked: "Weights") -> None:
+        """Refuses a request for others than these, the loaded ones."""
+        flags = "--adapter-path", "--draft-model"
+        for name, flag, own, wanted in zip(self._fields, flags, self, asked, strict=True):
+            if wanted in (None, "", "default_model") or (own and _place(own) == _place(wanted)):
+                continue
+            raise invalid(
+                name,
+                f"{name} is {wanted!r:.100}, but the server has loaded {own or 'none'}. "
+                f"Leave it out, or start the server with that {flag}.",
+            )
+
+
+def _place(name: str) -> Path:
+    """Two spellings of one path are equal here. No file is looked at."""
+    return Path(name).absolute()
+
+
 @dataclass(frozen=True)
 class Chat:
     """A conversation to answer. Its messages have the shape that chat templates take."""
@@ -62,6 +88,7 @@ class Ask:
     top_logprobs: int | None = None  # None for no log-probabilities at all
     streams: bool = False
     marks_drafts: bool = False  # whether a reply's pieces are split by where their tokens came from
+    weights: Weights = field(default_factory=Weights)
     stored: bool | None = None  # False keeps it off the disk, unless its client opts in
     in_memory_only: bool = False  # keeps it off the disk in any case
     retention: Retention = field(default_factory=Retention)

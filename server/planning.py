@@ -23,6 +23,7 @@ CheckWanted = Callable[[], None]  # raises if the client has left
 
 
 def plan(served: Served, ask: Ask, check_wanted: CheckWanted) -> list[Choice]:
+    served.weights.check(ask.weights)
     if isinstance(ask.prompt, Chat):
         _check_room(served, ask.n)
         return _plan_chat(served, ask, ask.prompt, check_wanted)
@@ -87,8 +88,8 @@ def _answer_schema(ask: Ask, chat: Chat) -> Object | None:
 def _chat_prompt(
     served: Served, chat: Chat, schema: Object | None, most_tokens: int, check_wanted: CheckWanted
 ) -> ChatPrompt:
-    if chat.tools.known and not served.format.parses_tools:
-        raise unsupported("tools", "This model has no known format for calls. Use another one.")
+    if chat.tools.known and (fault := served.format.tools_fault):
+        raise unsupported("tools", fault)
     if not served.tokenizer.has_chat_template:
         raise invalid("messages", "This model has no chat template. Use /v1/completions.")
     variables: Object = {}

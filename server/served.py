@@ -12,6 +12,7 @@ from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.sampling.grammar import GrammarCompiler
 
+from .ask import Weights
 from .defaults import Defaults
 
 
@@ -25,6 +26,7 @@ class Served:
         defaults: Defaults | None = None,
         images: ImageReader | None = None,
         call_format: CallFormat | None = None,
+        weights: Weights | None = None,
     ) -> None:
         defaults, images = defaults or Defaults(), images or ImageReader()
         self.engine, self.name, self.tokenizer = engine, name, tokenizer
@@ -35,4 +37,5 @@ class Served:
         self.template = ChatTemplate(tokenizer, defaults.template_variables, max_context, images)
         self.format = reply_format(tokenizer, call_format)
         self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
+        self.weights = weights or Weights()
         self.created = int(time.time())

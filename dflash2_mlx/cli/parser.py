@@ -112,7 +112,8 @@ def _add_image_flags(parser: Parser) -> AddFlag:
         "--max-image-pixels",
         type=int,
         metavar="N",
-        help="scale larger images down to this; 0 takes none (default: that of 1,536 tokens)",
+        help="scale larger images down to this; 0 takes none (default: that of 1,536 tokens, or "
+        "more for a request that asks for high detail)",
     )
     return add
 

@@ -21,6 +21,7 @@ from ..loading.defaults import settings_from
 from ..loading.pairing import SMALL_MODEL
 from ..sampling.sampler import Sampler
 from ..server.app import App
+from ..server.ask import Weights
 from ..server.defaults import Defaults
 from ..server.http.guards import Access
 from ..server.http.listening import base_url, is_loopback
@@ -126,6 +127,7 @@ def _served(args: Namespace) -> Served:
     )
     with spelled_as_flags(args):
         capacity = plan(max_context=args.max_context, cache_bytes=cache_bytes)
+    images.limit_detail(capacity.spare_bytes)
     if args.max_context is None:
         for line in advice(decoder.model, caching, plan, capacity.max_context, files.context_limit):
             note(args, line)
@@ -133,7 +135,8 @@ def _served(args: Namespace) -> Served:
     limits = args.max_live, args.max_waiting, args.prompt_cache_size
     engine = Engine(decoder, caching, capacity, *limits, archive)
     name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
-    served = Served(engine, tokenizer, capacity.max_context, name, defaults, images, calls)
+    weights = Weights(args.adapter_path, decoder.drafter.origin if decoder.drafter else None)
+    served = Served(engine, tokenizer, capacity.max_context, name, defaults, images, calls, weights)
     _check_template(args, served)
     served.grammars.prepare()
     return served

@@ -108,6 +108,7 @@ class Checkpoint:
         nn.quantize(drafter, class_predicate=quantization_of)
         drafter.load_weights(list(weights.items()))
         weights.clear()  # so that fusing frees each layer's halves as it goes
+        drafter.origin = self.source.repository.name
         drafter.fuse()
         drafter.eval()
         mx.eval(drafter.state)  # mlx-lm's RoPE tables too: a lazy array is bound to its thread

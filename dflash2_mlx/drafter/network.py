@@ -14,6 +14,7 @@ class DraftNetwork(nn.Module):
 
     config: Config
     norm: nn.RMSNorm  # the last one
+    origin: str  # the folder, file or hub id that it was loaded from
 
     @property
     def dtype(self) -> mx.Dtype:

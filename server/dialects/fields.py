@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr, ValidationError
 from dflash2_mlx.chat.effort import EFFORTS
 
 from .. import limits
-from ..ask import Ask, Chat, Object, RawPrompt, Tuning
+from ..ask import Ask, Chat, Object, RawPrompt, Tuning, Weights
 from ..errors import invalid, unsupported
 
 _Item = TypeVar("_Item")
@@ -27,6 +27,8 @@ Refusals = Mapping[str, tuple[list[Any], str]]
 
 class Body(Tuning):
     model: str | None = Field(None, description="Any name is served by the loaded model")
+    adapters: str | None = Field(None, description="Only the loaded one")
+    draft_model: str | None = Field(None, description="Only the loaded one")
     stream: bool | None = None
     store: bool | None = Field(None, description="False keeps the conversation off the disk")
     prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
@@ -56,6 +58,7 @@ class Body(Tuning):
             prompt,
             self,
             streams=bool(self.stream),
+            weights=Weights(self.adapters, self.draft_model),
             stored=self.store,
             in_memory_only=self.prompt_cache_retention in ("in_memory", "in-memory"),
             **options,

@@ -58,9 +58,9 @@ def test_a_token_across_a_boundary_is_left_out(small_target):
 def test_a_long_conversation_is_tokenized_once(monkeypatch):
     real, lengths = ChatTemplate.encode, []
 
-    def encode(self, text):
+    def encode(self, text, most_tokens=None):
         lengths.append(len(text))
-        return real(self, text)
+        return real(self, text, most_tokens)
 
     monkeypatch.setattr(ChatTemplate, "encode", encode)
     made = prompt("qwen", [SYSTEM, *[user("word " * 100), said("Yes.")] * 20, user("Go.")])

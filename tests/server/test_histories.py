@@ -4,8 +4,12 @@ import logging
 
 import pytest
 
+from dflash2_mlx.cli.parser import build_parser
+from dflash2_mlx.cli.serving import _served
+from dflash2_mlx.server.ask import Weights
+
 from .process import wait_until
-from .scripted import CHAT, COMPLETIONS, MAX_CONTEXT, MESSAGES, RESPONSES
+from .scripted import CHAT, COMPLETIONS, MAX_CONTEXT, MESSAGES, RESPONSES, scripted_server
 
 SECRET = "gAAAAciphertext"
 HI, YES, GO_ON = (
@@ -168,3 +172,21 @@ def test_a_text_beyond_the_context_is_counted(scripted, route):
 def test_too_many_prompts_are_refused_by_the_limits_name(scripted):
     response = scripted.http.post(COMPLETIONS, json={"prompt": ["a"] * 65})
     assert "at most 64 prompts" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_request_for_other_weights_is_refused(route):
+    def status(**fields):
+        response = server.http.post(route, json={"input": [HI], "messages": [HI]} | fields)
+        assert response.is_success or "start the server with that --" in response.text
+        return response.status_code
+
+    with scripted_server(weights=Weights(adapters="tuned/")) as server:
+        assert status(adapters="./tuned", draft_model="default_model") == 200
+        assert status(adapters="other") == status(draft_model="some/drafter") == 400
+
+
+@pytest.mark.usefixtures("probed_once")
+def test_the_server_knows_its_drafter_by_name(pair_flags, drafter_folder):
+    served = _served(build_parser().parse_args(["serve", *map(str, pair_flags)]))
+    assert served.weights == Weights(None, str(drafter_folder))

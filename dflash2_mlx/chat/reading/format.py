@@ -39,10 +39,6 @@ class ReplyFormat:
     tools_fault: str | None  # why a request can have no tools, with the remedy
 
     @property
-    def parses_tools(self) -> bool:
-        return self.layout.call_format is not None
-
-    @property
     def reasons(self) -> bool:
         return self.layout.reasons
 
