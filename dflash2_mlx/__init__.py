@@ -10,7 +10,7 @@ from .errors import DFlashError
 
 if TYPE_CHECKING:
     from .batch import batch_generate
-    from .decoding.responses import GenerationResponse
+    from .decoding.stream import GenerationResponse
     from .generation import generate, stream_generate
     from .loading.load import load, load_drafter
     from .sampling.processors import make_logits_processors
@@ -30,7 +30,7 @@ __all__ = [
 
 # Imported on first use, so that `dflash2 --help` does not wait for MLX.
 _HOMES = {
-    "GenerationResponse": ".decoding.responses",
+    "GenerationResponse": ".decoding.stream",
     "batch_generate": ".batch",
     "generate": ".generation",
     "load": ".loading.load",

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from numbers import Integral
 from time import perf_counter
 from typing import Any
@@ -17,6 +16,7 @@ from .decoding.decoder import Decoder
 from .decoding.known_decoders import decoder_for
 from .decoding.sequence import Sequence
 from .decoding.settings import BlockSize, ProposalKind, requested_block_size
+from .decoding.stream import cycles
 from .drafter.network import DraftNetwork
 from .errors import DFlashError
 from .generation import prompt_tokens, settings_for, start_alone, wrapped
@@ -24,7 +24,7 @@ from .sampling.acceptance import SamplerFunction, Token, normalised
 from .sampling.processors import Processor
 from .system.blas import use_openblas
 from .system.memory import wired_limit
-from .target.caches.options import CacheOptions, check_cache
+from .target.options import CacheOptions, check_cache
 
 _MAX_TOKENS = 128
 
@@ -115,7 +115,7 @@ def batch_generate(
             replies[index].add(emitted[:-1] if ends else emitted, return_logprobs)
             if sequence.finish_reason and return_prompt_caches:
                 decoder.complete(sequence)
-                replies[index].cache = sequence.prefix.cache.entries
+                replies[index].cache = decoder.target.prompt_cache(sequence.prefix.cache)
         logprobs = [[float(x) for part in each.logprobs for x in part] for each in replies]
     decoder.save_costs()
     if verbose:
@@ -132,31 +132,33 @@ def batch_generate(
 def _decode(
     decoder: Decoder, sequences: Iterable[Sequence], width: int, stats: BatchStats
 ) -> Iterator[tuple[int, Sequence, list[Token]]]:
-    """Runs the batch, and yields each cycle's tokens with their sequence and its index. When one
-    sequence finishes, the next takes its place."""
-    started, waiting = perf_counter(), enumerate(sequences)
-    live: dict[Sequence, int] = {}
-    while True:
-        for index, sequence in islice(waiting, width - len(live)):
-            began = perf_counter()
-            while sequence.is_reading:
-                decoder.read(sequence)
-            stats.prompt_time += perf_counter() - began
-            stats.prompt_tokens += len(sequence.prefix.tokens)
-            live[sequence] = index
-        if not live:
-            break
-        began, batch = perf_counter(), list(live)
-        emitted = decoder.step(batch)
-        stats.decode_time += perf_counter() - began
+    """Runs the batch and fills in `stats`. Yields each cycle's tokens, with their sequence and its
+    index."""
+    indices: dict[Sequence, int] = {}
+    started = mark = perf_counter()
+
+    def lap() -> float:
+        nonlocal mark
+        began, mark = mark, perf_counter()
+        return mark - began
+
+    def numbered() -> Iterator[Sequence]:
+        for index, sequence in enumerate(sequences):
+            indices[sequence] = index
+            stats.prompt_tokens += sequence.prompt_length - 1  # the last is read in a cycle
+            yield sequence
+
+    def time_chunk(_: Sequence) -> None:
+        stats.prompt_time += lap()
+
+    for emitted in cycles(decoder, numbered(), width, time_chunk):
+        stats.decode_time += lap()
         stats.generation_steps += 1
-        stats.generation_tokens += sum(map(len, emitted))
-        for sequence, tokens in zip(batch, emitted, strict=True):
-            if sequence.error:
-                raise sequence.error
-            yield live[sequence], sequence, tokens
+        stats.generation_tokens += sum(map(len, emitted.values()))
+        for sequence, tokens in emitted.items():
+            yield indices[sequence], sequence, tokens
             if sequence.finish_reason:
-                del live[sequence]
+                del indices[sequence]  # which frees its caches
     stats.wall_time, stats.peak_memory = perf_counter() - started, mx.get_peak_memory() / 1e9
 
 

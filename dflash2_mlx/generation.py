@@ -13,9 +13,9 @@ from .checks import check_utf8
 from .decoding.decoder import Decoder
 from .decoding.known_decoders import decoder_for
 from .decoding.prompt import Prompt
-from .decoding.responses import GenerationResponse, Progress, responses, summary
 from .decoding.sequence import Sequence
 from .decoding.settings import BlockSize, ProposalKind, Settings, requested_block_size
+from .decoding.stream import GenerationResponse, Progress, responses, summary
 from .drafter.network import DraftNetwork
 from .errors import DFlashError
 from .images.reader import ImageReader
@@ -23,7 +23,7 @@ from .sampling.acceptance import SamplerFunction
 from .sampling.processors import Processor
 from .system.blas import use_openblas
 from .system.memory import wired_limit
-from .target.caches.options import CacheOptions
+from .target.options import CacheOptions
 
 
 def stream_generate(
@@ -154,7 +154,7 @@ def stream_reply(
                         break
                     yield response
         finally:
-            if sequence.prefix.cache.is_callers:
+            if sequence.prefix.facts.is_callers:
                 with mx.stream(stream or mx.default_device()):
                     decoder.complete(sequence)
             decoder.save_costs()
@@ -174,7 +174,7 @@ def settings_for(
     plain steps."""
     if callable(logits_processors):
         raise DFlashError("logits_processors must be a list. Put the function in one.")
-    if decoder.lattices is None and proposal != "copy":
+    if decoder.proposer is None and proposal != "copy":
         if block_size not in ("auto", 1):
             raise DFlashError(
                 f'A block of {block_size} needs a drafter. Pass draft_model, or proposal="copy".'

@@ -14,7 +14,7 @@ from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_nam
 from dflash2_mlx.loading.pairing import find_drafter
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.hub import Repository
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support import CHECKPOINTS, edit_json, read_config
 from tests.support.heads import REFERENCE, as_qwens, beside, in_shards, tensors_in
 from tests.support.tiny import as_dflash1, as_dspark, save_drafter, save_head, save_target

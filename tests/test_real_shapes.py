@@ -17,20 +17,22 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.drafter.checkpoint import empty_network
+from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.keep_rows import keep_rows
 from dflash2_mlx.kernels.tree_delta import tree_delta
 from dflash2_mlx.planning.planner import Claim, Outcome
 from dflash2_mlx.proposers import dflash, mtp
-from dflash2_mlx.proposers.lattice import NoisyLattice, walk
+from dflash2_mlx.proposers.lattice import walk
 from dflash2_mlx.proposers.protocol import DraftRequest
-from dflash2_mlx.target import delta_mixer, routed_attention, target
-from dflash2_mlx.target.block import Block
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target import target
+from dflash2_mlx.target.block import Block, Rows
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.probe import Verdicts
 from dflash2_mlx.tools.bench.official import with_our_weights
 from tests.support import CHECKPOINTS, read_config
+from tests.support.caches import caches_of
 from tests.support.graphs import primitives, traced
 from tests.support.soak import sized
 
@@ -61,11 +63,11 @@ def decoder(request):
         module.set_dtype(mx.bfloat16)
         module.eval()
     with (
-        patch.object(target, "probe", return_value=Verdicts(None, True, True)),
+        patch.object(target, "probe", return_value=Verdicts(None, True, True, True)),
         patch.object(dflash, "choose_kernels", return_value=METAL),
         patch.object(mtp, "choose_kernels", return_value=METAL),
-        patch.object(delta_mixer, "choose_tree_delta", return_value=tree_delta),
-        patch.object(delta_mixer, "choose_keep_rows", return_value=keep_rows),
+        patch.object(choice, "choose_tree_delta", return_value=tree_delta),
+        patch.object(choice, "choose_keep_rows", return_value=keep_rows),
     ):
         yield Decoder(model, drafter)
 
@@ -130,7 +132,7 @@ def sequence_at_context(decoder, context=CONTEXT, **options):
     settings = Settings(**options)
     prefix = decoder.new_prefix(CacheOptions(), only_for=settings)
     decoder.target.read(prefix.cache, mx.array([1]))
-    for entry in prefix.cache.entries:
+    for entry in caches_of(prefix).entries:
         if hasattr(entry, "offset"):
             entry.state = (
                 *(mx.zeros((1, 4, context + 96, 256), mx.bfloat16) for _ in "kv"),
@@ -148,14 +150,14 @@ def sequence_at_context(decoder, context=CONTEXT, **options):
 
 def owners(decoder, batch):
     states = [list(sequence.prefix.states.values()) for sequence in batch]
-    return decoder, [sequence.prefix.cache for sequence in batch], states
+    return decoder, states
 
 
 def walked(decoder, sequence, depth=7):
-    (lattice,) = decoder.lattices.draft(
-        [DraftRequest(sequence.prefix.states[decoder.lattices], 1, depth)]
+    (lattice,) = decoder.proposer.draft(
+        [DraftRequest(sequence.prefix.states[decoder.proposer], 1, depth)]
     )
-    return walk([NoisyLattice.of(lattice, None)], [1], METAL)[0]
+    return walk([(1, lattice.drawn(None))], METAL)[0]
 
 
 def traced_cycle(decoder, batch, cycles=1):
@@ -174,7 +176,7 @@ def traced_cycle(decoder, batch, cycles=1):
         assert [sequence.error for sequence in batch] == [None] * len(batch)
         for sequence in batch:
             sequence.prefix.close_block()
-        return awaited, [sequence.prefix.cache.arrays for sequence in batch]
+        return awaited, [caches_of(sequence.prefix).arrays for sequence in batch]
 
     mx.eval.reset_mock()
     mx.eval.side_effect = lambda *trees: awaited.extend(leaf for _, leaf in tree_flatten(trees))
@@ -197,9 +199,10 @@ def test_a_cycle_reads_little_more_than_a_plain_step(decoder, drafts, most):
 
     def cycle():
         decoder.verify([drafting], [block := walked(decoder, drafting, drafts)])
+        decoder.keep_anchors([drafting])
         drafting.prefix.keep(list(range(1, kept)), [1] * (kept - 1))
         drafting.prefix.close_block()
-        return block.logits, drafting.prefix.cache.arrays
+        return block.logits, caches_of(drafting.prefix).arrays
 
     step = bytes_read(trace_from_memory(plain_step, *owners(decoder, [plain])))
     ratio = bytes_read(trace_from_memory(cycle, *owners(decoder, [drafting]))) / step
@@ -219,7 +222,7 @@ def fused_on_metal(queries, keys, mask):
 
 @pytest.mark.parametrize("way", ["kernel", "twin", "mlx"])
 def test_attention_at_32k_is_never_left_unfused(decoder, monkeypatch, way):
-    monkeypatch.setattr(routed_attention, "choose_routes", lambda _: Routes.all_by(way))
+    monkeypatch.setattr(decoder.target._views._attention, "_routes", lambda _: Routes.all_by(way))
     sequence = sequence_at_context(decoder, 32_768, block_size=1)
     cache, real, calls = sequence.prefix.cache, mx.fast.scaled_dot_product_attention, {}
     sizes = sized([2, 5, 6, 8, 9, 16, 32], soak=range(2, 33))
@@ -231,9 +234,8 @@ def test_attention_at_32k_is_never_left_unfused(decoder, monkeypatch, way):
     def passes():
         for rows in sizes:
             for parents in (None, [-1, *[0] * (rows - 1)]):
-                before = cache.save()
-                decoder.target.verify([(cache, mx.array([1] * rows), parents)])
-                cache.restore(before)
+                decoder.target.verify([Rows(cache, mx.array([1] * rows), parents, may_undo=True)])
+                decoder.target.undo(cache)
         return mx.array(0)
 
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", watched)
@@ -250,9 +252,13 @@ def test_one_primitive_keeps_a_recurrent_layers_rows(decoder, parents, path):
     cache, added = sequence.prefix.cache, Counter()
 
     def cycle():
-        (verified,) = decoder.target.verify([(cache, mx.array([1] * 5), parents)])
-        verified.keep(path)
-        states = [entry.state for entry in cache.entries if not hasattr(entry, "offset")]
+        (verified,) = decoder.target.verify([Rows(cache, mx.array([1] * 5), parents)])
+        decoder.target.keep(cache, path)
+        states = [
+            entry.state
+            for entry in caches_of(sequence.prefix).entries
+            if not hasattr(entry, "offset")
+        ]
         added.update(primitives(verified.logits, states) - primitives(verified.logits))
         return mx.array(0)
 
@@ -273,7 +279,7 @@ def test_no_kv_buffer_is_named_when_work_is_started(decoder):
 def teach_cheap_rows(decoder):
     """Without timings, `auto` begins with plain steps."""
     sequence = sequence_at_context(decoder, block_size="auto")
-    copies = decoder.copies.new_state().copies(1)
+    copies = decoder.drafting.copier.new_state().copies(1)
     for _ in range(9):
         plan = sequence.planner.plan([Claim(sequence.member, CONTEXT, 0, copies)])
         plan.choose([None])

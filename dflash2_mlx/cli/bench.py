@@ -21,9 +21,10 @@ from ..errors import DFlashError
 from ..kernels.launch import on_metal
 from ..system.files import write_whole
 from ..system.memory import wired_limit
-from ..target.caches.options import CacheOptions
+from ..target.caches import can_fill_with_noise
+from ..target.options import CacheOptions
 from ..tools.bench.client import local_server
-from ..tools.bench.passes import CONTEXTS, can_fill, fitting_contexts, pass_costs
+from ..tools.bench.passes import CONTEXTS, fitting_contexts, pass_costs
 from ..tools.bench.prompts import Texts, encode_cases
 from ..tools.bench.race import short_labels
 from ..tools.bench.report import (
@@ -93,7 +94,7 @@ def _publish(args: Namespace, setting: dict[str, Any], report: Report) -> None:
 
 
 def _measure_passes(args: Namespace, decoder: Decoder, context_limit: int | None) -> Report:
-    if not can_fill(decoder.model):
+    if not can_fill_with_noise(decoder.model):
         reason = "Passes cannot be timed by context: this model has a cache that we cannot fill."
         if args.passes is not None:
             raise DFlashError(f"{reason} Use --context, which reads a prompt.")

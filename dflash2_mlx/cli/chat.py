@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 
-from ..decoding.responses import GenerationResponse
+from ..decoding.stream import GenerationResponse
 from ..engine.conversation import Conversation
 from ..errors import DFlashError
 from ..system.interrupts import on_interrupt

@@ -15,7 +15,7 @@ from ..engine.disk.points import StoredPoints
 from ..errors import DFlashError, warn
 from ..loading.target_files import TargetFiles
 from ..system.files import read_json
-from ..target.caches.options import CacheOptions
+from ..target.options import CacheOptions
 from .options import refuse_typed
 from .output import note
 

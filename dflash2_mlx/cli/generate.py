@@ -17,7 +17,7 @@ from ..decoding.prompt import Prompt
 from ..errors import DFlashError
 from ..generation import start_alone, stream_reply
 from ..loading.target_files import TargetFiles
-from ..target.caches.file import CacheFile, read_cache_file
+from ..target.options import CacheFile, read_cache_file
 from .load import load_from_flags
 from .options import (
     cache_options,

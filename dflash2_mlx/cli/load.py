@@ -16,7 +16,7 @@ from ..errors import DFlashError
 from ..loading.load import load_models
 from ..loading.pairing import SMALL_MODEL
 from ..loading.target_files import TargetFiles
-from ..target.caches.options import CacheOptions, check_cache
+from ..target.options import CacheOptions, check_cache
 from ..target.parts import find_parts
 from .options import refuse_typed, spelled_as_flags
 from .output import note

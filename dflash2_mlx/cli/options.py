@@ -20,7 +20,7 @@ from ..images.reader import ImageReader
 from ..images.sources import file_bytes
 from ..loading.defaults import model_defaults, settings_from
 from ..loading.target_files import TargetFiles
-from ..target.caches.options import CacheOptions
+from ..target.options import CacheOptions
 
 _NEEDED_BY = {
     "temp": ["top_p", "top_k", "min_p", "xtc_probability", "seed"],

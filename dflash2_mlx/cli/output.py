@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..decoding import responses
-from ..decoding.responses import GenerationResponse, summary
+from ..decoding import stream
+from ..decoding.stream import GenerationResponse, summary
 
 _LONG_PROMPT = 1000
 
@@ -46,7 +46,7 @@ def progress_bar(auto_refresh: bool = True) -> Progress:
 
 
 @contextmanager
-def lazy_progress(label: str, shown_from: float = 0) -> Iterator[responses.Progress]:
+def lazy_progress(label: str, shown_from: float = 0) -> Iterator[stream.Progress]:
     """A callback for (done, total). Its bar lasts from the first call until the work is done."""
     bar = progress_bar()
     task = bar.add_task(label)
@@ -69,5 +69,5 @@ def lazy_progress(label: str, shown_from: float = 0) -> Iterator[responses.Progr
         stop()
 
 
-def prompt_progress(args: Namespace) -> AbstractContextManager[responses.Progress]:
+def prompt_progress(args: Namespace) -> AbstractContextManager[stream.Progress]:
     return lazy_progress("Reading the prompt", _LONG_PROMPT if args.verbose else math.inf)

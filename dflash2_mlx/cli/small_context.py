@@ -10,7 +10,7 @@ import mlx.nn as nn
 from ..engine.capacity import Capacity
 from ..errors import DFlashError
 from ..system.memory import installed_bytes, raised_working_set
-from ..target.caches.options import CacheOptions, check_cache
+from ..target.options import CacheOptions, check_cache
 
 _SMALL_CONTEXT = 32_000  # a coding agent's first prompt alone can have 20,000 tokens
 _WORTHWHILE_GAIN = 1.1

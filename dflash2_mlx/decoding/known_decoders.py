@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..images.vision import vision_of
 from .decoder import Decoder
 
 
@@ -41,7 +42,7 @@ def decoder_for(model: nn.Module, drafter: Any) -> Decoder:
                     return known.decoder
                 _forget(known)
         # On copies of the outermost modules, or the decoder would keep the caller's alive.
-        decoder = Decoder(_outer_copy(model), _outer_copy(drafter))
+        decoder = Decoder(_outer_copy(model), _outer_copy(drafter), vision_of(model))
         contents = list(map(_reference, _contents([model, drafter])))
         _known.append(known := _Known(decoder, _reference(model), _reference(drafter), contents))
         for owner in (model, drafter):

@@ -1,6 +1,6 @@
-"""The tokens that the target has read, with its caches and each proposer's state."""
+"""The tokens that the target has read, with the handle of its caches and each proposer's state."""
 
-from dataclasses import dataclass
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -10,24 +10,24 @@ from ..images.layout import Span, keyed
 from ..proposers.protocol import Proposer, ProposerState
 from ..system.interrupts import uninterrupted
 from ..system.memory import array_bytes
-from ..target.block import Block
-from ..target.caches.cache import TargetCache
+from ..target.block import Block, CacheId, Rows
+from ..target.target import Target
 
 States = dict[Proposer[Any], ProposerState]
 
 
-@dataclass(frozen=True, eq=False)
 class SavedPoint:
     """A length that a prefix can go back to. It shares the attention KV with that prefix, so it
     holds only while the prefix extends it."""
 
-    length: int
-    cache: list[Any]
-    states: States
+    def __init__(self, prefix: "Prefix") -> None:
+        self.length, self.states = len(prefix.tokens), _copied(prefix.states)
+        self.snapshot, self._target = prefix.target.save(prefix.cache), prefix.target
+        weakref.finalize(self, prefix.target.free, self.snapshot)
 
     @cached_property
     def nbytes(self) -> int:
-        return array_bytes([self.cache, _arrays(self.states)])
+        return self._target.nbytes(self.snapshot) + array_bytes(_arrays(self.states))
 
 
 class Prefix:
@@ -40,26 +40,25 @@ class Prefix:
     `cut` take back rows that a caller never received.
     """
 
-    def __init__(self, cache: TargetCache, states: States) -> None:
+    def __init__(self, target: Target, cache: CacheId, states: States) -> None:
+        """The target frees `cache` when this prefix is let go."""
         self.tokens: list[int] = []
-        self.cache, self.states = cache, states
-        self._spans: tuple[Span, ...] = ()  # of its latest prompt's images
+        self.target, self.cache, self.states = target, cache, states
+        self.facts = target.facts(cache)
+        self.spans: tuple[Span, ...] = ()  # of its latest prompt's images, read or not
         self._block: Block | None = None
         self._is_observed = False  # whether the proposers have the open block's kept rows
-        self._before_block: list[Any] | None = None
+        self._may_undo = False
+        weakref.finalize(self, target.free, cache)
 
     @property
     def key(self) -> list[int]:
         """As `Prompt.key`, for the tokens that have been read."""
-        return keyed(self.tokens, self._spans)
-
-    def set_images(self, spans: tuple[Span, ...]) -> None:
-        """Takes all that it must know of a new prompt's images, read or not."""
-        self._spans, self.cache.shift = spans, sum(span.shift for span in spans)
+        return keyed(self.tokens, self.spans)
 
     @property
     def nbytes(self) -> int:
-        return array_bytes([self.cache.arrays, _arrays(self.states)])
+        return self.target.nbytes(self.cache) + array_bytes(_arrays(self.states))
 
     def extend(self, tokens: list[int], features: mx.array, upcoming: int = 0) -> None:
         """Takes in a chunk that the target has read. `upcoming` more precede the next draft."""
@@ -68,12 +67,20 @@ class Prefix:
             state.observe(tokens, features)
         self.settle(upcoming)
 
-    def open(self, block: Block, before: list[Any] | None = None) -> None:
+    def rows_for(self, block: Block) -> Rows:
+        """What the target must be told to verify `block` after this prefix."""
+        # A step that starts before its anchor is known may never be wanted. Only a caller's cache
+        # must then end exactly before it.
+        may_undo = block.is_started_early and self.facts.is_callers
+        shift = sum(span.shift for span in self.spans)
+        return Rows(self.cache, block.tokens, block.parents, shift, may_undo)
+
+    def open(self, block: Block, may_undo: bool = False) -> None:
         """Takes in a verified block, of which no row counts yet.
 
-        With `before`, the cache as saved before the pass, even its anchor can be taken back.
+        With `may_undo`, even its anchor can be taken back.
         """
-        self._block, self._is_observed, self._before_block = block, False, before
+        self._block, self._is_observed, self._may_undo = block, False, may_undo
 
     def keep(self, rows: list[int], tokens: list[int]) -> None:
         """Counts more rows of the open block."""
@@ -96,49 +103,51 @@ class Prefix:
         """Drops the refused rows from the caches."""
         if (block := self._block) is None:
             return
-        assert block.verified is not None
         with uninterrupted():  # or some layers would be left with refused rows
-            if not block.kept and self._before_block is not None:
-                self.cache.restore(self._before_block)
+            if not block.kept and self._may_undo:
+                self.target.undo(self.cache)
             else:
                 if not block.kept:
                     self.keep([0], [int(block.anchor)])
                 self._show_kept_rows()
-                block.verified.keep(block.kept)
-            self._block = self._before_block = None
+                self.target.keep(self.cache, block.kept)
+            self._block = None
 
     def settle(self, upcoming: int = 0) -> None:
         """Brings the caches up to `tokens`, and leaves no lazy graph on them."""
         self.close_block()
         for state in self.states.values():
             state.catch_up(upcoming)
-        mx.eval(self.cache.arrays, _arrays(self.states))
+        self.target.settle(self.cache)
+        if self.states:
+            mx.eval(_arrays(self.states))
 
     def save(self) -> SavedPoint:
         self.settle()
-        return SavedPoint(len(self.tokens), self.cache.save(), _copied(self.states))
+        return SavedPoint(self)
 
     def restore(self, point: SavedPoint) -> None:
-        self._block = self._before_block = None
+        self._block = None
         del self.tokens[point.length :]
-        self.cache.restore(point.cache)
+        self.target.restore(self.cache, point.snapshot)
         self.states = _copied(point.states)
 
     def fork(self, point: SavedPoint) -> "Prefix":
         """Another prefix that stands at `point`. This one stays as it is, even inside a block."""
-        other = Prefix(self.cache.fork(point.cache), _copied(point.states))
-        other.tokens = self.tokens[: point.length]
-        other.set_images(self._spans)
+        cache = self.target.fork(self.cache, point.snapshot)
+        other = Prefix(self.target, cache, _copied(point.states))
+        other.tokens, other.spans = self.tokens[: point.length], self.spans
         return other
 
     def dump(self, point: SavedPoint) -> list[Any]:
         """All that a prefix at `point` holds but its tokens. No array is copied."""
-        return [self.cache.fork(point.cache).dump(), *(s.dump() for s in point.states.values())]
+        states = (state.dump() for state in point.states.values())
+        return [self.target.dump(self.cache, point.snapshot), *states]
 
     def load(self, dump: list[Any], tokens: list[int]) -> None:
         """Takes an empty prefix to where the one with that dump stood."""
         self.tokens = tokens
-        self.cache.load(dump[0])
+        self.target.load(self.cache, dump[0])
         for state, own in zip(self.states.values(), dump[1:], strict=True):
             state.load(own, tokens)
 

@@ -25,7 +25,9 @@ class Sequence:
         self.tokens = list(prompt.tokens)  # then the reply; between cycles the last is the anchor
         self.prompt_length = len(prompt.tokens)
         self.images = prompt.images
-        prefix.set_images(prompt.spans)
+        prefix.spans = prompt.spans
+        # The token of an image's rows, which is never drafted.
+        self.placeholder = prompt.tokens[prompt.spans[0].start] if prompt.images else None
         self.cycles = 0
         self.refused = 0  # drafts of the last cycle that were not emitted
         self.finish_reason: str | None = None
@@ -41,7 +43,7 @@ class Sequence:
             is_end_caught = self._steering is not None and self._steering.catches_end_token
             self._guide = Guide(settings.grammar, settings.end_tokens, is_end_caught)
         as_drawn = settings.is_fixed_walk and not self._guide
-        self.rule = choose_rule(settings.sampler, settings.processors, as_drawn, prefix.cache.start)
+        self.rule = choose_rule(settings.sampler, settings.processors, as_drawn, prefix.facts.start)
         temperature = self.rule.temperature
         self.member = planner.join(
             settings.block_size,
@@ -69,7 +71,7 @@ class Sequence:
         if self.started_block or self.generated == 0:  # the first token comes from one row alone
             return 0
         # Rows on both sides of the point where the KV cache is quantized cannot share a pass.
-        unquantized = self.prefix.cache.unquantized_rows - len(self.prefix.tokens)
+        unquantized = self.prefix.facts.unquantized_rows - len(self.prefix.tokens)
         return min(self._tokens_left, unquantized - 1) if unquantized > 0 else self._tokens_left
 
     @property
@@ -154,3 +156,6 @@ class Sequence:
             yield
         except Exception as error:
             self.error = error
+
+
+Batch = list[Sequence]  # those that share a cycle

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from ..drafter.network import DraftNetwork
 from ..planning.planner import Planner
 from ..system.store import Measurement
-from ..target.caches.options import CacheOptions
+from ..target.options import CacheOptions
 
 
 @dataclass

@@ -1,21 +1,21 @@
 """What every drafter gives: a few candidates for each position, and scores for the steps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from .packing import split_rows
 
+# Starts the device on some arrays while the host builds the rest of a graph. The cycle passes
+# `mx.async_eval`. By default nothing is started, so a forward is a pure function of its parameters.
+StartDevice = Callable[..., None]
 
-@dataclass(frozen=True)
-class Lattice:
-    candidates: mx.array  # [drafts, k] token ids
-    scores: mx.array  # [drafts, predecessor, candidate], float32
-    noise: mx.array | None = None  # [drafts, k], if it was drawn while the lattice was built
-    # [drafts]: in each row the one candidate that the next row follows. None if it follows any.
-    stem: mx.array | None = None
+
+def stay_lazy(*_: object) -> None:
+    """The `StartDevice` that starts nothing."""
 
 
 class Draw(NamedTuple):
@@ -26,13 +26,54 @@ class Draw(NamedTuple):
     noise: Callable[[mx.array, int], mx.array]
 
 
+@dataclass(frozen=True)
+class Lattice:
+    candidates: mx.array  # [drafts, k] token ids
+    scores: mx.array  # [drafts, predecessor, candidate], float32
+    noise: mx.array | None = None  # [drafts, k], once it has been drawn
+    # [drafts]: in each row the one candidate that the next row follows. None if it follows any.
+    stem: mx.array | None = None
+    temperature: float = 0.0  # 0 if the drafts are greedy
+
+    def drawn(self, draw: Draw | None) -> "Lattice":
+        """The lattice with a draw's temperature and noise. Without one, the noise is zero."""
+        if draw is None:
+            return replace(self, noise=mx.array(np.zeros(self.candidates.shape, np.float32)))
+        noise = draw.noise(self.candidates, 0) if self.noise is None else self.noise
+        return replace(self, noise=noise, temperature=draw.temperature)
+
+    def without(self, token: int | None) -> "Lattice":
+        """The lattice with no chance for any step to `token`, if there is one."""
+        if token is None:
+            return self
+        is_token = (self.candidates == token)[:, None]
+        return replace(self, scores=mx.where(is_token, -1e9, self.scores))
+
+    def probabilities(self) -> mx.array:
+        """`[drafts, predecessor, candidate]`, float32; each last axis sums to 1."""
+        # A drafter that overflows must cost speed alone.
+        scores = mx.clip(mx.nan_to_num(self.scores.astype(mx.float32)), -1e9, 1e9)
+        if self.temperature and self.noise is not None:
+            scores = scores / self.temperature + self.noise[:, None]
+        return mx.softmax(scores, axis=-1)
+
+    def for_host(self) -> tuple[mx.array, ...]:
+        """What the planner reads: the candidates, their probabilities, and any stem."""
+        stem = () if self.stem is None else (self.stem,)
+        return self.candidates, self.probabilities(), *stem
+
+
 # From a depth, the sequences that reach it and their previous tokens, to each one's best next
 # tokens: their scores in float32, and their ids. Both are `[those sequences, k]`.
 Step = Callable[[int, list[int], mx.array], tuple[mx.array, mx.array]]
 
 
 def draw_chains(
-    step: Step, anchors: Sequence[int], depths: Sequence[int], draws: Sequence[Draw | None]
+    step: Step,
+    anchors: Sequence[int],
+    depths: Sequence[int],
+    draws: Sequence[Draw | None],
+    start_device: StartDevice,
 ) -> list[Lattice]:
     """Lattices for a drafter that needs each draft to score the next. The host never waits.
 
@@ -42,7 +83,7 @@ def draw_chains(
     for depth in range(max(depths)):
         live = [index for index, own in enumerate(depths) if own > depth]
         previous = mx.concatenate([chains[index].last for index in live])
-        mx.async_eval(previous)  # or the device idles until all steps are built
+        start_device(previous)  # or the device idles until all steps are built
         scores, candidates = (split_rows(x, [1] * len(live)) for x in step(depth, live, previous))
         for index, own_scores, own_candidates in zip(live, scores, candidates, strict=True):
             chains[index].extend(own_scores, own_candidates)

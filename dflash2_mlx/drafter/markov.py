@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from ..kernels.choice import Kernels
 from .config import DrafterConfig
-from .lattice import Draw, Lattice, draw_chains
+from .lattice import Draw, Lattice, StartDevice, draw_chains
 from .packing import split_rows
 
 
@@ -32,6 +32,7 @@ class MarkovHead(nn.Module):
         depths: Sequence[int],
         draws: Sequence[Draw | None],
         kernels: Kernels,
+        start_device: StartDevice,
     ) -> list[Lattice]:
         """Walks each block over the whole vocabulary, and gives the lattice around that walk.
 
@@ -48,7 +49,7 @@ class MarkovHead(nn.Module):
                 drafted_ids[index].append(own)
             return mx.take_along_axis(scores, ids, axis=-1), target_ids(ids)
 
-        chains = draw_chains(step, anchors, depths, draws)
+        chains = draw_chains(step, anchors, depths, draws, start_device)
         return list(map(self._with_branches, chains, map(mx.concatenate, drafted_ids)))
 
     def _with_branches(self, chain: Lattice, drafted_ids: mx.array) -> Lattice:

@@ -9,7 +9,7 @@ import mlx.nn as nn
 from ..kernels.choice import Kernels
 from .config import DrafterConfig
 from .context import ContextCache
-from .lattice import Draw, Lattice
+from .lattice import Draw, Lattice, StartDevice, stay_lazy
 from .layer import Layer
 from .markov import MarkovHead
 from .network import DraftNetwork
@@ -48,6 +48,7 @@ class Drafter(DraftNetwork):
         features: Sequence[mx.array],
         contexts: Sequence[ContextCache],
         kernels: Kernels,
+        start_device: StartDevice = stay_lazy,
     ) -> mx.array:
         """Adds each sequence's `features` to its context, and runs the block that follows them.
 
@@ -62,7 +63,7 @@ class Drafter(DraftNetwork):
         )
         x = blocks.astype(self.dtype)
         for index, layer in enumerate(self.layers):
-            mx.async_eval(x, packed.new_contexts)  # or the device idles until all are built
+            start_device(x, packed.new_contexts)  # or the device idles until all are built
             x = layer(x, packed, [context.layers[index] for context in contexts], kernels)
         for context, rows in zip(contexts, new_rows, strict=True):
             context.position += rows
@@ -78,6 +79,7 @@ class Drafter(DraftNetwork):
         drafts: Sequence[int],
         draws: Sequence[Draw | None],
         kernels: Kernels,
+        start_device: StartDevice = stay_lazy,
     ) -> list[Lattice]:
         """The lattices of several blocks: each has an anchor, a number of drafts and its draw."""
         config = self.config
@@ -85,7 +87,9 @@ class Drafter(DraftNetwork):
         if config.markov_rank:
             logits = scaled(logits.astype(mx.float32), config)
             ids = self._target_ids
-            return self.markov_head.lattices(logits, ids, anchors, drafts, draws, kernels)
+            return self.markov_head.lattices(
+                logits, ids, anchors, drafts, draws, kernels, start_device
+            )
         best, candidates = kernels.top_k(logits, config.selector_top_k)
         candidates = self._target_ids(candidates)
         if config.selector_rank:

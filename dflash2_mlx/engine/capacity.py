@@ -10,8 +10,8 @@ from ..drafter.network import DraftNetwork
 from ..errors import DFlashError, warn
 from ..loading.room import SHRUNK_CHUNK, conversation_bytes, with_drafter
 from ..system.memory import installed_bytes, recommended_bytes, weight_bytes
-from ..target.caches.options import CacheOptions
-from ..target.caches.size import CacheSize, PassSize, cache_size, pass_size
+from ..target.options import CacheOptions
+from ..target.size import CacheSize, PassSize, cache_size, pass_size
 
 # Where the device recommends no working set.
 _SHARE_OF_MEMORY = 0.75

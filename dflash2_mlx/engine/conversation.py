@@ -10,9 +10,9 @@ from ..chat.reasoning import ReasoningRules
 from ..chat.template import ChatTemplate, opening_messages
 from ..chat.transcript import Transcript
 from ..decoding.decoder import Decoder
-from ..decoding.responses import GenerationResponse, Progress, responses
 from ..decoding.settings import Settings
-from ..target.caches.options import CacheOptions
+from ..decoding.stream import GenerationResponse, Progress, responses
+from ..target.options import CacheOptions
 from .prefix_cache import PrefixCache
 
 

@@ -13,7 +13,7 @@ from ..decoding.decoder import Decoder
 from ..errors import DFlashError
 from ..system.awake import StayAwake
 from ..system.memory import wired_limit
-from ..target.caches.options import CacheOptions
+from ..target.options import CacheOptions
 from .capacity import Capacity
 from .disk.archive import Archive, Reading
 from .entry import Entry
@@ -45,7 +45,7 @@ class Engine:
         archive: Archive | None = None,
     ) -> None:
         self.vocab_size = decoder.target.parts.vocab_size
-        self.has_drafter = decoder.lattices is not None
+        self.has_drafter = decoder.proposer is not None
         self.is_running = False
         self._decoder, self._capacity = decoder, capacity
         self._max_live, self.max_jobs = max_live, max_live + max_waiting

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..errors import DFlashError
+from ..target.attention import has_other_rope
 from ..target.image_rows import ImageRows
 from ..target.parts import find_parts
-from ..target.tree_attention import has_other_rope
 from .families import FAMILIES, Family, Patches
 from .layout import Image, PlacedImage, positions
 
-_ATTRIBUTE = "dflash2_vision"
 # As many as the requests that read at once by default, since a chunk can end inside an image.
 _KEPT_IMAGES = 8
 _WAIT_SECONDS = 0.01  # for the decoding thread, before other replies get a turn
@@ -117,10 +116,13 @@ class Vision:
         return self._tower
 
 
-def attach_vision(
+_by_model: dict[int, Vision] = {}  # by the `id` of a living model, as modules are unhashable
+
+
+def find_vision(
     model: nn.Module, tokenizer: TokenizerWrapper, folder: Path, config: dict[str, Any]
 ) -> None:
-    """Notes on the model where its tower is, if it has one that we can run. Reads headers alone.
+    """Finds the model's tower for `vision_of`, if it has one that we can run. Reads headers alone.
 
     mlx-lm drops the tower and forgets the folder, and `stream_generate` is given only the model.
     """
@@ -132,9 +134,9 @@ def attach_vision(
     stored = list(family.stored_tower().values())
     frame = tokenizer.convert_tokens_to_ids(list(kind.frame))
     if stored and None not in frame:
-        vision = Vision(family, frame, stored, find_parts(model).dtype)
-        setattr(model, _ATTRIBUTE, vision)
+        _by_model[id(model)] = Vision(family, frame, stored, find_parts(model).dtype)
+        finalize(model, _by_model.pop, id(model), None)
 
 
 def vision_of(model: nn.Module) -> Vision | None:
-    return getattr(model, _ATTRIBUTE, None)
+    return _by_model.get(id(model))

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -77,7 +76,6 @@ def fastest(seconds: dict[str, float]) -> str:
     return min(seconds, key=seconds.__getitem__)
 
 
-@cache
 def _checked_routes(shapes: AttentionShapes) -> Routes:
     names = ["mlx", "twin"]
     if shapes.width in WIDTHS:

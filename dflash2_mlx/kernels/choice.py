@@ -7,8 +7,10 @@ from functools import cache
 import mlx.core as mx
 
 from ..system.store import Measurement
+from .attention_routes import Routes, choose_routes
 from .convolution import convolve, convolve_twin
 from .examples import (
+    AttentionShapes,
     DeltaShapes,
     Shapes,
     examples,
@@ -40,6 +42,20 @@ class Kernels:
     walk: Callable[..., tuple[mx.array, mx.array]]
 
 
+@dataclass(frozen=True)
+class TargetKernels:
+    """What a target's layers compute with, by their shapes."""
+
+    attention_routes: Callable[[AttentionShapes], Routes]
+    tree_delta: Callable[[DeltaShapes], Callable[..., mx.array]]
+    keep_rows: Callable[[DeltaShapes], Callable[..., list[mx.array]]]
+
+    @classmethod
+    def chosen_at_first_use(cls) -> "TargetKernels":
+        """Each is checked and chosen when a layer first asks, as a rule during the probe."""
+        return cls(cache(choose_routes), cache(choose_tree_delta), cache(choose_keep_rows))
+
+
 METAL = Kernels(convolve, top_k, pair_scores, walk)
 # On a CPU `mx.compile` runs a C++ compiler for each new shape, which costs more than it saves.
 TWINS = Kernels(convolve_twin, top_k_twin, pair_scores_twin, walk_twin)
@@ -57,28 +73,21 @@ def choose_top_k(vocab: int, k: int) -> Callable[..., tuple[mx.array, mx.array]]
     return _better("top_k", (vocab, k), top_k, top_k_twin, top_k_examples(vocab, k))
 
 
-def choose_tree_delta(shapes: DeltaShapes) -> Callable[..., mx.array]:
-    return _checked_tree_delta(shapes) if on_metal() else tree_delta_twin
-
-
-def choose_keep_rows(shapes: DeltaShapes) -> Callable[..., list[mx.array]]:
-    return _checked_keep_rows(shapes) if on_metal() else keep_rows_twin
-
-
 # These two twins have another graph for each tree or path, so they are never compiled.
-@cache
-def _checked_tree_delta(shapes: DeltaShapes) -> Callable[..., mx.array]:
+def choose_tree_delta(shapes: DeltaShapes) -> Callable[..., mx.array]:
+    if not on_metal():
+        return tree_delta_twin
     calls = tree_delta_examples(shapes)
     return _better("tree_delta", shapes, tree_delta, tree_delta_twin, calls, compiles=False)
 
 
-@cache
-def _checked_keep_rows(shapes: DeltaShapes) -> Callable[..., list[mx.array]]:
+def choose_keep_rows(shapes: DeltaShapes) -> Callable[..., list[mx.array]]:
+    if not on_metal():
+        return keep_rows_twin
     calls = keep_rows_examples(shapes)
     return _better("keep_rows", shapes, keep_rows, keep_rows_twin, calls, compiles=False)
 
 
-@cache
 def _checked_kernels(shapes: Shapes) -> Kernels:
     chosen = dict(vars(TWINS))
     faults: list[str] = []

@@ -13,12 +13,12 @@ from ..decoding.known_decoders import decoder_for
 from ..drafter.checkpoint import Bits, Checkpoint, check_bits
 from ..drafter.network import DraftNetwork, drafter_dtype
 from ..errors import DFlashError
-from ..images.vision import attach_vision
+from ..images.vision import find_vision
 from ..kernels.launch import on_metal
 from ..system.blas import use_openblas
 from ..system.files import check_present, check_safetensors
 from ..system.memory import warn_if_too_large, weight_bytes
-from ..target.caches.options import CacheOptions
+from ..target.options import CacheOptions
 from ..target.parts import find_parts
 from .pairing import SMALL_MODEL, drafter_alone, find_drafter, named_drafter
 from .room import Room
@@ -128,7 +128,7 @@ def load_models(
     network, tokenizer = open_target(files.fetch(), **mlx_lm_options)
     if wanted_dtype := wanted_dtype or _fastest_dtype(network):
         cast_target(network, wanted_dtype)
-    attach_vision(network, tokenizer, files.fetch(), files.config)
+    find_vision(network, tokenizer, files.fetch(), files.config)
     precision = drafter_dtype(find_parts(network).dtype)
     drafter_bytes = sum(each.bytes_in_memory(draft_bits, precision) for each in checkpoints)
     warn_if_too_large(weight_bytes(network) + drafter_bytes)

@@ -12,8 +12,8 @@ from ..drafter.checkpoint import Bits, drafter_bytes
 from ..drafter.config import Config
 from ..errors import DFlashError
 from ..system.memory import recommended_bytes, weight_bytes
-from ..target.caches.options import CacheOptions, check_cache
-from ..target.caches.size import CacheSize, Window, cache_size, pass_size
+from ..target.options import CacheOptions, check_cache
+from ..target.size import CacheSize, Window, cache_size, pass_size
 from .target_files import TargetFiles
 
 AGENT_CONTEXT = 32_768

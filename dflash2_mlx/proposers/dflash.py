@@ -8,12 +8,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..drafter.context import ContextCache
-from ..drafter.lattice import Lattice
+from ..drafter.lattice import Lattice, StartDevice, stay_lazy
 from ..drafter.model import Drafter
 from ..drafter.network import drafter_dtype
 from ..kernels.choice import choose_kernels
 from ..kernels.examples import Shapes
-from ..target.caches.kind import Growing
+from ..target.caches import Growing
 from ..target.parts import TargetParts, find_parts
 from .protocol import MOST_UNREAD, DraftRequest
 
@@ -77,7 +77,9 @@ class DFlashProposer:
     def new_state(self) -> DFlashState:
         return DFlashState(self._drafter)
 
-    def draft(self, requests: Sequence[DraftRequest]) -> list[Lattice]:
+    def draft(
+        self, requests: Sequence[DraftRequest], start_device: StartDevice = stay_lazy
+    ) -> list[Lattice]:
         """A lattice for each request, from one pass.
 
         Each state must have a row that it has not read yet, as it has after any cycle.
@@ -92,9 +94,13 @@ class DFlashProposer:
 
         features = [state.take_unread() for state in states]
         contexts = [state.context for state in states]
-        hidden = drafter(blocks, list(map(len, ids)), features, contexts, self.kernels)
+        hidden = drafter(
+            blocks, list(map(len, ids)), features, contexts, self.kernels, start_device
+        )
         draws = [request.draw for request in requests]
-        return drafter.lattices(hidden, target.logits, anchors, depths, draws, self.kernels)
+        return drafter.lattices(
+            hidden, target.logits, anchors, depths, draws, self.kernels, start_device
+        )
 
 
 def _kernel_shapes(drafter: Drafter, target: TargetParts) -> Shapes:

@@ -8,17 +8,17 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache
 
-from ..drafter.lattice import Lattice, draw_chains
+from ..drafter.lattice import Lattice, StartDevice, draw_chains, stay_lazy
 from ..drafter.mtp.head import MtpHead
 from ..drafter.network import drafter_dtype
 from ..drafter.packing import split_rows
 from ..errors import DFlashError
 from ..kernels.choice import choose_kernels
 from ..kernels.examples import Shapes
-from ..target.caches.kind import Growing
-from ..target.packing import Layout, PackedCache, packed
-from ..target.parts import TargetParts, find_parts
-from ..target.view import view_of
+from ..target.caches import Growing
+from ..target.packing import packed
+from ..target.parts import TargetParts, find_parts, view_of
+from ..target.rows import Layout, PackedCache
 from .protocol import MOST_UNREAD, DraftRequest
 
 _CANDIDATES = 16
@@ -118,7 +118,9 @@ class MtpProposer:
     def new_state(self) -> MtpState:
         return MtpState(self._head, self._target)
 
-    def draft(self, requests: Sequence[DraftRequest]) -> list[Lattice]:
+    def draft(
+        self, requests: Sequence[DraftRequest], start_device: StartDevice = stay_lazy
+    ) -> list[Lattice]:
         """A lattice for each request, from one pass for each depth."""
         states = [cast(MtpState, request.state) for request in requests]
         hidden = [state.last_row() for state in states]
@@ -133,7 +135,7 @@ class MtpProposer:
 
         _, anchors, depths, draws = zip(*requests, strict=True)
         try:
-            return draw_chains(step, anchors, depths, draws)
+            return draw_chains(step, anchors, depths, draws, start_device)
         finally:
             # Those rows were guesses. The kept ones are made again, from the target's own.
             for state, length in zip(states, lengths, strict=True):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import mlx.core as mx
 
-from ..drafter.lattice import Draw, Lattice
+from ..drafter.lattice import Draw, Lattice, StartDevice, stay_lazy
 from ..kernels.choice import Kernels
 
 Suggestion = TypeVar("Suggestion")
@@ -65,3 +65,7 @@ class LatticeProposer(Proposer[Lattice], Protocol):
     # Whether sampling each row gives drafts that fit together. If not, the best token does better.
     can_sample: bool
     kernels: Kernels
+
+    def draft(
+        self, requests: Sequence[DraftRequest], start_device: StartDevice = stay_lazy
+    ) -> list[Lattice]: ...

@@ -1,1 +1,1 @@
-"""The user's model. Every reach into mlx-lm's internals is in this package."""
+"""The user's model: its caches, its passes, and the probe of what is right for it."""

@@ -3,11 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple, NewType
 
 import mlx.core as mx
 import numpy as np
 
-from .target import Verified
+from .rows import paths_of
+
+CacheId = NewType("CacheId", int)  # the handle of one sequence's caches
+
+
+class Rows(NamedTuple):
+    """What the target is told of a block."""
+
+    cache: CacheId
+    tokens: mx.array  # [rows]
+    # For each row, the earlier row that it continues, or -1 for row 0. None for a chain.
+    parents: Sequence[int] | None = None
+    shift: int = 0  # a row's position minus its index, after the prompt's images
+    may_undo: bool = False  # allows `Target.undo`, for which a rotating cache pays a copy
+
+
+class Verified(NamedTuple):
+    """What the target's pass gives for a block."""
+
+    logits: mx.array  # [rows, vocab]; each row is for the token after its own
+    features: mx.array  # [rows, taps * hidden]
 
 
 @dataclass(eq=False)
@@ -46,6 +67,10 @@ class Block:
         return 1 + len(self.drafts)
 
     @property
+    def is_started_early(self) -> bool:
+        return isinstance(self.anchor, mx.array)
+
+    @property
     def tokens(self) -> mx.array:
         """`[rows]` uint32."""
         if isinstance(self.anchor, mx.array):
@@ -61,10 +86,7 @@ class Block:
     @cached_property
     def paths(self) -> list[list[int]]:
         """For each row, the drafts from the anchor down to it, by their index in `drafts`."""
-        paths: list[list[int]] = [[]]
-        for row in range(1, self.rows):
-            paths.append([*paths[self._parent(row)], row - 1])
-        return paths
+        return [[row - 1 for row in path[1:]] for path in paths_of(self._parents)]
 
     def child(self, row: int, token: int) -> int | None:
         """The row that holds `token` below `row`. The drafts must have been evaluated."""
@@ -79,7 +101,8 @@ class Block:
     @cached_property
     def _children(self) -> dict[tuple[int, int], int]:
         rows = enumerate(np.array(self.drafts).tolist(), start=1)
-        return {(self._parent(row), token): row for row, token in rows}
+        return {(self._parents[row], token): row for row, token in rows}
 
-    def _parent(self, row: int) -> int:
-        return row - 1 if self.parents is None else self.parents[row]
+    @property
+    def _parents(self) -> Sequence[int]:
+        return self.parents or range(-1, self.rows - 1)

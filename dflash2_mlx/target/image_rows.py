@@ -1,4 +1,4 @@
-"""Images in the target's passes: stand-ins for its embedding, its RoPE and a cache's offset."""
+"""Images in the target's passes: stand-ins for its embedding and its RoPE."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .tree_attention import TreeRope, rotates_by_position
+from .attention import RowRope, rotates_by_position
 
 
 @dataclass(frozen=True)
@@ -28,26 +28,6 @@ class ImageRows:
             start = int(self.positions[0, 0])
             return lambda x, offset: module(x, offset=start)
         return _grid_rope(module, mx.array(self.positions), self.sections)
-
-
-class ShiftedKV:
-    """A KV cache whose offset, from which a layer takes its positions, is moved by `shift`.
-
-    Masks and writes are the cache's own, and so count rows.
-    """
-
-    def __init__(self, cache: Any, shift: int) -> None:
-        self.unshifted, self.offset = cache, cache.offset + shift
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.unshifted, name)
-
-
-def shifted(given: list[Any], shift: int) -> list[Any]:
-    """The caches of one pass, for rows whose positions differ by `shift` from their indices."""
-    if not shift:
-        return given
-    return [ShiftedKV(each, shift) if hasattr(each, "offset") else each for each in given]
 
 
 class _SplicedEmbedding:
@@ -75,7 +55,7 @@ def _grid_rope(
     def rotate(x: mx.array, offset: Any) -> mx.array:
         # Pair j is the channels j and j + dims / 2. Those past `dims` do not turn.
         of_channel = np.pad(np.tile(axes, 2), (0, x.shape[-1] - rope.dims))
-        by_t, by_y, by_x = (TreeRope(rope)(x, positions[axis]) for axis in range(3))
+        by_t, by_y, by_x = (RowRope(rope)(x, positions[axis]) for axis in range(3))
         is_y, is_x = mx.array(of_channel == 1), mx.array(of_channel == 2)
         return mx.where(is_y, by_y, mx.where(is_x, by_x, by_t))
 

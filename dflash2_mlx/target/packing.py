@@ -1,7 +1,7 @@
-"""Several sequences in one pass: their rows lie end to end, and part only inside each mixer.
+"""The general way to pass over several sequences at once, for a mixer that we do not know.
 
 A mixer is a layer's attention or recurrence, the one part in which rows meet. Everything else
-treats each row alone, so it runs once, unchanged. No cache is padded, copied or shared.
+treats each row alone, so it runs once, unchanged. `attention` and `delta` serve the usual mixers.
 """
 
 import copy
@@ -14,43 +14,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from .tree_attention import TreeRope, rotates_by_position
-from .view import view_of
+from .attention import RowRope, rotates_by_position
+from .parts import Adapt, view_of
+from .rows import ForEach, Layout, PackedCache
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj")
-
-# From a module to what stands in for it, which is often the module itself.
-Adapt = Callable[[Any], Any]
-
-
-class Layout(NamedTuple):
-    """How a pass's rows are shared among its sequences."""
-
-    rows: list[int]
-    bounds: list[int]  # the first row of each sequence but the first
-    branches: list[bool]
-    positions: mx.array  # [all rows]: where each stands in its own sequence
-
-    def split(self, x: mx.array) -> list[mx.array]:
-        """Each sequence's share of `[..., rows, width]`."""
-        return list(mx.split(x, self.bounds, axis=-2))
-
-
-class _Masks(NamedTuple):
-    of_each: list[Any]
-
-
-@dataclass
-class PackedCache:
-    """What a layer gets as its cache. It has no offset, so a model that needs one outside its
-    mixers fails in the probe."""
-
-    layout: Layout
-    entries: list[Any]  # each sequence's own
-
-    def make_mask(self, _: int, **options: Any) -> _Masks:
-        each = zip(self.entries, self.layout.rows, strict=True)
-        return _Masks([entry.make_mask(rows, **options) for entry, rows in each])
 
 
 class PackedMixer:
@@ -69,14 +37,14 @@ class PackedMixer:
         self._for_one_tree = view_of(for_one, lambda _, module: for_trees(module))
         self._call: _MixerCall
 
-    def __call__(self, x: mx.array, mask: _Masks, cache: PackedCache) -> mx.array:
+    def __call__(self, x: mx.array, mask: ForEach, cache: PackedCache) -> mx.array:
         layout, mixed = cache.layout, []
         call = self._call = _MixerCall(layout, x)
         try:
             if self._shares_rope:
                 with suppress(_ReachedTheCache):
                     self._for_all(x, None, _Positions(layout.positions))
-            each = zip(layout.split(x), mask.of_each, cache.entries, layout.branches, strict=True)
+            each = zip(layout.split(x), mask.items, cache.entries, layout.branches, strict=True)
             for sequence, (rows, own_mask, entry, branches) in enumerate(each):
                 call.sequence, call.own_input, call.rotations = sequence, rows, 0
                 replica = self._for_one_tree if branches else self._for_one_chain
@@ -105,7 +73,7 @@ class PackedMixer:
         return projected
 
     def _rotate_all(self, x: mx.array, offset: mx.array) -> mx.array:
-        rotated = TreeRope(self._mixer.rope)(x, offset)
+        rotated = RowRope(self._mixer.rope)(x, offset)
         self._call.rotated.append(self._call.layout.split(rotated))
         return rotated
 

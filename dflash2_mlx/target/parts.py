@@ -1,5 +1,6 @@
-"""The parts of a target that the drafter borrows."""
+"""Looking inside a model without changing it: the parts that a drafter borrows, and views."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ _EMBEDDING_NAMES = ("embed_tokens", "tok_embeddings", "wte", "word_embeddings", 
 _HEAD_NAMES = ("lm_head", "output", "embed_out")
 # OpenBLAS takes about a third longer for 7 rows than for 8.
 _BLAS_TILE = 4
+
+# From a module to what stands in for it, which is often the module itself.
+Adapt = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,21 @@ def find_parts(model: nn.Module) -> TargetParts:
         vocab_size=logits.shape[-1],
         layers=len(model.layers),
     )
+
+
+def view_of(node: Any, replace: Callable[[Any, Any], Any]) -> Any:
+    """A model, or a part of one, in which `replace(original, view)` stands for each module.
+
+    Only the modules and lists on the way to a replaced one are copied. All arrays are shared.
+    """
+    if not isinstance(node, dict | list):
+        return node
+    view = node
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if (child_view := view_of(child, replace)) is not child:
+            view = copy.copy(node) if view is node else view
+            view[key] = child_view
+    return replace(node, view)
 
 
 def model_name(model: nn.Module) -> str:

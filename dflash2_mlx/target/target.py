@@ -1,189 +1,248 @@
-"""The two passes over the target: reading a prompt's chunk, and verifying blocks."""
+"""The user's model, with its caches, its chosen kernels and its passes.
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+Callers hold only handles, and pass only numbers, tokens and options. So nothing outside this
+package can reach into a cache, and another process could replay the calls.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, count
+from typing import Any, NamedTuple, NewType
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from .caches.cache import TargetCache
-from .caches.recurrent import is_gated_delta
-from .delta_mixer import DeltaMixer
-from .image_rows import ImageRows, shifted
-from .packing import Layout, PackedCache, packed
+from ..kernels.choice import TargetKernels
+from ..system.memory import array_bytes
+from .attention import PackedKV
+from .block import CacheId, Rows, Verified
+from .caches import CacheFacts, Caches, Part
+from .image_rows import ImageRows
+from .options import CacheOptions
 from .parts import find_parts
 from .probe import Verdicts, probe
-from .routed_attention import routed
-from .tree import Kept, Tree
-from .tree_attention import TreeRope, rotates_by_position
-from .view import RecordingView, Tape
+from .rows import Kept, Layout, PackedCache, Tree
+from .views import Tape, Views
 
-# After a wait the device idles while a graph is built. So it is started after the first layer, the
-# second, and then after this many each time.
-_LAYERS_PER_START = 4
+SnapshotId = NewType("SnapshotId", int)  # a state that a sequence's caches can go back to
 
 
-@dataclass(frozen=True)
-class Verified:
-    logits: mx.array  # [rows, vocab]; each row is for the token after its own
-    features: mx.array  # [rows, taps * hidden]
-    # Call once, before the cache's next pass, with the rows of one path from the root.
-    keep: Callable[[Sequence[int]], None]
+class _OpenPass(NamedTuple):
+    """A sequence's part in a pass whose rows have yet to be kept."""
 
-
-class _Rows(NamedTuple):
-    """One sequence's part in a pass."""
-
-    cache: TargetCache
-    tokens: mx.array
-    tree: Tree | None  # None for a chain
-    given: list[Any]  # what the model gets in place of the cache's entries
-    saved: list[Any]  # the cache before the pass
+    rows: Rows
+    part: Part
+    given: list[Any]  # what the layers got in place of the caches
+    before: list[Any]  # the caches before the pass; empty once that is not needed
 
 
 class Target:
-    """A model, with its passes and the probe's verdicts. The model itself is never changed."""
+    """A model and all the state of its sequences. The model itself is never changed.
 
-    def __init__(self, model: nn.Module, layer_ids: Sequence[int] = ()) -> None:
+    A sequence's caches take a prompt by `read`. After that, each `verify` is followed by one `keep`
+    or `undo`. Whoever gets a handle must `free` it.
+    """
+
+    def __init__(
+        self, model: nn.Module, layer_ids: Sequence[int] = (), kernels: TargetKernels | None = None
+    ) -> None:
         """The outputs of the layers `layer_ids` are the features."""
         self.model, self.parts = model, find_parts(model)
+        self.kernels = kernels or TargetKernels.chosen_at_first_use()
+        self._views = Views(model, tuple(layer_ids), self.kernels)
         self._layer_ids = tuple(layer_ids)
+        self._handles = count()
+        self._caches: dict[CacheId, Caches] = {}
+        self._snapshots: dict[SnapshotId, list[Any]] = {}
+        self._open: dict[CacheId, _OpenPass] = {}
 
     @cached_property
     def verdicts(self) -> Verdicts:
         return probe(self)
 
-    def read(
-        self, cache: TargetCache, tokens: mx.array, images: ImageRows | None = None
-    ) -> mx.array:
-        """Keeps every row and returns its features. The head never runs."""
-        view = self._reading
+    # Caches.
+
+    def new(self, options: CacheOptions, prompt_cache: list | None = None) -> CacheId:
+        """Empty caches, or a caller's own, which are then updated in place."""
+        return self._hold(Caches(self.model, options, prompt_cache))
+
+    def facts(self, cache: CacheId) -> CacheFacts:
+        return self._caches[cache].facts
+
+    def drops_rows(self, cache: CacheId) -> bool:
+        """Whether refused rows can be dropped. If not, `keep` takes a second pass."""
+        return self._caches[cache].drops_rows
+
+    def save(self, cache: CacheId) -> SnapshotId:
+        """A snapshot. It shares the caches' attention KV, so it holds while they extend it."""
+        self._snapshots[handle := SnapshotId(next(self._handles))] = self._caches[cache].save()
+        return handle
+
+    def restore(self, cache: CacheId, snapshot: SnapshotId) -> None:
+        self._open.pop(cache, None)
+        self._caches[cache].restore(self._snapshots[snapshot])
+
+    def fork(self, cache: CacheId, snapshot: SnapshotId) -> CacheId:
+        """New caches that stand at the snapshot. `cache` stays as it is, even inside a pass."""
+        return self._hold(self._caches[cache].fork(self._snapshots[snapshot]))
+
+    def free(self, handle: Any) -> None:
+        """Lets go of caches or of a snapshot. Any thread may call it."""
+        for held in (self._open, self._caches, self._snapshots):
+            held.pop(handle, None)
+
+    def nbytes(self, handle: Any) -> int:
+        """The memory of caches, or what a snapshot holds beside their attention KV."""
+        if handle in self._snapshots:
+            return array_bytes(self._snapshots[handle])
+        return array_bytes(self._caches[handle].arrays)
+
+    def dump(self, cache: CacheId, snapshot: SnapshotId) -> list[Any]:
+        """All that the caches held at the snapshot, for the disk. No array is copied."""
+        return self._caches[cache].fork(self._snapshots[snapshot]).dump()
+
+    def load(self, cache: CacheId, dump: list[Any]) -> None:
+        """Takes empty caches to where those with that dump stood."""
+        self._caches[cache].load(dump)
+
+    def prompt_cache(self, cache: CacheId) -> list[Any]:
+        """The caches in mlx-lm's form, to be handed to a caller."""
+        return self._caches[cache].entries
+
+    def settle(self, cache: CacheId) -> None:
+        """Waits until the caches are computed, which leaves no lazy graph on them."""
+        mx.eval(self._caches[cache].arrays)
+
+    def start_recurrent_states(self, caches: Iterable[CacheId]) -> None:
+        """Starts the device on what `keep` left to compute, ahead of the next pass.
+
+        A KV buffer is not named: `async_eval` holds what it is given, and MLX copies a held buffer
+        to write to it.
+        """
+        mx.async_eval([self._caches[cache].recurrent_states for cache in caches])
+
+    def fill_with_noise(self, cache: CacheId, length: int) -> None:
+        """Takes empty caches to `length` tokens at once, for timing passes at a long context."""
+        self.read(cache, mx.array([0]))  # gives each its shape, and recurrent layers their state
+        self._caches[cache].fill_with_noise(length)
+        self.settle(cache)
+
+    # Passes.
+
+    def read(self, cache: CacheId, tokens: mx.array, images: ImageRows | None = None) -> mx.array:
+        """Reads a chunk of a prompt, keeps every row and gives its features. No head runs."""
+        caches, view = self._caches[cache], self._views.reading
         if images:
-            adapt = partial(images.stand_in, self.parts.embed)
-            view = RecordingView(self.model, self._layers(self._layer_ids), adapt)
-        with _restored_on_failure([_Rows(cache, tokens, None, cache.entries, cache.save())]):
-            _, tape = view(tokens, cache.entries)
-        cache.quantize_when_due()
+            view = self._views.reading_with(partial(images.stand_in, self.parts.embed))
+        with _restored_on_failure([(caches, caches.save())]):
+            _, tape = view(tokens, caches.entries)
+        caches.quantize_when_due()
         return self._features(tape, len(tokens))
 
     def verify(
-        self, blocks: Sequence[tuple[TargetCache, mx.array, Sequence[int] | None]]
+        self, blocks: Sequence[Rows], starts_early: bool = False, verdicts: Verdicts | None = None
     ) -> list[Verified]:
-        """One pass over each sequence's cache, tokens and parents.
+        """Builds one pass over the rows of one sequence or of several.
 
-        `parents[i]` is the earlier row that row i continues, or -1 for row 0; None is a chain.
-        A tree has at most 64 rows. Trees, and more than one block, need the probe's verdict.
+        A tree has at most 64 rows. Trees, and several sequences, need the probe's verdict; the
+        probe itself gives the `verdicts` that it is trying. With `starts_early`, the device starts
+        on the first layers while the rest are built.
         """
-        batch = [_rows_of(*block) for block in blocks]
-        is_plain = all(len(rows.tokens) == 1 for rows in batch)
-        start_at = () if is_plain else self._starts  # plain steps are pipelined instead
-        if len(batch) > 1:
-            return self._verify_packed(batch, start_at)
-        (rows,) = batch
-        with _restored_on_failure(batch):
-            view = self._branching if rows.tree else self._chaining
-            logits, tape = view(rows.tokens, shifted(rows.given, rows.cache.shift), start_at)
-        return [Verified(logits, self._features(tape, len(logits)), self._keeper(rows))]
+        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1
+        passes = [self._opened(rows, is_lone_step) for rows in blocks]
+        start_at = self._views.starts if starts_early else ()
+        with _restored_on_failure([(self._caches[p.rows.cache], p.before) for p in passes]):
+            if len(passes) == 1:
+                verified = [self._verify_one(passes[0], start_at)]
+            else:
+                verified = self._verify_several(passes, start_at, verdicts or self.verdicts)
+        for each in passes:
+            self._open[each.rows.cache] = (
+                each if self._may_go_back(each) else each._replace(before=[])
+            )
+        return verified
 
-    def _verify_packed(self, batch: list[_Rows], start_at: Collection[int]) -> list[Verified]:
-        layout, tokens = _layout_of(batch), mx.concatenate([rows.tokens for rows in batch])
-        by_layer = zip(*(shifted(rows.given, rows.cache.shift) for rows in batch), strict=True)
-        given = [PackedCache(layout, list(entries)) for entries in by_layer]
-        with _restored_on_failure(batch):
-            logits, tape = self._packing(tokens, given, start_at)
-        features = layout.split(self._features(tape, len(tokens)))
-        return list(map(Verified, layout.split(logits), features, map(self._keeper, batch)))
+    def keep(self, cache: CacheId, path: Sequence[int]) -> None:
+        """Keeps these rows of the last pass, one path from its root, and drops the others."""
+        caches, (rows, part, given, before) = self._caches[cache], self._open[cache]
+        kept = Kept(path, len(rows.tokens))
+        is_path = path and (part.tree.is_path(path) if part.tree else not kept.moved)
+        if not is_path or kept.dropped < 0:
+            raise ValueError(f"rows {list(path)} are not a path from the root")
+        del self._open[cache]
+        if caches.drops_rows and not part.is_lone_step:
+            caches.keep(given, kept)
+        elif kept.dropped:
+            caches.restore(before)
+            self._views.reading(rows.tokens[: kept.count], caches.for_pass(part))
+        caches.quantize_when_due()
 
-    def _keeper(self, rows: _Rows) -> Callable[[Sequence[int]], None]:
-        cache, tokens, tree, given, saved = rows
-        if len(tokens) == 1 or cache.drops_rows:
-            saved = []  # not needed, and a snapshot would stop a write in place
+    def undo(self, cache: CacheId) -> None:
+        """Drops every row of the last pass, which must have had `may_undo`."""
+        self._caches[cache].restore(self._open.pop(cache).before)
 
-        def keep(path: Sequence[int]) -> None:
-            kept = Kept(path, len(tokens))
-            if not path or kept.dropped < 0 or (not tree.is_path(path) if tree else kept.moved):
-                raise ValueError(f"rows {list(path)} are not a path from the root")
-            if len(tokens) > 1 and cache.drops_rows:
-                cache.keep(given, kept)
-            elif kept.dropped:
-                cache.restore(saved)
-                self._reading(
-                    tokens[: kept.count], shifted(cache.for_chain(kept.count), cache.shift)
-                )
-            cache.quantize_when_due()
+    def _hold(self, caches: Caches) -> CacheId:
+        self._caches[handle := CacheId(next(self._handles))] = caches
+        return handle
 
-        return keep
+    def _opened(self, rows: Rows, is_lone_step: bool) -> _OpenPass:
+        caches, part = self._caches[rows.cache], Part(_tree_of(rows), rows.shift, is_lone_step)
+        return _OpenPass(rows, part, caches.for_pass(part), caches.save())
+
+    def _may_go_back(self, opened: _OpenPass) -> bool:
+        """If not, its snapshot is let go, as that would stop a write in place."""
+        is_read_again = len(opened.rows.tokens) > 1 and not self.drops_rows(opened.rows.cache)
+        return opened.rows.may_undo or is_read_again
+
+    def _verify_one(self, opened: _OpenPass, start_at: Collection[int]) -> Verified:
+        view = self._views.tree if opened.part.tree else self._views.chain
+        logits, tape = view(opened.rows.tokens, opened.given, start_at)
+        return Verified(logits, self._features(tape, len(logits)))
+
+    def _verify_several(
+        self, passes: list[_OpenPass], start_at: Collection[int], verdicts: Verdicts
+    ) -> list[Verified]:
+        view, packed_cache = self._views.packed_by_replicas, PackedCache
+        if verdicts.packs_attention:
+            view, packed_cache = self._views.packed, PackedKV
+        layout, tokens = self._layout_of(passes), mx.concatenate([p.rows.tokens for p in passes])
+        by_layer = zip(*(each.given for each in passes), strict=True)
+        logits, tape = view(tokens, [packed_cache(layout, list(own)) for own in by_layer], start_at)
+        features = self._features(tape, len(tokens))
+        return list(map(Verified, layout.split(logits), layout.split(features)))
+
+    def _layout_of(self, passes: list[_OpenPass]) -> Layout:
+        counts, positions = [len(each.rows.tokens) for each in passes], []
+        for (rows, part, *_), size in zip(passes, counts, strict=True):
+            start = self._caches[rows.cache].length + rows.shift
+            positions += [
+                start + depth for depth in (part.tree.depths if part.tree else range(size))
+            ]
+        branches = [each.part.tree is not None for each in passes]
+        return Layout(counts, list(accumulate(counts[:-1])), branches, mx.array(positions))
 
     def _features(self, tape: Tape, rows: int) -> mx.array:
         if not self._layer_ids:
             return mx.zeros((rows, 0))
         return mx.concatenate([tape[index] for index in self._layer_ids], -1).squeeze(0)
 
-    @cached_property
-    def _reading(self) -> RecordingView:
-        return RecordingView(self.model, self._layers(self._layer_ids))
 
-    @cached_property
-    def _chaining(self) -> RecordingView:
-        return RecordingView(self.model, self._verifying_layers, _for_chains)
-
-    @cached_property
-    def _branching(self) -> RecordingView:
-        return RecordingView(self.model, self._verifying_layers, _for_trees)
-
-    @cached_property
-    def _packing(self) -> RecordingView:
-        adapt = partial(packed, for_chains=_for_chains, for_trees=_for_trees)
-        return RecordingView(self.model, self._verifying_layers, adapt)
-
-    @cached_property
-    def _starts(self) -> Collection[int]:
-        return {0, *range(1, self.parts.layers - 1, _LAYERS_PER_START)}
-
-    @property
-    def _verifying_layers(self) -> dict[Any, nn.Module]:
-        return self._layers({*self._layer_ids, *self._starts})
-
-    def _layers(self, indices: Collection[int]) -> dict[Any, nn.Module]:
-        return {index: self.model.layers[index] for index in indices}
-
-
-def _rows_of(cache: TargetCache, tokens: mx.array, parents: Sequence[int] | None) -> _Rows:
-    if parents is None or list(parents) == list(range(-1, len(tokens) - 1)):
-        # A chain needs no mask array.
-        return _Rows(cache, tokens, None, cache.for_chain(len(tokens)), cache.save())
-    if len(parents) != len(tokens):
-        raise ValueError(f"{len(tokens)} rows need as many parents, not {len(parents)}")
-    tree = Tree(parents)
-    return _Rows(cache, tokens, tree, cache.for_tree(tree), cache.save())
-
-
-def _layout_of(batch: list[_Rows]) -> Layout:
-    counts, positions = [len(rows.tokens) for rows in batch], []
-    for rows, count in zip(batch, counts, strict=True):
-        start = rows.cache.length + rows.cache.shift
-        positions += [start + depth for depth in (rows.tree.depths if rows.tree else range(count))]
-    branches = [rows.tree is not None for rows in batch]
-    return Layout(counts, list(accumulate(counts[:-1])), branches, mx.array(positions))
+def _tree_of(rows: Rows) -> Tree | None:
+    """None for a chain, which needs no mask array."""
+    count = len(rows.tokens)
+    if rows.parents is None or list(rows.parents) == list(range(-1, count - 1)):
+        return None
+    if len(rows.parents) != count:
+        raise ValueError(f"{count} rows need as many parents, not {len(rows.parents)}")
+    return Tree(rows.parents)
 
 
 @contextmanager
-def _restored_on_failure(batch: list[_Rows]) -> Iterator[None]:
+def _restored_on_failure(saved: list[tuple[Caches, list[Any]]]) -> Iterator[None]:
     try:
         yield
     except BaseException:  # Ctrl-C must not leave some layers ahead of the others
-        for rows in batch:
-            rows.cache.restore(rows.saved)
+        for caches, before in saved:
+            caches.restore(before)
         raise
-
-
-def _for_chains(module: Any) -> Any:
-    return DeltaMixer(module) if is_gated_delta(module) else routed(module)
-
-
-def _for_trees(module: Any) -> Any:
-    return TreeRope(module) if rotates_by_position(module) else _for_chains(module)

@@ -9,7 +9,7 @@ from dflash2_mlx.chat.reasoning import ReasoningRules
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.generation import start_alone
 from dflash2_mlx.sampling.grammar import GrammarCompiler
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support.formats import family_tokenizer
 from tests.support.scripted import PLANNED, Scripted
 from tests.support.tiny import tiny_drafter, tiny_target

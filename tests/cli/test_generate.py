@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
 from dflash2_mlx.cli import generate as command
-from dflash2_mlx.target.caches.recurrent import GatedDelta
+from dflash2_mlx.target.caches import GatedDelta
 from dflash2_mlx.target.probe import probe
 from tests.support import CHECKPOINTS, edit_json
 from tests.support.soak import sized

@@ -16,7 +16,7 @@ from dflash2_mlx.engine import capacity
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system import memory
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support import CHECKPOINTS
 from tests.support.tiny import tiny_target
 

@@ -14,7 +14,8 @@ from dflash2_mlx.proposers.dflash import DFlashProposer
 from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.sampling.acceptance import normalised
 from dflash2_mlx.sampling.grammar import Constraint, GrammarCompiler
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
+from tests.support.caches import caches_of
 from tests.support.graphs import counted_waits
 from tests.support.scripted import Scripted, plain_reply, tokens_of
 from tests.support.tiny import (
@@ -193,14 +194,14 @@ def test_no_kv_buffer_is_replaced_when_a_request_joins_or_leaves():
 
     def buffers():
         stays.prefix.close_block()
-        mx.eval(stays.prefix.cache.arrays)
+        mx.eval(caches_of(stays.prefix).arrays)
         mx.synchronize()
-        return [np.asarray(entry.keys).ctypes.data for entry in stays.prefix.cache.entries]
+        return [np.asarray(entry.keys).ctypes.data for entry in caches_of(stays.prefix).entries]
 
     before = buffers()
     for batch in ([stays], [stays, guest], [guest, stays], [stays]):
         decoder.step(batch)
-        assert [entry.keys.shape[2] for entry in stays.prefix.cache.entries] == [256] * 4
+        assert [entry.keys.shape[2] for entry in caches_of(stays.prefix).entries] == [256] * 4
         assert buffers() == before
 
 

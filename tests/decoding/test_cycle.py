@@ -11,12 +11,11 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.decoding.decoder import Decoder
-from dflash2_mlx.decoding.stopwatch import Stopwatch
+from dflash2_mlx.decoding.drafting import Stopwatch
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.target.block import Block
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.parts import find_parts
 from dflash2_mlx.target.target import Target
 from tests.support.drafting import hidden_rows
@@ -40,8 +39,8 @@ def drafted(monkeypatch):
     """Each drafter pass, as (block, position of its anchor, kernels, hidden rows)."""
     passes, real = [], Drafter.__call__
 
-    def recording(self, block, lengths, features, contexts, kernels):
-        hidden = real(self, block, lengths, features, contexts, kernels)
+    def recording(self, block, lengths, features, contexts, kernels, *rest):
+        hidden = real(self, block, lengths, features, contexts, kernels, *rest)
         passes.append((block, contexts[0].position, kernels, hidden))
         return hidden
 
@@ -88,7 +87,7 @@ def test_the_drafter_sees_the_features_of_exactly_the_kept_rows(family, options,
     list(stream_generate(model, tiny_tokenizer(), PROMPT, 25, **options))
 
     target = Target(model, drafter.config.target_layer_ids)
-    features = target.read(TargetCache(model, CacheOptions()), mx.array(PROMPT + reply))
+    features = target.read(target.new(CacheOptions()), mx.array(PROMPT + reply))
     assert len(drafted) > 3
     for block, position, kernels, hidden in list(drafted):
         anchor = mx.array((PROMPT + reply)[position])
@@ -166,14 +165,14 @@ def test_the_drafter_keeps_up_through_plain_steps():
     def step(prefix, anchor):
         prefix.close_block()
         block = Block.of(anchor)
-        (block.verified,) = decoder.target.verify([(prefix.cache, block.tokens, None)])
+        (block.verified,) = decoder.target.verify([prefix.rows_for(block)])
         prefix.open(block)
         prefix.keep([0], [anchor])
         mx.eval(block.logits)
 
     def scores(prefix):
         step(prefix, 9)
-        return decoder.lattices.draft([DraftRequest(prefix.state_of(decoder.lattices), 1, 3)])[
+        return decoder.proposer.draft([DraftRequest(prefix.state_of(decoder.proposer), 1, 3)])[
             0
         ].scores
 
@@ -203,3 +202,28 @@ def test_memory_does_not_grow_with_the_reply():
     first, more = sized((100, 600), soak=(500, 4500))
     early = bytes_after(first)
     assert bytes_after(more) - early < 22 * more
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: np.array(x), lambda x: np.asarray(x), int, lambda x: x.tolist()]
+)
+def test_the_count_of_waits_sees_every_way_to_read_an_array(read):
+    lazy, started, awaited = (mx.array(1) + 1 for _ in range(3))
+    with counted_waits() as waits:
+        mx.eval(awaited)
+        read(awaited)
+        assert len(waits) == 1
+        read(lazy)
+        mx.async_eval(started)
+        read(started)
+    assert len(waits) == 3
+
+
+def test_the_target_frees_what_a_prefix_and_its_points_held():
+    decoder = Decoder(tiny_target("qwen3_5"), tiny_drafter())
+    prefix, target = decoder.new_prefix(CacheOptions()), decoder.target
+    prefix.extend([1], target.read(prefix.cache, mx.array([1])))
+    fork = prefix.fork(point := prefix.save())
+    assert (len(target._caches), len(target._snapshots)) == (2, 1)
+    del prefix, point, fork
+    assert not (target._caches or target._snapshots)

@@ -12,17 +12,17 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import batch_generate, make_sampler, stream_generate
 from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.drafting import proposer_for
 from dflash2_mlx.drafter import lattice as lattices
 from dflash2_mlx.drafter.lattice import Draw
 from dflash2_mlx.engine.disk import points
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
 from dflash2_mlx.kernels.choice import TWINS
 from dflash2_mlx.proposers import dflash, mtp
-from dflash2_mlx.proposers.joining import proposer_for
-from dflash2_mlx.proposers.lattice import NoisyLattice, walk
+from dflash2_mlx.proposers.lattice import walk
 from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.sampling.noise import Noise
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.engine.test_prefix_cache import FIRST, OPENING, SECOND, SYSTEM, turn, with_lattices
 from tests.support.scripted import PLANNED, assert_same_reply, plain_reply, tokens_of
@@ -179,7 +179,7 @@ def test_each_step_follows_the_draft_that_the_walk_takes(kind):
 
     with patch.object(lattices._Chain, "extend", extend):
         (lattice,) = proposer.draft([request_to(proposer, 12, draw)])
-    assert walk([NoisyLattice.of(lattice, draw)], [1], TWINS)[0].drafts.tolist() == followed
+    assert walk([(1, lattice.drawn(draw))], TWINS)[0].drafts.tolist() == followed
 
 
 def test_top_k_is_checked_for_the_type_that_it_gets(kind):

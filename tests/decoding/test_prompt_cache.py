@@ -10,7 +10,7 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import make_sampler, stream_generate
-from dflash2_mlx.target.caches.attention import Attention
+from dflash2_mlx.target.caches import FullKV
 from tests.support.graphs import primitives
 from tests.support.scripted import (
     PLANNED,
@@ -74,11 +74,11 @@ def test_however_it_ends_with_trees_and_pipelined_steps(case, planned):
 
 
 def test_ctrl_c_while_refused_rows_are_dropped(case, monkeypatch):
-    real = Attention.keep
+    real = FullKV.keep
     stream = case.start(lengths=[2])
     got = list(islice(stream, 4))
     monkeypatch.setattr(
-        Attention, "keep", lambda *args: (signal.raise_signal(signal.SIGINT), real(*args))
+        FullKV, "keep", lambda *args: (signal.raise_signal(signal.SIGINT), real(*args))
     )
     with pytest.raises(KeyboardInterrupt):
         next(stream)

@@ -10,7 +10,7 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.known_decoders import decoder_for
 from dflash2_mlx.planning.planner import Planner
 from dflash2_mlx.system import store
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.server.process import wait_until
 from tests.support import DATA
@@ -25,12 +25,12 @@ def after_a_reply():
     """What a new process knows after one reply."""
     model, drafter = tiny_target(), tiny_drafter()
     generate(model, tiny_tokenizer(), [1, 2, 3], max_tokens=12, draft_model=drafter)
-    return decoder_for(model, drafter).planners.of(CacheOptions()).measured()
+    return decoder_for(model, drafter).drafting.planners.of(CacheOptions()).measured()
 
 
 def at_the_start(model=None, options=None):
     decoder = Decoder(model or tiny_target(), tiny_drafter())
-    return decoder.planners.of(options or CacheOptions()).measured()
+    return decoder.drafting.planners.of(options or CacheOptions()).measured()
 
 
 def test_a_new_process_starts_from_what_the_last_one_measured():

@@ -9,7 +9,7 @@ from dflash2_mlx import DFlashError, load_drafter, make_sampler, stream_generate
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.generation import start_alone
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support import drafting, layouts
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.soak import combinations

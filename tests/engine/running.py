@@ -17,7 +17,7 @@ from dflash2_mlx.engine.disk.folder import Folder
 from dflash2_mlx.engine.disk.points import StoredPoints
 from dflash2_mlx.engine.job import Decoded, Failed, Job
 from dflash2_mlx.engine.loop import Engine
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support.tiny import tiny_drafter, tiny_target
 
 

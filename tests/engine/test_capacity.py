@@ -10,10 +10,9 @@ from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.engine import capacity
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
-from dflash2_mlx.target.caches.options import CacheOptions
-from dflash2_mlx.target.caches.size import pass_size
+from dflash2_mlx.target.options import CacheOptions
+from dflash2_mlx.target.size import pass_size
 from dflash2_mlx.target.target import Target
-from dflash2_mlx.tools.bench.passes import filled_cache
 from tests.support import CHECKPOINTS, read_config
 from tests.support.tiny import random_prompt, target_config, tiny_target
 
@@ -62,13 +61,13 @@ def test_a_chunks_scores_are_counted(qwen):
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
 def test_the_count_is_what_a_chunk_takes(family):
     target = Target(tiny_target(family))
-    cache = filled_cache(target, 4000)
+    target.fill_with_noise(cache := target.new(CacheOptions()), 4000)
     gc.collect()
     mx.synchronize()
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     target.read(cache, mx.array(random_prompt(128)))
-    mx.eval(cache.arrays)
+    target.settle(cache)
     counted = pass_size(target.model, CacheOptions()).bytes_for(128, 4128)
     # The scores and mask are 0.73 of it. How much of the rest is held with them varies by run.
     assert 0.7 * counted < mx.get_peak_memory() - before < 1.1 * counted

@@ -8,7 +8,7 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.conversation import Conversation
 from dflash2_mlx.loading import pairing
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.soak import combinations
 from tests.support.tiny import CACHE_KINDS, tiny_drafter, tiny_target, tiny_tokenizer

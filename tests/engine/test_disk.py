@@ -21,8 +21,8 @@ from dflash2_mlx.engine.disk import archive, file, points
 from dflash2_mlx.engine.disk.contents import Contents, Loaded
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
 from dflash2_mlx.engine.disk.folder import Folder
-from dflash2_mlx.target.caches.kind import Growing
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.caches import Growing
+from dflash2_mlx.target.options import CacheOptions
 from tests.decoding.test_exactness import LFM2
 from tests.server.process import wait_until
 from tests.support import DATA
@@ -115,7 +115,7 @@ def test_after_a_restart_copies_come_from_the_restored_tokens(start):
 
     def look(recorded):
         if len(recorded.updates) == 2:
-            index = engine._live[0].entry.prefix.states[engine._decoder.copies]
+            index = engine._live[0].entry.prefix.states[engine._decoder.drafting.copier]
             found.append(index.copies(FIRST[0]).find(tuple(FIRST[1:4])))
 
     with start() as engine:

@@ -13,7 +13,7 @@ from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.engine import loop
 from dflash2_mlx.engine.job import Busy, Decoded, Failed, Stopping
 from dflash2_mlx.sampling.processors import reply_penalties
-from dflash2_mlx.target.caches.size import CacheSize, PassSize
+from dflash2_mlx.target.size import CacheSize, PassSize
 from dflash2_mlx.target.target import Target
 from tests.engine.running import Recorded, running
 from tests.server.process import wait_until

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.drafter.lattice import Lattice
 from dflash2_mlx.overlap import common_length
-from dflash2_mlx.proposers.lattice import NoisyLattice
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.soak import sized
@@ -29,13 +29,13 @@ def turn(*parts, **settings):
 
 def with_lattices(recorded, engine):
     """The drafter's scores show its whole state; a random one's acceptance would show nothing."""
-    real, scores = NoisyLattice.of, []
+    real, scores = Lattice.drawn, []
 
     def recording(lattice, draw):
         scores.append(np.sort(np.array(lattice.scores), axis=None))
         return real(lattice, draw)
 
-    with patch.object(NoisyLattice, "of", recording):
+    with patch.object(Lattice, "drawn", recording):
         return recorded.on(engine), np.concatenate(scores)
 
 

@@ -14,7 +14,7 @@ from dflash2_mlx.engine.disk import points
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
 from dflash2_mlx.images.families import Qwen
 from dflash2_mlx.sampling.acceptance import normalised
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.engine.test_prefix_cache import with_lattices
 from tests.support import edit_json

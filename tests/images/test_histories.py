@@ -18,7 +18,7 @@ from dflash2_mlx.errors import UnusableMedia
 from dflash2_mlx.images.layout import PlacedImage
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.vision import vision_of
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 
 from .seeing import FILES, REFERENCE, encoded, noise, part

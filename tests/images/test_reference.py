@@ -17,9 +17,9 @@ from dflash2_mlx.images.layout import positions
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.vision import vision_of
 from dflash2_mlx.sampling.acceptance import normalised
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
+from tests.support.caches import caches_of
 from tests.support.scripted import PLANNED, Scripted
 from tests.support.tiny import tiny_drafter
 
@@ -90,7 +90,8 @@ def test_tokens_and_positions(reference, cases):
 @pytest.mark.parametrize("chunk", [1, 7, 64])
 def test_the_logits_of_every_row_of_the_prompt(reference, cases, chunk):
     model, prompt = reference[0], prompt_of(reference)
-    target, cache = Target(model, [3]), TargetCache(model, CacheOptions())
+    target = Target(model, [3])
+    cache = target.new(CacheOptions())
     hidden = []
     for start in range(0, len(prompt.tokens), chunk):
         tokens = prompt.tokens[start : start + chunk]
@@ -156,7 +157,7 @@ def test_a_prefix_that_ends_inside_an_image_needs_only_its_caches(reference, dec
 
     prefix = decoder.new_prefix(CacheOptions(), only_for=SETTINGS)
     prefix.tokens, prefix.states = prompt.tokens[:length], earlier.prefix.states
-    prefix.cache.entries = copy.deepcopy(earlier.prefix.cache.entries)
+    caches_of(prefix).entries = copy.deepcopy(caches_of(earlier.prefix).entries)
     assert_recorded(cases, *finish(decoder, decoder.start(prefix, prompt, SETTINGS))[0])
 
 
@@ -197,10 +198,10 @@ def test_an_image_is_encoded_once(reference, decoder, monkeypatch):
 def test_no_proposer_drafts_a_placeholder(reference, monkeypatch):
     decoder = Decoder(reference[0], tiny_drafter(vocab_size=128))
     placeholder, drafted = decoder.vision.placeholder, []
-    draft, verify = decoder.lattices.draft, decoder.verify
+    draft, verify = decoder.proposer.draft, decoder.verify
 
-    def keen_on_it(requests):
-        (lattice,) = draft(requests)
+    def keen_on_it(*arguments):
+        (lattice,) = draft(*arguments)
         lattice.candidates[:, 0], lattice.scores[..., 0] = placeholder, 100.0
         return [lattice]
 
@@ -208,15 +209,15 @@ def test_no_proposer_drafts_a_placeholder(reference, monkeypatch):
         drafted.extend(blocks[0].drafts.tolist())
         verify(batch, blocks)
 
-    monkeypatch.setattr(decoder.lattices, "draft", keen_on_it)
+    monkeypatch.setattr(decoder.proposer, "draft", keen_on_it)
     monkeypatch.setattr(decoder, "verify", watched)
     prompt = prompt_of(reference)
     for settings in (SETTINGS, Settings(6, "tree", REPLY)):
         finish(decoder, sequence := start_alone(decoder, prompt, settings, CacheOptions()))
     assert drafted and placeholder not in drafted
 
-    (state := decoder.copies.new_state()).observe([*sequence.tokens, *b"Se"])
-    (copies,) = decoder.copies.draft([(state, ord("e"), 8)])
+    (state := decoder.drafting.copier.new_state()).observe([*sequence.tokens, *b"Se"])
+    (copies,) = decoder.drafting.copier.draft([(state, ord("e"), 8)])
     path, found = (), copies.find(())
     while found and len(path) < len(prompt.tokens):
         found = copies.follow(found, path := (*path, found.token))

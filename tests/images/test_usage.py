@@ -1,10 +1,13 @@
 """The commands, the Python function's refusals, and what images cost when none is used."""
 
+import gc
 import shutil
 import subprocess
 import sys
+import weakref
 
 import mlx.core as mx
+import mlx_lm
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -15,7 +18,7 @@ from dflash2_mlx.cli.serving import _served
 from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.vision import vision_of
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support import edit_json
 
 from .seeing import FILES, REFERENCE, noise
@@ -147,3 +150,12 @@ assert not main.main(["generate", "--model", {str(REFERENCE / "model")!r}, "-p",
 assert "mlx_vlm" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_the_tower_is_kept_beside_the_model_and_goes_with_it():
+    model = load(folder := seeing_folder("qwen3_5"), False)[0]
+    assert vars(model).keys() == vars(mlx_lm.load(str(folder))[0]).keys()
+    vision = weakref.ref(vision_of(model))
+    del model
+    gc.collect()
+    assert vision() is None

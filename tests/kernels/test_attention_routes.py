@@ -8,7 +8,6 @@ from dflash2_mlx.kernels import attention_routes, choice
 from dflash2_mlx.kernels.attention_routes import LEAST_CONTEXT, WAYS, Routes, choose_routes
 from dflash2_mlx.kernels.examples import AttentionShapes
 from dflash2_mlx.kernels.tree_attention import one_call, tiling, tree_attention, tree_attention_twin
-from dflash2_mlx.target import routed_attention
 from tests.support.scripted import Scripted, assert_same_reply, plain_reply, tokens_of
 from tests.support.soak import sized
 from tests.support.tiny import FAMILIES, random_prompt, tiny_target, tiny_tokenizer
@@ -52,7 +51,6 @@ def test_each_size_takes_its_fastest_way_at_a_long_context(timed):
 
 def test_after_a_restart_the_kernel_is_checked_but_nothing_is_timed(timed, launched):
     first = choose_routes(SHAPES)
-    attention_routes._checked_routes.cache_clear()
     timed.clear()
     launched.clear()
     assert (choose_routes(SHAPES), timed) == (first, [])
@@ -61,7 +59,6 @@ def test_after_a_restart_the_kernel_is_checked_but_nothing_is_timed(timed, launc
 
 def test_a_wrong_kernel_serves_no_size_even_if_it_once_did(timed, monkeypatch):
     choose_routes(SHAPES)
-    attention_routes._checked_routes.cache_clear()
     monkeypatch.setitem(WAYS, "kernel", lambda *call: tree_attention(*call[:-1], "causal"))
     with pytest.warns(RuntimeWarning, match="tree_attention disagrees"):
         assert choose_routes(SHAPES) == Routes(["mlx", "mlx"], ["twin", "twin"])
@@ -91,7 +88,7 @@ def by_twin(monkeypatch):
         return tree_attention_twin(queries, keys, *rest)
 
     monkeypatch.setitem(WAYS, "twin", twin)
-    monkeypatch.setattr(routed_attention, "choose_routes", lambda _: Routes.all_by("twin"))
+    monkeypatch.setattr(choice, "choose_routes", lambda _: Routes.all_by("twin"))
     return contexts
 
 

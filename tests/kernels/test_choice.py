@@ -98,11 +98,13 @@ def test_kernels_that_agree_are_chosen(choose, launched, shapes):
     assert len(set(launched)) == len(NAMES)
 
 
-def test_the_check_runs_once_for_the_same_shapes(choose, launched):
-    first, _ = choose()
-    launched.clear()
-    assert choose()[0] is first
-    assert launched == []
+def test_a_target_checks_once_for_the_same_shapes(monkeypatch):
+    checked = []
+    monkeypatch.setattr(choice, "choose_tree_delta", checked.append)
+    one, other = (choice.TargetKernels.chosen_at_first_use() for _ in range(2))
+    for kernels in (one, one, other):
+        kernels.tree_delta(SMALL)
+    assert len(checked) == 2
 
 
 def test_after_a_restart_kernels_are_checked_but_not_timed(choose, clock, launched):
@@ -111,7 +113,6 @@ def test_after_a_restart_kernels_are_checked_but_not_timed(choose, clock, launch
         return METAL.walk(*call)
 
     assert choose(walk=slow_walk)[1] == ["walk"]
-    choice._checked_kernels.cache_clear()
     launched.clear()
     before = clock.now
     assert choose()[1] == ["walk"]

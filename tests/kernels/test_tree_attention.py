@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dflash2_mlx.kernels.examples import AttentionShapes, attention_examples
 from dflash2_mlx.kernels.tree_attention import tree_attention, tree_attention_twin
 from dflash2_mlx.kernels.trials import fault_of
-from dflash2_mlx.target.tree import Tree
+from dflash2_mlx.target.rows import Tree
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.metal_on_cpu.trace import Launch, primitives
 from tests.target.shapes import trees

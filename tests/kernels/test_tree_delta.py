@@ -97,11 +97,12 @@ def on_a_gpu(monkeypatch, launched):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_the_probe_checks_the_kernel_and_a_pass_only_launches_it(on_a_gpu, launched):
     model = tiny_target("qwen3_5")
-    assert Target(model, [0]).verdicts.takes_trees
+    target = Target(model, [0])
+    assert target.verdicts.takes_trees
     # The check, and six trees through three layers.
     assert launched.count("dflash2_tree_delta") == 1 + 6 * 3
     launched.clear()
-    assert_trees_equal_steps(model, 5, [(BUSHY, 7)])
+    assert_trees_equal_steps(model, 5, [(BUSHY, 7)], kernels=target.kernels)
     assert launched == ["dflash2_tree_delta"] * 3 + ["dflash2_keep_rows"] * 3
 
 

@@ -11,11 +11,10 @@ import numpy as np
 
 import dflash2_mlx
 from dflash2_mlx.proposers.dflash import DFlashProposer
-from dflash2_mlx.proposers.lattice import HostLattice, NoisyLattice, draw_by
+from dflash2_mlx.proposers.lattice import HostLattice, draw_by
 from dflash2_mlx.proposers.protocol import DraftRequest
 from dflash2_mlx.sampling.acceptance import choose_rule
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
 
 from .replies import DEPTH, FOLDER, TASKS, pack
@@ -35,14 +34,13 @@ def record(model, tokenizer, drafter, text: str, sampler) -> dict[str, np.ndarra
 
     tokens, proposer = prompt + reply, DFlashProposer(model, drafter)
     target, rule = Target(model, proposer.layer_ids), choose_rule(sampler, (), fixed_walk=False)
-    features = target.read(TargetCache(model, CacheOptions()), mx.array(tokens))
+    features = target.read(target.new(CacheOptions()), mx.array(tokens))
     state, read, candidates, steps = proposer.new_state(), 0, [], []
     for anchor in range(len(prompt), len(tokens) - 1):
         state.observe(tokens[read:anchor], features[read:anchor])
         read = anchor
         (drafted,) = proposer.draft([DraftRequest(state, tokens[anchor], DEPTH)])
-        noisy = NoisyLattice.of(drafted, draw_by(rule, anchor + 1))
-        lattice = HostLattice.read(noisy.candidates, noisy.probabilities())
+        lattice = HostLattice.read(*drafted.drawn(draw_by(rule, anchor + 1)).for_host())
         candidates.append(lattice.candidates)
         steps.append(_packed(lattice, tokens[anchor + 1 :]))
     return {

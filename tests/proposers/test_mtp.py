@@ -16,7 +16,7 @@ from dflash2_mlx.planning.calibration import Calibration
 from dflash2_mlx.planning.forecast import Forecast
 from dflash2_mlx.planning.tree import grow
 from dflash2_mlx.proposers import mtp
-from dflash2_mlx.proposers.lattice import HostLattice, NoisyLattice, walk
+from dflash2_mlx.proposers.lattice import HostLattice, walk
 from dflash2_mlx.proposers.mtp import MtpProposer
 from dflash2_mlx.proposers.protocol import MOST_UNREAD, DraftRequest
 from dflash2_mlx.sampling.noise import Noise
@@ -110,10 +110,10 @@ def test_the_walk_follows_the_sampled_stem_and_runners_up_are_leaves():
     proposer, noise = MtpProposer(tiny_target("qwen3_5"), tiny_head()), Noise(0)
     draw = Draw(0.7, lambda candidates, _: noise.gumbel(candidates.shape))  # new at each call
     (lattice,) = proposer.draft([DraftRequest(state_after(proposer, 5), 1, 4, draw)])
-    noisy = NoisyLattice.of(lattice, draw)
-    host = HostLattice.read(noisy.candidates, noisy.probabilities(), noisy.stem)
+    noisy = lattice.drawn(draw)
+    host = HostLattice.read(*noisy.for_host())
     stem = [row[slot] for row, slot in zip(host.candidates, host.stem, strict=True)]
-    assert any(host.stem) and walk([noisy], [1], TWINS)[0].drafts.tolist() == stem
+    assert any(host.stem) and walk([(1, noisy)], TWINS)[0].drafts.tolist() == stem
 
     tree = grow(Forecast(Calibration(), None, host), 63, 63, branching=True)
     assert len(tree.tokens) == 63

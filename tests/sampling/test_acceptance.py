@@ -5,8 +5,7 @@ import pytest
 from dflash2_mlx import make_sampler
 from dflash2_mlx.sampling.acceptance import Match, Rejection, choose_rule
 from dflash2_mlx.sampling.noise import Noise
-from dflash2_mlx.target.block import Block
-from dflash2_mlx.target.target import Verified
+from dflash2_mlx.target.block import Block, Verified
 from tests.sampling.test_distribution import chi_square_z
 from tests.support.soak import sized
 
@@ -16,7 +15,7 @@ CANDIDATES = mx.array([[2, 0, 1]], mx.uint32)
 
 def first_tokens(q, drafts):
     rule = Rejection(make_sampler(1.0), (), Noise(0))
-    verified = Verified(mx.log(mx.array([P.tolist()] * 2)), None, None)
+    verified = Verified(mx.log(mx.array([P.tolist()] * 2)), None)
     blocks = (
         Block(0, mx.array([x], mx.uint32), None, CANDIDATES, mx.array([q]), verified=verified)
         for x in drafts

@@ -13,7 +13,7 @@ from dflash2_mlx.generation import start_alone
 from dflash2_mlx.sampling.grammar import Constraint, Gate, GrammarCompiler
 from dflash2_mlx.sampling.guide import Guide
 from dflash2_mlx.target.block import Block
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.support.scripted import PLANNED, Scripted, tokens_of
 from tests.support.soak import combinations, sized
 from tests.support.tiny import VOCAB, random_prompt, tiny_target, tiny_tokenizer

@@ -8,7 +8,7 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.job import Started
 from dflash2_mlx.server.running import serve_in_background
 from dflash2_mlx.server.served import Served
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import running
 from tests.support.formats import family_tokenizer
 from tests.support.tiny import tiny_target

@@ -6,8 +6,7 @@ import mlx.core as mx
 
 from dflash2_mlx.proposers.dflash import DFlashProposer
 from dflash2_mlx.proposers.protocol import DraftRequest
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
 from tests.support import DATA
 from tests.support.drafting import greedy_path
@@ -31,8 +30,8 @@ class Replay:
     def _cycles(self, proposer, index):
         tokens = RECORDED[index]["prompt_tokens"] + RECORDED[index]["tokens"]
         if index not in self._features:
-            cache = TargetCache(self._model, CacheOptions())
-            self._features[index] = Target(self._model, _LAYER_IDS).read(cache, mx.array(tokens))
+            target = Target(self._model, _LAYER_IDS)
+            self._features[index] = target.read(target.new(CacheOptions()), mx.array(tokens))
         state, read, cycles = proposer.new_state(), 0, 0
         anchor = len(RECORDED[index]["prompt_tokens"])
         while anchor < len(tokens) - 1:

@@ -52,15 +52,15 @@ class Scripted(DFlashProposer):
         self._lengths = cycle(lengths) if lengths and is_walk else None
         planner = Planner(self.full_depth, self.decoder.target.verdicts.takes_trees)
         timed = _OnCheapRows(planner)
-        self.decoder.planners = SimpleNamespace(of=lambda _: timed, save=lambda: None)
+        self.decoder.drafting.planners = SimpleNamespace(of=lambda _: timed, save=lambda: None)
         self.offered, self.outcomes = [], timed.outcomes
         return options | {"draft_model": self}
 
     def new_state(self):
         return _TextState(self.drafter)
 
-    def draft(self, requests):
-        super().draft(requests)
+    def draft(self, requests, start_device):
+        super().draft(requests, start_device)
         script = self._chain if self._lengths else self._lattice
         return [script(*self._coming(*request)) for request in requests]
 

@@ -7,8 +7,8 @@ import pytest
 from mlx_lm.models import cache as caches
 
 from dflash2_mlx import DFlashError, generate
-from dflash2_mlx.target.caches.recurrent import GatedDelta
-from dflash2_mlx.target.tree import Kept
+from dflash2_mlx.target.caches import GatedDelta
+from dflash2_mlx.target.rows import Kept
 from tests.support.graphs import primitives
 from tests.support.scripted import assert_equals_mlx_lm
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
@@ -32,7 +32,7 @@ def test_keeping_recurrent_rows_reads_no_weight_matrix():
     verified = target.verify(mx.array(random_prompt(6)))
     assert primitives(verified.logits)["QuantizedMatmul"] > 0
     mx.eval(verified.logits)
-    verified.keep([0, 1, 2])
+    target.keep([0, 1, 2])
     replay = primitives(target.cache.arrays)
     assert replay
     assert not [name for name in replay if "Matmul" in name]

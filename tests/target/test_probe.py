@@ -7,9 +7,8 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.cache import KVCache
 
-from dflash2_mlx.target.packing import Layout
+from dflash2_mlx.target.rows import Kept, Layout, Tree
 from dflash2_mlx.target.target import Target
-from dflash2_mlx.target.tree import Kept, Tree
 from tests.support.tiny import FAMILIES, tiny_target
 
 
@@ -18,15 +17,15 @@ def takes_trees(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_takes_trees_and_all_but_gemma_pack(family):
-    assert Target(tiny_target(family), [0, 2]).verdicts == (None, True, family != "gemma4")
+def test_every_family_takes_trees_and_packs_its_attention(family):
+    assert Target(tiny_target(family), [0, 2]).verdicts == (None, True, True, True)
 
 
 def test_rounding_over_64_layers_is_no_fault():
     model = tiny_target("qwen3_5", num_hidden_layers=64)
     model.set_dtype(mx.bfloat16)
     nn.quantize(model, bits=4)
-    assert Target(model).verdicts == (None, True, True)
+    assert Target(model).verdicts == (None, True, True, True)
 
 
 @pytest.mark.parametrize(
@@ -95,13 +94,13 @@ def test_wrong_packing_is_noticed(monkeypatch, caplog, fault, dtype):
             Layout, "positions", property(lambda self: 2 + mx.arange(sum(self.rows)))
         )
     with caplog.at_level(logging.INFO):
-        assert Target(model).verdicts == (None, True, False)
+        assert Target(model).verdicts == (None, True, False, False)
     assert not caplog.records
 
 
 def test_a_crash_in_a_tree_is_logged(monkeypatch, caplog):
     monkeypatch.setattr(Tree, "mask", lambda *_: 1 / 0)
-    assert Target(tiny_target()).verdicts == (None, False, True)
+    assert Target(tiny_target()).verdicts == (None, False, True, True)
     assert "gets chains (ZeroDivisionError" in caplog.text
 
 
@@ -117,3 +116,9 @@ def test_in_16_bits_a_drift_from_plain_steps_is_a_warning(monkeypatch):
     model.set_dtype(mx.bfloat16)
     with pytest.warns(RuntimeWarning, match="Rounding in 16 bits"):
         assert Target(model).verdicts[:2] == (None, True)
+
+
+def test_the_probe_leaves_no_cache_behind():
+    target = Target(tiny_target("qwen3_5"))
+    assert target.verdicts.packs
+    assert not (target._caches or target._snapshots or target._open)

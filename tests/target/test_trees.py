@@ -42,9 +42,9 @@ def step(model, entries, token):
     return model(mx.array([[token]]), cache=entries)[0, 0]
 
 
-def assert_trees_equal_steps(model, context, rounds, entries="plain", atol=2e-4):
+def assert_trees_equal_steps(model, context, rounds, entries="plain", atol=2e-4, kernels=None):
     """Each round is a tree and the last row to keep of it."""
-    target = Alone(model, context, ENTRIES[entries](model))
+    target = Alone(model, context, ENTRIES[entries](model), kernels=kernels)
     plain = copy.deepcopy(target.cache.entries)
     for seed, (parents, last) in enumerate(rounds):
         tokens = random_prompt(len(parents), seed + 1)
@@ -55,11 +55,11 @@ def assert_trees_equal_steps(model, context, rounds, entries="plain", atol=2e-4)
         verified = target.verify(mx.array(tokens), parents)
         np.testing.assert_allclose(verified.logits, mx.stack(expected), atol=atol)
 
-        verified.keep(path_to(last, parents))
+        target.keep(path_to(last, parents))
         plain = after[last]
         if seed % 2:  # otherwise one tree follows another
             stepped = target.verify(mx.array([7]))
-            stepped.keep([0])
+            target.keep([0])
             np.testing.assert_allclose(stepped.logits[0], step(model, plain, 7), atol=atol)
     # The entries still serve plain mlx-lm.
     got = step(model, target.cache.entries, 9)
@@ -120,18 +120,18 @@ def test_a_tree_with_one_branch_is_a_chain(family):
 @pytest.mark.parametrize("family", [*CACHE_KINDS, "gemma4"])
 def test_a_tree_never_waits_and_keeping_reads_no_weights(family):
     target = Alone(model_of(family, 4), 20)
-    target.verify(mx.array(random_prompt(8)), BUSHY).keep([0])  # as the probe would have
+    target.verify(mx.array(random_prompt(8)), BUSHY)  # as the probe would have
+    target.keep([0])
     with counted_waits() as waits:
         verified = target.verify(mx.array(random_prompt(8)), BUSHY)
     mx.eval(verified.logits)
     with counted_waits() as later_waits:
-        verified.keep(path_to(7, BUSHY))
+        target.keep(path_to(7, BUSHY))
     assert waits + later_waits == []
     assert not [name for name in primitives(target.cache.arrays) if "Matmul" in name]
 
 
-def test_layers_share_one_mask(monkeypatch):
-    monkeypatch.setattr(mx, "async_eval", lambda *_: None)  # keeps the whole graph lazy
+def test_layers_share_one_mask():
     logits = Alone(model_of("qwen3"), 5).verify(mx.array(random_prompt(8)), BUSHY).logits
     assert primitives(logits)["Pad"] == 1
 
@@ -141,7 +141,7 @@ def test_only_rows_out_of_place_are_moved(last, gathers):
     target = Alone(model_of("qwen3"), 5)
     verified = target.verify(mx.array(random_prompt(8)), BUSHY)
     mx.eval(verified.logits)
-    verified.keep(path_to(last, BUSHY))
+    target.keep(path_to(last, BUSHY))
     work = primitives(target.cache.arrays)
     assert (work["Gather"], work["SliceUpdate"]) == (gathers, gathers)
 
@@ -158,6 +158,7 @@ def test_what_is_no_tree_is_refused(rows, parents):
 @pytest.mark.parametrize("parents", [None, [-1, 0, 1, 0]])
 @pytest.mark.parametrize("rows", [[], [1], [0, 2], [0, 1, 3], [0, 1, 2, 3, 4]])
 def test_what_is_no_path_is_refused(parents, rows):
-    verified = Alone(model_of("qwen3")).verify(mx.array([1] * 4), parents)
+    target = Alone(model_of("qwen3"))
+    target.verify(mx.array([1] * 4), parents)
     with pytest.raises(ValueError, match="not a path"):
-        verified.keep(rows)
+        target.keep(rows)

@@ -10,7 +10,7 @@ from dflash2_mlx.cli import doctor as command
 from dflash2_mlx.kernels import attention_routes
 from dflash2_mlx.kernels.examples import AttentionShapes, DeltaShapes, Shapes
 from dflash2_mlx.kernels.launch import on_metal
-from dflash2_mlx.target.tree import Kept
+from dflash2_mlx.target.rows import Kept
 from dflash2_mlx.tools import doctor
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support.soak import SOAK, sized

@@ -8,8 +8,11 @@ import pytest
 from mlx_lm.models.cache import RotatingKVCache
 
 from dflash2_mlx.cli import bench
+from dflash2_mlx.target.block import Rows
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
 from dflash2_mlx.tools.bench import passes
+from tests.support.caches import caches_in
 from tests.support.tiny import CACHE_KINDS, tiny_target
 
 pytestmark = pytest.mark.usefixtures("probed_once")
@@ -24,11 +27,12 @@ def few_sizes(monkeypatch):
 @pytest.mark.parametrize("context", [1, 2, 300])
 def test_a_filled_cache_stands_at_its_context(family, context):
     target = Target(tiny_target(family))
-    cache = passes.filled_cache(target, context)
+    target.fill_with_noise(handle := target.new(CacheOptions()), context)
+    cache = caches_in(target, handle)
     assert {getattr(entry, "offset", context) for entry in cache.entries} == {context}
     sliding = [entry for entry in cache.entries if isinstance(entry, RotatingKVCache)]
     assert context < 300 or all(entry.keys.shape[2] < 2 * entry.max_size for entry in sliding)
-    (verified,) = target.verify([(cache, mx.array([1, 2]), None)])
+    (verified,) = target.verify([Rows(handle, mx.array([1, 2]))])
     assert mx.isfinite(verified.logits).all()
 
 
@@ -36,10 +40,10 @@ def test_each_cost_is_of_the_block_that_it_names():
     target, seen = Target(tiny_target()), []
     assert target.verdicts.takes_trees
 
-    def verify(blocks):
-        ((cache, tokens, parents),) = blocks
-        seen.append((cache.length // 100, len(tokens), parents))
-        return Target.verify(target, blocks)
+    def verify(blocks, **options):
+        ((cache, tokens, parents, *_),) = blocks
+        seen.append((caches_in(target, cache).length // 100, len(tokens), parents))
+        return Target.verify(target, blocks, **options)
 
     with patch.object(target, "verify", verify):
         costs = passes.pass_costs(target, 300, repeats=2)
@@ -71,6 +75,6 @@ def test_a_bad_flag(dflash2, flags, message):
 
 
 def test_an_unknown_cache_is_refused(dflash2, target_folder, monkeypatch):
-    monkeypatch.setattr(bench, "can_fill", lambda model: False)
+    monkeypatch.setattr(bench, "can_fill_with_noise", lambda model: False)
     code, _, err = dflash2("bench", "--model", target_folder, "--passes")
     assert (code, "Use --context" in err) == (1, True)

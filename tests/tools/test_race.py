@@ -163,7 +163,7 @@ def test_memory_counts_every_drafter_and_the_passes_keep_one(dflash2, race_flags
 
     monkeypatch.setattr(load, "warn_if_too_large", warned.append)
     monkeypatch.setattr(bench, "load_networks", watched)
-    monkeypatch.setattr(bench, "can_fill", can_fill)
+    monkeypatch.setattr(bench, "can_fill_with_noise", can_fill)
     assert dflash2("bench", *race_flags, *BRIEF, "--loops", "walk")[0] == 0
     assert alive == [True, False]
 

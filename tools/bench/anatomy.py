@@ -11,8 +11,9 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from dflash2_mlx.decoding.decoder import Batch, Decoder
-from dflash2_mlx.decoding.responses import responses
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.sequence import Batch
+from dflash2_mlx.decoding.stream import responses
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.sampling.acceptance import Picks, Token
 from dflash2_mlx.target.block import Block
@@ -74,7 +75,8 @@ class _TimedDecoder(Decoder):
         self._lap("accept", block)
         position, emitted = len(sequence.tokens), super().commit(batch, blocks, picks, following)
         sequence.prefix.close_block()
-        self._lap("commit", block, sequence.prefix.cache.arrays)
+        self.target.settle(sequence.prefix.cache)
+        self._lap("commit", block)
         if block.candidates is not None:
             candidates = np.array(block.candidates).tolist()
             self.drafts.append(_Draft(position, candidates, len(block.kept) - 1))

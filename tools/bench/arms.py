@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import NamedTuple, TypeGuard
 
 import mlx.nn as nn
@@ -14,10 +15,11 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.sequence import Sequence
 from dflash2_mlx.decoding.settings import BlockSize, ProposalKind
+from dflash2_mlx.decoding.stream import cycles
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.generation import settings_for, start_alone, stream_reply
 from dflash2_mlx.sampling.sampler import make_sampler
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 
 Prompts = list[list[int]]
 
@@ -93,10 +95,10 @@ def plain_batch_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
         )
         with closing(generator):
             generator.insert(prompts, [max_tokens] * len(prompts))
-            cycles = -len(prompts)
+            steps = -len(prompts)
             while responses := generator.next_generated():
-                cycles += len(responses)
-                yield Step({each.uid: [each.token] for each in responses}, cycles)
+                steps += len(responses)
+                yield Step({each.uid: [each.token] for each in responses}, steps)
 
     return Arm("mlx-lm batch", run)
 
@@ -106,16 +108,11 @@ def our_batch_arm(decoder: Decoder, tokenizer: TokenizerWrapper, together: bool)
 
     def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
         sequences = start(decoder, tokenizer, prompts, max_tokens, sampling)
-        for sequence in sequences:
-            while sequence.is_reading:
-                decoder.read(sequence)
-        batch = sequences
-        while batch:
-            tokens = [[token.id for token in each] for each in decoder.step(batch)]
-            by_index = dict(zip(map(sequences.index, batch), tokens, strict=True))
-            yield Step(by_index, sum(sequence.cycles for sequence in sequences))
-            batch = [sequence for sequence in sequences if not sequence.finish_reason]
-            batch = batch if together else batch[:1]
+        first = islice(cycles(decoder, sequences, len(sequences)), 1)
+        unfinished = (sequence for sequence in sequences if not sequence.finish_reason)
+        for emitted in chain(first, cycles(decoder, unfinished, len(sequences) if together else 1)):
+            tokens = {sequences.index(s): [token.id for token in own] for s, own in emitted.items()}
+            yield Step(tokens, sum(sequence.cycles for sequence in sequences))
 
     return Arm("batch" if together else "one at a time", run)
 

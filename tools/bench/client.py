@@ -18,7 +18,7 @@ from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.errors import DFlashError
 from dflash2_mlx.server.running import serve_in_background
 from dflash2_mlx.server.served import Served
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.options import CacheOptions
 
 
 class Timed(NamedTuple):

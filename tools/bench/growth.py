@@ -14,7 +14,7 @@ _ROUNDS, _KEPT_ROWS = 15, 3
 
 def draft_seconds(decoder: Decoder, block_size: int) -> dict[int, float]:
     """A draft's median time at each length of context, with the lengths taken in turn."""
-    proposer, parts = decoder.lattices, decoder.target.parts
+    proposer, parts = decoder.proposer, decoder.target.parts
     assert proposer is not None
     width = len(proposer.layer_ids) * parts.hidden_size
     states = [proposer.new_state() for _ in _CONTEXTS]

@@ -9,12 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
-from dflash2_mlx.target.caches.cache import TargetCache
-from dflash2_mlx.target.caches.options import CacheOptions
+from dflash2_mlx.target.block import CacheId, Rows
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
 
 CONTEXTS = (1000, 8000, 32_000)
@@ -29,12 +27,6 @@ class PassCost:
     shape: str  # "chain" or "tree"
     rows: int
     seconds: float  # from the start of building the graph until the logits are there
-
-
-def can_fill(model: nn.Module) -> bool:
-    # Exact types: a subclass may hold state that we do not know of.
-    known = (KVCache, RotatingKVCache, ArraysCache)
-    return all(type(entry) in known for entry in make_prompt_cache(model))
 
 
 def fitting_contexts(wanted: Iterable[int], limit: int, repeats: int) -> list[int]:
@@ -54,43 +46,22 @@ def pass_costs(target: Target, context: int, repeats: int) -> list[PassCost]:
     blocks = [("chain", rows) for rows in _ROWS if rows == 1 or not verdicts.fault]
     blocks += [("tree", rows) for rows in _ROWS if rows > 2 and verdicts.takes_trees]
     mx.clear_cache()  # the last context's buffers are of no use to this one
-    cache = filled_cache(target, context)
+    target.fill_with_noise(cache := target.new(CacheOptions()), context)
     rounds = [[_timed_pass(target, cache, *block) for block in blocks] for _ in range(1 + repeats)]
+    target.free(cache)
     best = map(min, zip(*rounds[1:], strict=True))  # the first round builds the kernels
     return [PassCost(context, *block, seconds) for block, seconds in zip(blocks, best, strict=True)]
 
 
-def filled_cache(target: Target, context: int) -> TargetCache:
-    """Caches that stand after `context` tokens, of which the model has read one."""
-    cache = TargetCache(target.model, CacheOptions())
-    target.read(cache, mx.array([0]))  # gives each its shape, and recurrent layers their state
-    for entry in cache.entries:
-        if isinstance(entry, ArraysCache) or entry.keys is None:
-            continue
-        # In two writes, as a sliding layer only drops what has left its window at the next one.
-        for end in (context - 2, context):
-            if (rows := end - entry.offset) > 0:
-                entry.update_and_fetch(_noise(entry.keys, rows), _noise(entry.values, rows))
-        mx.eval(entry.state)  # a layer at a time, so that only one layer's noise is held
-    mx.eval(cache.arrays)
-    return cache
-
-
-def _noise(like: mx.array, rows: int) -> mx.array:
-    """`[1, heads, rows, width]`, with the heads, width and type of `like`."""
-    _, heads, _, width = like.shape
-    return mx.random.uniform(-1, 1, (1, heads, rows, width), like.dtype, key=mx.random.key(0))
-
-
-def _timed_pass(target: Target, cache: TargetCache, shape: str, rows: int) -> float:
+def _timed_pass(target: Target, cache: CacheId, shape: str, rows: int) -> float:
     # The tokens differ, or in a mixture of experts the rows would all share the same experts.
     tokens = mx.array(np.random.default_rng(0).integers(0, target.parts.vocab_size, rows, "uint32"))
     parents = [(row - 1) // 2 for row in range(rows)] if shape == "tree" else None
     started = time.perf_counter()
-    (verified,) = target.verify([(cache, tokens, parents)])
+    (verified,) = target.verify([Rows(cache, tokens, parents)], starts_early=rows > 1)
     mx.eval(verified.logits, verified.features)
     seconds = time.perf_counter() - started
-    verified.keep([0])
-    mx.eval(cache.arrays)
+    target.keep(cache, [0])
+    target.settle(cache)
     mx.synchronize()  # or keeping the row would run in the next pass's time
     return seconds

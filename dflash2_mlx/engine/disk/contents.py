@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_map
 
-from ...target.caches.kind import Growing
+from ...target.caches import Growing
 from .file import Tensors
 
 

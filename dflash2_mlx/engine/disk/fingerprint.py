@@ -10,7 +10,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from ...decoding.decoder import Decoder
-from ...target.caches.options import CacheOptions
+from ...target.options import CacheOptions
 from .file import FORMAT
 
 _BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint32}  # by an item's bytes

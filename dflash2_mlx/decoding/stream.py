@@ -1,9 +1,9 @@
-"""A sequence's tokens as mlx-lm's responses: text, rates and counts, one token at a time."""
+"""Running sequences outside the server: cycle by cycle, or token by token as in mlx-lm."""
 
 import time
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import mlx.core as mx
@@ -12,7 +12,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..sampling.acceptance import Token, normalised
 from .decoder import Decoder
-from .sequence import Sequence
+from .sequence import Batch, Sequence
 
 # (prompt tokens read, prompt tokens to read)
 Progress = Callable[[int, int], None]
@@ -34,6 +34,35 @@ class GenerationResponse(_MlxLmResponse):
         return normalised(value) if name == "logprobs" else value
 
 
+def cycles(
+    decoder: Decoder,
+    sequences: Iterable[Sequence],
+    width: int,
+    after_chunk: Callable[[Sequence], None] = lambda _: None,
+) -> Iterator[dict[Sequence, list[Token]]]:
+    """Runs up to `width` sequences together, and yields each cycle's tokens.
+
+    When one finishes, the next has its prompt read and takes its place. A sequence's own error is
+    raised.
+    """
+    waiting = iter(sequences)
+    batch: Batch = []
+    while True:
+        for sequence in islice(waiting, width - len(batch)):
+            while sequence.is_reading:
+                decoder.read(sequence)
+                after_chunk(sequence)
+            batch.append(sequence)
+        if not batch:
+            return
+        emitted = dict(zip(batch, decoder.step(batch), strict=True))
+        for sequence in batch:
+            if sequence.error:
+                raise sequence.error
+        yield emitted
+        batch = [sequence for sequence in batch if not sequence.finish_reason]
+
+
 def responses(
     decoder: Decoder,
     sequence: Sequence,
@@ -47,25 +76,20 @@ def responses(
     cached = len(sequence.prefix.tokens)
     prompt_tokens = sequence.prompt_length - cached
 
-    def on_stream() -> AbstractContextManager:
-        # Never held across a yield, where it would capture the caller's own operations.
-        return mx.stream(stream or mx.default_device())
+    def report_chunk(_: Sequence) -> None:
+        report(len(sequence.prefix.tokens) - cached, prompt_tokens)
+
+    running = cycles(decoder, [sequence], 1, report_chunk)
 
     def step() -> list[Token]:
-        with on_stream():
-            (tokens,) = decoder.step([sequence])
-        if sequence.error:
-            raise sequence.error
-        return tokens
+        # Never held across a yield, where it would capture the caller's own operations.
+        with mx.stream(stream or mx.default_device()):
+            return next(running)[sequence]
 
     count = 0
     try:
         started = time.perf_counter()
         report(0, prompt_tokens)
-        while sequence.is_reading:
-            with on_stream():
-                decoder.read(sequence)
-            report(len(sequence.prefix.tokens) - cached, prompt_tokens)
         emitted = step()
         report(prompt_tokens, prompt_tokens)
         first_token_at = time.perf_counter()

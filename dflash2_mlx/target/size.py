@@ -6,9 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from ...system.memory import array_bytes
-from ..parts import find_parts
+from ..system.memory import array_bytes
 from .options import CacheOptions
+from .parts import find_parts
 
 # A row's arrays outside attention, in hidden sizes. This is an estimate: three arrays of an MLP at
 # about 4 each, five features before and after they are joined, and 10 for the residual and mixer.

@@ -1,12 +1,22 @@
-"""The shape of one pass's rows, and the arrays that all layers share because of it."""
+"""How the rows of one pass hang together: as a tree, as kept rows, and as several sequences."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ..kernels.tree_delta import MAX_ROWS
+
+
+def paths_of(parents: Sequence[int]) -> list[list[int]]:
+    """For each row, the rows from the root down to it. The root's parent is -1."""
+    paths = [[0]]
+    for row, parent in enumerate(parents[1:], 1):
+        paths.append([*paths[parent], row])
+    return paths
 
 
 class Tree:
@@ -20,9 +30,7 @@ class Tree:
             raise ValueError(f"a tree has at most {MAX_ROWS} rows, not {len(parents)}")
         if parents[0] != -1 or not all(0 <= p <= row for row, p in enumerate(parents[1:])):
             raise ValueError(f"parents must be -1 and then earlier rows, not {list(parents)}")
-        self._paths = [[0]]
-        for row, parent in enumerate(parents[1:], 1):
-            self._paths.append([*self._paths[parent], row])
+        self._paths = paths_of(parents)
         self.depths = [len(path) - 1 for path in self._paths]
         self.parents = mx.array(list(parents), mx.int32)
         self._built: dict[tuple, mx.array] = {}
@@ -88,3 +96,39 @@ class Kept:
     def moved_of(self, x: mx.array) -> mx.array:
         """The kept rows of `[1, heads, own rows, width]` that are out of place, if any are."""
         return mx.take(x, self._moved_rows, axis=2)
+
+
+class Layout(NamedTuple):
+    """How a pass's rows are shared among several sequences. They lie end to end."""
+
+    rows: list[int]
+    bounds: list[int]  # the first row of each sequence but the first
+    branches: list[bool]
+    positions: mx.array  # [all rows]: where each stands in its own sequence
+
+    def split(self, x: mx.array) -> list[mx.array]:
+        """Each sequence's share of `[..., rows, width]`."""
+        return list(mx.split(x, self.bounds, axis=-2))
+
+
+@dataclass(frozen=True)
+class ForEach:
+    """A mask, or keys or values, for each sequence. A model passes it on as if it were one."""
+
+    layout: Layout
+    items: list[Any]
+
+
+@dataclass
+class PackedCache:
+    """What a layer gets as its cache in a pass of several sequences.
+
+    It has no offset, so a model that needs one outside its mixers fails in the probe.
+    """
+
+    layout: Layout
+    entries: list[Any]  # each sequence's own
+
+    def make_mask(self, _: int, **options: Any) -> ForEach:
+        each = zip(self.entries, self.layout.rows, strict=True)
+        return ForEach(self.layout, [entry.make_mask(rows, **options) for entry, rows in each])

@@ -1,6 +1,8 @@
-"""mlx-lm's options for the KV cache, and the models that cannot honour them."""
+"""What a caller may ask of the caches: mlx-lm's options, a `prompt_cache`, or the file of one."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -10,12 +12,14 @@ from mlx_lm.models.cache import (
     KVCache,
     QuantizedKVCache,
     RotatingKVCache,
+    load_prompt_cache,
     make_prompt_cache,
 )
 
-from ...checks import whole_number
-from ...errors import DFlashError
-from ..parts import model_name
+from ..checks import whole_number
+from ..errors import DFlashError
+from ..system.files import check_safetensors
+from .parts import model_name
 
 # mlx-lm's rotating cache pins this many rows.
 _PINNED_ROWS = 4
@@ -36,6 +40,35 @@ class CacheOptions:
         if self.kv_group_size not in (32, 64, 128):
             raise DFlashError(f"kv_group_size must be 32, 64 or 128, not {self.kv_group_size!r}.")
         whole_number("quantized_kv_start", self.quantized_kv_start, 0)
+
+
+@dataclass(frozen=True)
+class CacheFile:
+    """What `mlx_lm.cache_prompt` writes."""
+
+    model: str
+    entries: list[Any]
+    length: int
+    tokenizer_config: dict[str, Any]
+
+
+def read_cache_file(path: Path) -> CacheFile:
+    check_safetensors(path)
+    try:
+        entries, metadata = load_prompt_cache(str(path), return_metadata=True)
+        # Only this key: a file must not be able to switch on `trust_remote_code`.
+        end_token = json.loads(metadata["tokenizer_config"]).get("eos_token")
+        return CacheFile(
+            model=metadata["model"],
+            entries=entries,
+            length=max(getattr(entry, "offset", 0) for entry in entries),
+            tokenizer_config={"eos_token": end_token} if end_token else {},
+        )
+    except Exception as error:  # mlx-lm unpacks the file without checking it
+        raise DFlashError(
+            f"{path} is not a prompt cache ({type(error).__name__}: {error}). "
+            "Make one with mlx_lm.cache_prompt."
+        ) from error
 
 
 def check_cache(model: nn.Module, options: CacheOptions, given: Any = None) -> None:

@@ -1,0 +1,270 @@
+"""One sequence's caches, which are mlx-lm's, and how each kind is saved, forked and cut back."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+from mlx_lm.generate import maybe_quantize_kv_cache
+from mlx_lm.models.cache import (
+    ArraysCache,
+    KVCache,
+    QuantizedKVCache,
+    RotatingKVCache,
+    make_prompt_cache,
+)
+
+from .attention import SequenceKV
+from .delta import DeltaBlock, is_gated_delta
+from .options import CacheOptions, check_cache
+from .rows import Kept, Tree
+
+
+@dataclass(frozen=True)
+class Growing:
+    """Marks an array of a dump that has a row for each token, which later tokens leave as it is.
+    Conversations that begin alike can then share those rows on disk."""
+
+    array: mx.array  # [1, heads, tokens, width]
+
+
+class CacheFacts(NamedTuple):
+    """What stays true of a sequence's caches for as long as they last."""
+
+    options: CacheOptions
+    is_callers: bool  # whether they are a caller's `prompt_cache`, which is updated in place
+    start: int  # the position of the first row that we read
+    unquantized_rows: int  # how many rows from there on are read before the KV is quantized
+
+
+class Part(NamedTuple):
+    """One sequence's part in a pass, as far as its caches must know."""
+
+    tree: Tree | None  # None for a chain
+    shift: int  # a row's position minus its index, after the prompt's images
+    is_lone_step: bool  # the pass has this one row alone, which mlx-lm's own layers then take
+
+
+class Kind:
+    """How to handle a kind of cache. This base class serves one that we do not know.
+
+    Refused rows cost such a cache a snapshot and a second pass over the model.
+    """
+
+    drops_rows = False
+
+    def save(self, cache: Any) -> Any:
+        # Copies handles, not data; MLX copies an array only if it is then written to.
+        return copy.deepcopy(vars(cache))
+
+    def restore(self, cache: Any, saved: Any) -> None:
+        vars(cache).update(copy.deepcopy(saved))
+
+    def fork(self, cache: Any, saved: Any) -> Any:
+        """A cache of its own, as `cache` was when it was saved."""
+        other = copy.copy(cache)
+        self.restore(other, saved)
+        return other
+
+    def dump(self, cache: Any) -> Any:
+        """All that `cache` holds, as lists of arrays and of what JSON can hold."""
+        return cache.state
+
+    def load(self, cache: Any, dump: Any) -> Any:
+        """A cache with what was dumped, in place of the empty `cache`."""
+        cache.state = dump
+        return cache
+
+    def for_pass(self, cache: Any, part: Part) -> Any:
+        """What a layer gets as its cache, in a pass that must equal single steps."""
+        if part.tree:
+            raise ValueError(f"a {type(cache).__name__} cannot verify a tree")
+        is_shifted = part.shift and hasattr(cache, "offset")
+        return SequenceKV(cache, None, part.shift) if is_shifted else cache
+
+    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
+        """Leaves some or all rows of the pass in which the layer had `given`."""
+        raise NotImplementedError("only for kinds that drop rows")
+
+
+class FullKV(Kind):
+    """Plain and quantized KV caches, which only grow: an offset is their whole history."""
+
+    drops_rows = True
+
+    def save(self, cache: Any) -> int:
+        # Holding on to the arrays would turn every write in place into a copy.
+        return cache.offset
+
+    def restore(self, cache: Any, saved: int) -> None:
+        cache.trim(cache.offset - saved)
+
+    def fork(self, cache: Any, saved: int) -> Any:
+        # These slices have no spare rows, so the next pass moves them to buffers of their own.
+        other = copy.copy(cache)
+        other.keys, other.values = tree_map(lambda x: x[:, :, :saved], (cache.keys, cache.values))
+        other.offset = saved
+        return other
+
+    def dump(self, cache: Any) -> Any:
+        keys, values, offset, *quantization = cache.state
+        rows = tree_map(lambda x: Growing(x[:, :, :offset]), [keys, values])
+        return [*rows, offset, *quantization]
+
+    def load(self, cache: Any, dump: Any) -> Any:
+        is_quantized = isinstance(dump[0], list)
+        return super().load(QuantizedKVCache() if is_quantized else cache, dump)
+
+    def for_pass(self, cache: Any, part: Part) -> Any:
+        return SequenceKV(cache, part.tree, part.shift) if part.tree or part.shift else cache
+
+    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
+        cache.trim(kept.dropped + kept.moved)
+        if kept.moved:
+            # From the pass's own rows: MLX would copy a whole buffer that is still being read.
+            cache.update_and_fetch(*map(kept.moved_of, given.written))
+
+
+class RotatingKV(Kind):
+    """Rotating KV caches, on which mlx-lm's `trim` is wrong once they have wrapped."""
+
+    drops_rows = True
+
+    def for_pass(self, cache: Any, part: Part) -> Any:
+        differs = part.tree or part.shift or cache.keep
+        return SequenceKV(cache, part.tree, part.shift) if differs else cache
+
+    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
+        if not kept.dropped:
+            return
+        # A pass of several rows leaves the cache in time order, with those rows last.
+        arrays = [x[:, :, : -kept.dropped - kept.moved] for x in (cache.keys, cache.values)]
+        if kept.moved:
+            moved = map(kept.moved_of, given.written)
+            arrays = [mx.concatenate(list(pair), 2) for pair in zip(arrays, moved, strict=True)]
+        cache.keys, cache.values = arrays
+        cache.offset -= kept.dropped
+        cache._idx = cache.keys.shape[2]
+
+
+class GatedDelta(Kind):
+    """A gated-delta layer's last inputs and its state."""
+
+    drops_rows = True
+
+    def save(self, cache: Any) -> list[Any]:
+        return list(cache.cache)  # the layer replaces them, and never writes to them
+
+    def restore(self, cache: Any, saved: list[Any]) -> None:
+        cache.cache = list(saved)
+
+    def for_pass(self, cache: Any, part: Part) -> Any:
+        return cache if part.is_lone_step else DeltaBlock(part.tree, *cache.cache)
+
+    def keep(self, cache: Any, given: DeltaBlock, kept: Kept) -> None:
+        cache.cache = given.after(kept)
+
+
+class Caches:
+    """One sequence's caches: mlx-lm's own list, and the kind of each entry."""
+
+    def __init__(self, model: nn.Module, options: CacheOptions, entries: list | None) -> None:
+        """Makes fresh caches, or takes a caller's `prompt_cache` and updates it in place."""
+        check_cache(model, options, entries)
+        self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
+        # Layers that share another's keys have no entry, and come last.
+        layers = zip(self.entries, model.layers, strict=False)
+        self._kinds = [_kind_of(entry, layer) for entry, layer in layers]
+        self._kinds += [Kind()] * (len(self.entries) - len(self._kinds))
+        self.drops_rows = all(kind.drops_rows for kind in self._kinds)
+        if not self.drops_rows:  # then a block is read again, and every layer must read it at once
+            self._kinds = [Kind() if type(kind) is GatedDelta else kind for kind in self._kinds]
+
+        start, unquantized_rows = self.length, 0
+        if options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries):
+            unquantized_rows = options.quantized_kv_start - start
+        self.facts = CacheFacts(options, entries is not None, start, unquantized_rows)
+
+    @property
+    def length(self) -> int:
+        """The position of the next row; 0 if no layer counts positions."""
+        return max((int(getattr(entry, "offset", 0)) for entry in self.entries), default=0)
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [entry.state for entry in self.entries]
+
+    @property
+    def recurrent_states(self) -> list[Any]:
+        return [entry.state for kind, entry in self._each() if type(kind) is GatedDelta]
+
+    def for_pass(self, part: Part) -> list[Any]:
+        return [kind.for_pass(entry, part) for kind, entry in self._each()]
+
+    def keep(self, given: list[Any], kept: Kept) -> None:
+        for (kind, entry), stand_in in zip(self._each(), given, strict=True):
+            kind.keep(entry, stand_in, kept)
+
+    def save(self) -> list[Any]:
+        return [kind.save(entry) for kind, entry in self._each()]
+
+    def restore(self, saved: list[Any]) -> None:
+        for (kind, entry), state in zip(self._each(), saved, strict=True):
+            kind.restore(entry, state)
+
+    def fork(self, saved: list[Any]) -> Self:
+        other = copy.copy(self)
+        each = zip(self._each(), saved, strict=True)
+        other.entries = [kind.fork(entry, state) for (kind, entry), state in each]
+        return other
+
+    def dump(self) -> list[Any]:
+        return [kind.dump(entry) for kind, entry in self._each()]
+
+    def load(self, dump: list[Any]) -> None:
+        each = zip(self._each(), dump, strict=True)
+        self.entries = [kind.load(entry, own) for (kind, entry), own in each]
+
+    def quantize_when_due(self) -> None:
+        options = self.facts.options
+        maybe_quantize_kv_cache(
+            self.entries, options.quantized_kv_start, options.kv_group_size, options.kv_bits
+        )
+
+    def fill_with_noise(self, length: int) -> None:
+        """Takes KV caches that hold a row or more to `length` rows, without the model."""
+        for entry in self.entries:
+            if isinstance(entry, ArraysCache) or entry.keys is None:
+                continue
+            # In two writes, as a sliding layer drops what has left its window only at the next one.
+            for end in (length - 2, length):
+                if (rows := end - entry.offset) > 0:
+                    entry.update_and_fetch(_noise(entry.keys, rows), _noise(entry.values, rows))
+            mx.eval(entry.state)  # a layer at a time, so that only one layer's noise is held
+
+    def _each(self) -> list[tuple[Kind, Any]]:
+        return list(zip(self._kinds, self.entries, strict=True))
+
+
+def can_fill_with_noise(model: nn.Module) -> bool:
+    known = (KVCache, RotatingKVCache, ArraysCache)
+    return all(type(entry) in known for entry in make_prompt_cache(model))
+
+
+def _kind_of(entry: Any, layer: nn.Module) -> Kind:
+    # Exact types: a subclass may hold state that we do not know of.
+    if type(entry) in (KVCache, QuantizedKVCache):
+        return FullKV()
+    if type(entry) is RotatingKVCache:
+        return RotatingKV()
+    if type(entry) is ArraysCache and is_gated_delta(layer.get("linear_attn")):
+        return GatedDelta()
+    return Kind()
+
+
+def _noise(like: mx.array, rows: int) -> mx.array:
+    """`[1, heads, rows, width]`, with the heads, width and type of `like`."""
+    _, heads, _, width = like.shape
+    return mx.random.uniform(-1, 1, (1, heads, rows, width), like.dtype, key=mx.random.key(0))

@@ -1,0 +1,123 @@
+"""The model as each kind of pass sees it: shallow copies, with stand-ins for some modules."""
+
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..kernels.choice import TargetKernels
+from .attention import Attention, RowRope, rotates_by_position
+from .delta import DeltaLayer, is_gated_delta
+from .packing import packed
+from .parts import Adapt, view_of
+
+Tape = dict[int, mx.array]  # the recorded outputs of one pass, by layer
+
+# After a wait the device idles while a graph is built. So it can be started after the first layer,
+# the second, and then after this many each time.
+_LAYERS_PER_START = 4
+
+
+class RecordingView:
+    """A model whose `recorded` layers write to a tape, and whose modules `adapt` may replace."""
+
+    def __init__(self, model: nn.Module, recorded: Collection[int], adapt: Adapt) -> None:
+        self._tape: Tape = {}
+        self._start_at: Collection[int] = ()
+        indices = {id(model.layers[index]): index for index in recorded}  # modules are unhashable
+
+        def replace(original: Any, view: Any) -> Any:
+            if id(original) not in indices:
+                return adapt(view)
+            return _Recorder(adapt(view), partial(self._record, indices[id(original)]))
+
+        self._model: Callable[..., mx.array] = view_of(model, replace)
+
+    def __call__(
+        self, tokens: mx.array, cache: list[Any], start_at: Collection[int] = ()
+    ) -> tuple[mx.array, Tape]:
+        """Logits `[rows, vocab]` for tokens `[rows]`, and what was recorded.
+
+        After each layer in `start_at`, the device starts on the graph built so far.
+        """
+        self._start_at = start_at
+        try:
+            return self._model(tokens[None], cache=cache).squeeze(0), dict(self._tape)
+        finally:
+            self._tape.clear()
+
+    def _record(self, index: int, output: mx.array) -> None:
+        self._tape[index] = output
+        if index in self._start_at:
+            mx.async_eval(output)
+
+
+class _Recorder:
+    def __init__(self, module: Any, record: Callable[[mx.array], None]) -> None:
+        self._module, self._record = module, record
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._module(*args, **kwargs)
+        # Some layers return more than their hidden rows, which come first.
+        self._record(result[0] if isinstance(result, tuple) else result)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class Views:
+    """One model's views. Each is made when it is first needed."""
+
+    def __init__(
+        self, model: nn.Module, layer_ids: tuple[int, ...], kernels: TargetKernels
+    ) -> None:
+        self._model, self._layer_ids, self._kernels = model, layer_ids, kernels
+        self._attention = Attention(kernels.attention_routes)
+        self.starts = {0, *range(1, len(model.layers) - 1, _LAYERS_PER_START)}
+
+    def reading_with(self, adapt: Adapt) -> RecordingView:
+        return RecordingView(self._model, self._layer_ids, adapt)
+
+    @cached_property
+    def reading(self) -> RecordingView:
+        return self.reading_with(lambda module: module)
+
+    @cached_property
+    def chain(self) -> RecordingView:
+        return self._verifying(self._for_a_chain)
+
+    @cached_property
+    def tree(self) -> RecordingView:
+        return self._verifying(self._for_a_tree)
+
+    @cached_property
+    def packed(self) -> RecordingView:
+        return self._verifying(self._for_several)
+
+    @cached_property
+    def packed_by_replicas(self) -> RecordingView:
+        """For a model whose attention layers work on their keys between the cache and the call."""
+        return self._verifying(self._by_replicas)
+
+    def _verifying(self, adapt: Adapt) -> RecordingView:
+        return RecordingView(self._model, {*self._layer_ids, *self.starts}, adapt)
+
+    def _for_a_chain(self, module: Any) -> Any:
+        if is_gated_delta(module):
+            return DeltaLayer(module, self._kernels)
+        return self._attention.for_one(module)
+
+    def _for_a_tree(self, module: Any) -> Any:
+        return RowRope(module) if rotates_by_position(module) else self._for_a_chain(module)
+
+    def _for_several(self, module: Any) -> Any:
+        stand_in = self._attention.for_several(module)
+        return self._by_replicas(module) if stand_in is module else stand_in
+
+    def _by_replicas(self, module: Any) -> Any:
+        if is_gated_delta(module):
+            return DeltaLayer(module, self._kernels)
+        return packed(module, self._for_a_chain, self._for_a_tree)
