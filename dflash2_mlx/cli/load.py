@@ -36,7 +36,7 @@ def load_from_flags(
     """
     names = [] if args.draft_model is None else [args.draft_model]
     model, tokenizer, drafters, files = load_networks(args, names, cache_options, tokenizer_config)
-    decoder = Decoder(model, *drafters)
+    decoder = Decoder(model, drafters[0] if drafters else None)
     if _wants_drafter(args) and not drafters:
         _draft_from_the_context(args, decoder)
     return decoder, tokenizer, files

@@ -65,8 +65,8 @@ class Drafting:
         """`proposer` runs `drafter`. `placeholder` is the token of an image's rows."""
         self._proposer, self.copier = proposer, CopyProposer(placeholder)
         if proposer:
-            takes_trees = target.verdicts.takes_trees
-            planner = partial(Planner, proposer.full_depth, takes_trees, proposer.is_stepwise)
+            (*_, deepest), takes_trees = proposer.depths.choices, target.verdicts.takes_trees
+            planner = partial(Planner, deepest, takes_trees, proposer.depths.per_pass == 1)
         else:  # copies are chains, and plain steps must not wait for the probe
             planner = partial(Planner, 0, takes_trees=False)
         self.planners = StoredPlanners(planner, target.model, drafter)

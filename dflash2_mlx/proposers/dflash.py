@@ -15,7 +15,7 @@ from ..kernels.choice import choose_kernels
 from ..kernels.examples import Shapes
 from ..target.caches import Growing
 from ..target.parts import TargetParts, find_parts
-from .protocol import MOST_UNREAD, DraftRequest
+from .protocol import MOST_UNREAD, Depths, DraftRequest
 
 
 class DFlashState:
@@ -63,13 +63,11 @@ class DFlashState:
 
 
 class DFlashProposer:
-    is_stepwise = False
-
     def __init__(self, model: nn.Module, drafter: Drafter) -> None:
         """Joins a drafter to a model, and checks the kernels on this device."""
         parts, config = find_parts(model), drafter.config
         self.layer_ids = config.target_layer_ids
-        self.full_depth = max(config.block_size - 1, 1)
+        self.depths = Depths((max(config.block_size - 1, 1),))  # it does best as it was trained
         self.can_sample = config.kind != "DFlash 1"
         self._target, self._drafter = parts, drafter.computing_in(drafter_dtype(parts.dtype))
         self.kernels = choose_kernels(_kernel_shapes(self._drafter, parts))

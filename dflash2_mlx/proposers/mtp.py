@@ -19,7 +19,7 @@ from ..target.caches import Growing
 from ..target.packing import packed
 from ..target.parts import TargetParts, find_parts, view_of
 from ..target.rows import Layout, PackedCache
-from .protocol import MOST_UNREAD, DraftRequest
+from .protocol import MOST_UNREAD, Depths, DraftRequest
 
 _CANDIDATES = 16
 
@@ -88,8 +88,7 @@ class MtpState:
 
 
 class MtpProposer:
-    full_depth = 8
-    is_stepwise = True
+    depths = Depths((1, 2, 3, 4, 6, 8), per_pass=1)
     can_sample = True
 
     def __init__(self, model: nn.Module, head: MtpHead) -> None:
@@ -103,7 +102,7 @@ class MtpProposer:
         self._top_k = min(_CANDIDATES, parts.vocab_size)
         self.kernels = choose_kernels(
             Shapes(
-                rows=self.full_depth,
+                rows=self.depths.choices[-1],
                 width=parts.hidden_size,
                 taps=0,
                 group=0,

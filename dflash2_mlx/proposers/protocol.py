@@ -1,10 +1,12 @@
 """What the cycle needs of any source of drafts."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import mlx.core as mx
 
+from ..checks import MAX_BLOCK_SIZE
 from ..drafter.lattice import Draw, Lattice, StartDevice, stay_lazy
 from ..kernels.choice import Kernels
 
@@ -38,6 +40,16 @@ class ProposerState(Protocol):
         """All that it holds on the device."""
 
 
+class Depths(NamedTuple):
+    """The depths that a drafter offers the planner, and their price in passes of the drafter."""
+
+    choices: tuple[int, ...] = (0,)  # rising; the default is that of no drafter
+    per_pass: int = MAX_BLOCK_SIZE  # drafts that one pass can give: all of them, or one
+
+    def passes(self, depth: int) -> int:
+        return math.ceil(depth / self.per_pass)
+
+
 class DraftRequest(NamedTuple):
     state: ProposerState
     anchor: int  # follows the rows that the state has observed
@@ -60,8 +72,7 @@ class Proposer(Protocol[Suggestion]):
 class LatticeProposer(Proposer[Lattice], Protocol):
     """A network that offers a few candidates for each position, and scores the steps between."""
 
-    full_depth: int  # the most that it drafts for a planned block
-    is_stepwise: bool  # whether each draft takes a pass, so that fewer cost less
+    depths: Depths
     # Whether sampling each row gives drafts that fit together. If not, the best token does better.
     can_sample: bool
     kernels: Kernels

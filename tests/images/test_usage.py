@@ -152,7 +152,7 @@ assert "mlx_vlm" not in sys.modules
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
 
-def test_the_tower_is_kept_beside_the_model_and_goes_with_it():
+def test_the_tower_is_kept_beside_the_model_and_goes_with_it(seeing_folder):
     model = load(folder := seeing_folder("qwen3_5"), False)[0]
     assert vars(model).keys() == vars(mlx_lm.load(str(folder))[0]).keys()
     vision = weakref.ref(vision_of(model))

@@ -50,7 +50,7 @@ class Scripted(DFlashProposer):
         is_walk = options.get("block_size", "auto") != "auto" and "proposal" not in options
         self._texts, self._skill = texts, skill
         self._lengths = cycle(lengths) if lengths and is_walk else None
-        planner = Planner(self.full_depth, self.decoder.target.verdicts.takes_trees)
+        planner = Planner(self.depths.choices[-1], self.decoder.target.verdicts.takes_trees)
         timed = _OnCheapRows(planner)
         self.decoder.drafting.planners = SimpleNamespace(of=lambda _: timed, save=lambda: None)
         self.offered, self.outcomes = [], timed.outcomes
