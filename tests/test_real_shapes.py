@@ -22,7 +22,7 @@ from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.keep_rows import keep_rows
 from dflash2_mlx.kernels.tree_delta import tree_delta
-from dflash2_mlx.planning.planner import Claim, Outcome
+from dflash2_mlx.planning.bidders import Claim
 from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.proposers.lattice import walk
 from dflash2_mlx.proposers.protocol import DraftRequest
@@ -281,9 +281,9 @@ def teach_cheap_rows(decoder):
     sequence = sequence_at_context(decoder, block_size="auto")
     copies = decoder.drafting.copier.new_state().copies(1)
     for _ in range(9):
-        plan = sequence.planner.plan([Claim(sequence.member, CONTEXT, 0, copies)])
+        plan = sequence.planner.plan([Claim(sequence.bidder, CONTEXT, 0, copies)])
         plan.choose([None])
-        plan.learn([Outcome(1, False, [1])], None, 1.0)
+        plan.learn([Block.of(1)], [[1]], None, 1.0)
 
 
 WALK, TREE, AUTO = {"block_size": 8}, {"block_size": 8, "proposal": "tree"}, {"block_size": "auto"}

@@ -134,14 +134,15 @@ class Decoder:
         draft = self.drafting.draft(batch, plan, start_device=mx.async_eval)
         # The host works while the device drafts, and then the device while the host grows trees.
         self.drop_refused_rows(batch, starts_device=any(plan.depths))
-        plan.review()
+        plan.compare_bids()
         if draft.for_host:
             mx.eval(draft.for_host)  # the first wait; fixed walks and plain steps do without
         blocks = self.drafting.propose(batch, plan, draft)
         self.verify(batch, blocks)
         self.keep_anchors(batch)
         picks = list(map(Sequence.pick, batch, blocks))
-        following = self._start_next(batch, blocks, picks) if look_ahead and plan.rests else None
+        pipelines = look_ahead and plan.may_pipeline
+        following = self._start_next(batch, blocks, picks) if pipelines else None
         meanwhile()
         mx.eval(picks, [block.drafts for block in blocks])  # the second wait
         emitted = self.commit(batch, blocks, picks, following)

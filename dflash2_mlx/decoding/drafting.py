@@ -15,12 +15,13 @@ from ..drafter.model import Drafter
 from ..drafter.mtp.head import MtpHead
 from ..drafter.network import DraftNetwork
 from ..errors import DFlashError, warn
-from ..planning.planner import Claim, Outcome, Plan, Planner
+from ..planning.bidders import Claim
+from ..planning.planner import Plan, Planner
 from ..proposers.copy import CopyProposer
 from ..proposers.dflash import DFlashProposer
 from ..proposers.lattice import HostLattice, draw_by, walk
 from ..proposers.mtp import MtpProposer
-from ..proposers.protocol import DraftRequest, LatticeProposer, Proposer
+from ..proposers.protocol import Depths, DraftRequest, LatticeProposer, Proposer
 from ..sampling.acceptance import Token
 from ..target.block import Block
 from ..target.parts import find_parts, model_name
@@ -65,10 +66,9 @@ class Drafting:
         """`proposer` runs `drafter`. `placeholder` is the token of an image's rows."""
         self._proposer, self.copier = proposer, CopyProposer(placeholder)
         if proposer:
-            (*_, deepest), takes_trees = proposer.depths.choices, target.verdicts.takes_trees
-            planner = partial(Planner, deepest, takes_trees, proposer.depths.per_pass == 1)
+            planner = partial(Planner, proposer.depths, target.verdicts.takes_trees)
         else:  # copies are chains, and plain steps must not wait for the probe
-            planner = partial(Planner, 0, takes_trees=False)
+            planner = partial(Planner, Depths(), takes_trees=False)
         self.planners = StoredPlanners(planner, target.model, drafter)
         self.stopwatch = Stopwatch()
         self._mismatch = _MismatchWatch()
@@ -113,9 +113,9 @@ class Drafting:
         lattices, blocks = list(map(draft.on_host.get, batch)), []
         if any(plan.depths):
             self.stopwatch.draft_is_done()
-        for each, drafts in zip(batch, plan.choose(lattices), strict=True):
+        for each, ranking in zip(batch, plan.choose(lattices), strict=True):
             block = each.started_block or draft.walks.get(each)
-            blocks.append(each.revise(block or Block.of(each.tokens[-1], *drafts)))
+            blocks.append(each.revise(block or ranking.as_block(each.tokens[-1])))
         return blocks
 
     def learn(
@@ -127,9 +127,7 @@ class Drafting:
         emitted: list[list[Token]],
     ) -> None:
         """Tells the planner what the cycle gave, and what it took as far as that is known."""
-        outcomes = []
-        for each, block, tokens in zip(batch, blocks, emitted, strict=True):
-            outcomes.append(Outcome(block.rows, bool(block.parents), [t.id for t in tokens]))
+        for each, tokens in zip(batch, emitted, strict=True):
             if tokens and each in draft.on_host:
                 self._mismatch.count(tokens[0].id == draft.on_host[each].best_first_token)
             elif tokens and each in draft.walks:
@@ -141,18 +139,19 @@ class Drafting:
             began_early=any(early),
             began_next=any(each.started_block for each in batch),
         )
+        ids = [[token.id for token in tokens] for tokens in emitted]
         # A walk's time cannot be told from the pass's, and a first token's holds the prompt's end.
         if draft.walks or any(early) != all(early) or any(each.cycles == 0 for each in batch):
-            plan.learn(outcomes, None, None)
+            plan.learn(blocks, ids, None, None)
         else:
-            plan.learn(outcomes, self.stopwatch.draft_seconds, seconds)
+            plan.learn(blocks, ids, self.stopwatch.draft_seconds, seconds)
 
     def _claim(self, sequence: Sequence) -> Claim:
         copies, prefix = None, sequence.prefix
-        if sequence.member.needs_copies:
+        if sequence.bidder.needs_copies:
             (copies,) = self.copier.draft([_request(self.copier, sequence, sequence.deepest)])
         context = prefix.facts.start + len(prefix.tokens)
-        return Claim(sequence.member, context, sequence.deepest, copies)
+        return Claim(sequence.bidder, context, sequence.deepest, copies)
 
 
 class Stopwatch:

@@ -45,7 +45,7 @@ class Sequence:
         as_drawn = settings.is_fixed_walk and not self._guide
         self.rule = choose_rule(settings.sampler, settings.processors, as_drawn, prefix.facts.start)
         temperature = self.rule.temperature
-        self.member = planner.join(
+        self.bidder = planner.new_bidder(
             settings.block_size,
             settings.proposal_kind,
             "hidden" if temperature is None else "shared noise" if temperature else "greedy",

@@ -15,7 +15,7 @@ from ..target.options import CacheOptions
 
 
 @dataclass
-class _Stored:
+class _PlannerOnDisk:
     planner: Planner
     file: Measurement
     written: dict[str, Any]  # what the planner knew when the file was last read or written
@@ -26,14 +26,14 @@ class StoredPlanners:
 
     def __init__(self, new: Callable[[], Planner], model: nn.Module, drafter: object) -> None:
         self._new, self._networks = new, (model, drafter)
-        self._stored: dict[CacheOptions, _Stored] = {}
+        self._stored: dict[CacheOptions, _PlannerOnDisk] = {}
 
     def of(self, options: CacheOptions) -> Planner:
         if options not in self._stored:
             planner, (model, drafter) = self._new(), map(_outline, self._networks)
             file = Measurement("costs", f"model {model}, drafter {drafter}, {options}")
             file.recall(planner.resume)
-            self._stored[options] = _Stored(planner, file, planner.measured())
+            self._stored[options] = _PlannerOnDisk(planner, file, planner.measured())
         return self._stored[options].planner
 
     def save(self) -> None:

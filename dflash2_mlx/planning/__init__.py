@@ -1,1 +1,1 @@
-"""How many rows a cycle verifies, and for whom."""
+"""Chooses the drafts that each cycle verifies. Start with `planner.py`."""

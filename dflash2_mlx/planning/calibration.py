@@ -1,13 +1,15 @@
-"""From the drafter's probabilities and a copy's length to the chance that a draft is right."""
+"""Turns the drafter's probability, or the length of a copy's match, into the chance that a draft is
+right. Both are corrected by how often they have lately been right."""
 
 from collections import defaultdict
 
-_SUREST = 0.99
-_MEMORY = 50  # in observations
-# The first guess at a copy: even odds after a match of four tokens, rising with its length.
+_HIGHEST_CHANCE = 0.99
+_MEMORY = 50  # roughly how many of the latest observations count
+# Before any evidence, a copy has even odds after a match of four tokens, and better after more.
 _EVEN_MATCH, _ODDS_POWER = 4, 1.3
-# The drafter's chance for a copied token that says nothing for or against it, and its lowest.
-_NEUTRAL_OPINION, _LOWEST_OPINION = 0.15, 0.025
+# Above this chance the drafter speaks for a copied token, and below it against.
+_NEUTRAL_DRAFTER_CHANCE = 0.15
+_LOWEST_DRAFTER_CHANCE = 0.025  # so that the drafter alone cannot rule a copy out
 
 
 class _HitRatio:
@@ -25,9 +27,10 @@ class _HitRatio:
 
 
 class Calibration:
-    """Corrects stated chances by how often they have lately come true.
+    """How often the drafter and the copies have been right, against how often they should have.
 
-    An `opinion` is the drafter's chance for a copied token, or None where it did not draft.
+    For a copy, `matched` is how many of the latest tokens also stood before the copied one.
+    `drafter_chance` is the drafter's chance for that same token, or None if it drafted none there.
     """
 
     def __init__(self) -> None:
@@ -37,29 +40,30 @@ class Calibration:
     @property
     def trust(self) -> float:
         """The factor on the drafter's probabilities. For a useless drafter it soon nears 0."""
-        return min(self._drafter.value, _SUREST)
+        return min(self._drafter.value, _HIGHEST_CHANCE)
 
-    def learn_favourite(self, probability: float, right: bool) -> None:
-        """The drafter's likeliest token had `probability`."""
+    def learn_drafter(self, probability: float, right: bool) -> None:
+        """Counts whether the drafter's likeliest token, which had `probability`, was right."""
         self._drafter.add(right, probability)
 
-    def copy_chance(self, matched: int, opinion: float | None) -> float:
-        ratio = self._copy_ratio(matched, opinion).value
-        return min(_first_guess(matched, opinion) * ratio, _SUREST)
+    def copy_chance(self, matched: int, drafter_chance: float | None) -> float:
+        ratio = self._copy_ratio(matched, drafter_chance).value
+        return min(_uncorrected_chance(matched, drafter_chance) * ratio, _HIGHEST_CHANCE)
 
-    def learn_copy(self, matched: int, opinion: float | None, right: bool) -> None:
-        self._copy_ratio(matched, opinion).add(right, _first_guess(matched, opinion))
+    def learn_copy(self, matched: int, drafter_chance: float | None, right: bool) -> None:
+        chance = _uncorrected_chance(matched, drafter_chance)
+        self._copy_ratio(matched, drafter_chance).add(right, chance)
 
-    def _copy_ratio(self, matched: int, opinion: float | None) -> _HitRatio:
-        """One for each doubling of the match, with the drafter and without."""
-        return self._copies[matched.bit_length(), opinion is None]
+    def _copy_ratio(self, matched: int, drafter_chance: float | None) -> _HitRatio:
+        """Copies are counted apart for each doubling of the match, with and without the drafter."""
+        return self._copies[matched.bit_length(), drafter_chance is None]
 
 
-def _first_guess(matched: int, opinion: float | None) -> float:
-    """The match and the drafter are two witnesses, so their odds multiply."""
+def _uncorrected_chance(matched: int, drafter_chance: float | None) -> float:
+    """A copy's chance. The match and the drafter count as independent, so their odds multiply."""
     odds = (matched / _EVEN_MATCH) ** _ODDS_POWER
-    if opinion is not None:
-        odds *= _odds(max(opinion, _LOWEST_OPINION)) / _odds(_NEUTRAL_OPINION)
+    if drafter_chance is not None:
+        odds *= _odds(max(drafter_chance, _LOWEST_DRAFTER_CHANCE)) / _odds(_NEUTRAL_DRAFTER_CHANCE)
     return odds / (1 + odds)
 
 

@@ -1,8 +1,8 @@
-"""What passes and drafts take on this machine, learned from those that generation runs anyway.
+"""How long the target and the drafter take on this machine, learned by timing real cycles.
 
 A timing is a sum of parts, such as "reading the weights for up to 16 rows" or "attention for a
 tree of 8 rows, for each token of context". A Kalman filter keeps the logarithm of each part's
-price, and how their errors hang together. So one timing also corrects the sizes near it, other
+price, and the covariance of their errors. So one timing also corrects the sizes near it, other
 batches and other contexts, and heat or a busy machine moves all prices alike.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 # Rows are priced as the next of these sizes. They are the ends of the tiles that kernels work in.
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 20, 24, 32, 40, 48, 56, 64, 96, 128, 192, 256)
 
-# Where each part's price is kept. The first three have one for each size.
+# Each part's index among the prices, as they are stored. The first three have one for each size.
 _WEIGHTS, _CHAIN_ATTENTION, _TREE_ATTENTION, _ROW = range(0, 4 * len(SIZES), len(SIZES))
 _SEQUENCE, _TREE, _DRAFT, _DRAFT_SEQUENCE, _DRAFT_ATTENTION, _PARTS = range(_ROW + 1, _ROW + 7)
 
@@ -24,35 +24,37 @@ _SMALL_GUESS = 0.03  # a row, a sequence, or a tree's mask
 _DRAFT_GUESS = 0.25
 _ATTENTION_GUESS = 0.05 / 32_000  # for each row and token of context
 
-# How far off the guesses may be, as standard deviations of their logarithms: any part's, and for
-# each doubling of the rows the weights' steady rise, their steps, and attention's cliffs.
-_PART_DOUBT, _RISE_DOUBT, _STEP_DOUBT, _CLIFF_DOUBT = 1.0, 0.25, 0.2, 0.35
+# Standard deviations, all of logarithms. The first four say how far off the guesses may be.
+_PART_SD = 1.0  # any one part's price
+_SLOPE_SD = 0.25  # the weights' steady rise with each doubling of the rows
+_WEIGHTS_JUMP_SD = 0.2  # their jumps within one doubling
+_ATTENTION_JUMP_SD = 0.35  # attention's jumps within one doubling
+_TIMING_SD = 0.1  # the noise in one timing
+_DRIFT_SD = 0.02  # the change in the machine's speed from one timing to the next
+_RESTART_SD = 0.3  # the change in its speed since the prices were stored
 
-_NOISE = 0.1  # of one timing
-_DRIFT = 0.02  # of the machine's speed, from one timing to the next
-_STALL_DOUBT = 0.3  # the share of an unexpected delay that counts as more noise
-_MEMORY = 2000  # in timings
-_RESTART_DOUBT = 0.3  # of the machine's speed, since the prices were stored
-_OPTIMISM = 0.07  # the discount on a part that has not been timed
+_STALL_SHARE = 0.3  # of an unexpected delay counts as more noise
+_MEMORY = 2000  # roughly how many of the latest timings count
+_UNTIMED_DISCOUNT = 0.07  # on the price of a part that has not been timed, so that it gets tried
 
 
-class Shape(NamedTuple):
-    """One sequence's share of a pass."""
+class PassWork(NamedTuple):
+    """One sequence's share of the target's pass."""
 
     rows: int
-    branches: bool
-    context: int
+    branches: bool  # whether they are a tree, and not a chain
+    context: int  # tokens in its KV cache
 
 
 class DraftWork(NamedTuple):
-    """One sequence's share of a draft."""
+    """One sequence's share of the drafter's work."""
 
     passes: int  # of the drafter; sequences share them
     context: int
 
 
 class Costs:
-    """All in seconds. Until the first timing, a plain step is taken to last about one."""
+    """The parts' prices. Until the first timing, a plain step is assumed to take about a second."""
 
     def __init__(self) -> None:
         self.widest = 1  # the most rows of any timed pass
@@ -76,48 +78,51 @@ class Costs:
         costs._logs = np.array(learned["logs"], float).reshape(_PARTS)
         costs._timings = np.array(learned["timings"], float).reshape(_PARTS)
         costs._covariance = np.array(learned["covariance"], float).reshape(_PARTS, _PARTS)
-        costs._covariance += _RESTART_DOUBT**2
+        costs._covariance += _RESTART_SD**2
         costs._reprice()
         return costs
 
-    def shared(self, rows: int | np.ndarray) -> np.ndarray:
+    def rows_seconds(self, rows: int | np.ndarray) -> np.ndarray:
         """What a pass takes for each total of `rows`, whichever sequences they belong to."""
         return self._prices[_WEIGHTS + _size_index(rows)] + self._prices[_ROW] * rows
 
-    def own(self, drafts: int, unbranched: int, context: int) -> np.ndarray:
-        """What a sequence adds to a pass with 0 to `drafts` drafts, a chain up to `unbranched`."""
+    def sequence_seconds(self, drafts: int, chain_length: int, context: int) -> np.ndarray:
+        """What one sequence adds to a pass, for each number of drafts from 0 to `drafts`.
+
+        Up to `chain_length` drafts they are a chain, and beyond that a tree.
+        """
         parts = _size_index(np.arange(1, drafts + 2)) + _CHAIN_ATTENTION
-        parts[unbranched + 1 :] += _TREE_ATTENTION - _CHAIN_ATTENTION
+        parts[chain_length + 1 :] += _TREE_ATTENTION - _CHAIN_ATTENTION
         seconds = self._prices[parts] * context + self._prices[_SEQUENCE]
-        seconds[unbranched + 1 :] += self._prices[_TREE]
+        seconds[chain_length + 1 :] += self._prices[_TREE]
         return seconds
 
-    def plain_step(self, contexts: Sequence[int]) -> float:
+    def plain_step_seconds(self, contexts: Sequence[int]) -> float:
         prices, count = self._prices, len(contexts)
         own = prices[_SEQUENCE] * count + prices[_CHAIN_ATTENTION] * sum(contexts)
-        return float(self.shared(count) + own)
+        return float(self.rows_seconds(count) + own)
 
     @property
-    def usual_row(self) -> float:
+    def mean_row_seconds(self) -> float:
         """What a row adds to a pass, on average over the sizes."""
-        return float(self.shared(64) - self.shared(1)) / 63
+        return float(self.rows_seconds(64) - self.rows_seconds(1)) / 63
 
     @property
-    def shared_draft(self) -> float:
+    def drafter_seconds(self) -> float:
         """What a pass of the drafter takes to run at all."""
         return self._prices[_DRAFT]
 
-    def own_draft(self, context: int) -> float:
-        """What one sequence adds to the drafter's pass."""
+    def drafter_sequence_seconds(self, context: int) -> float:
+        """What one sequence adds to each pass of the drafter."""
         return self._prices[_DRAFT_SEQUENCE] + self._prices[_DRAFT_ATTENTION] * context
 
-    def learn_pass(self, shapes: Sequence[Shape], seconds: float) -> None:
-        total = sum(shape.rows for shape in shapes)
+    def learn_pass(self, work: Sequence[PassWork], seconds: float) -> None:
+        total = sum(each.rows for each in work)
         self.widest = max(self.widest, total)
         amounts = np.zeros(_PARTS)
         amounts[_WEIGHTS + _size_index(total)] = 1
-        amounts[_ROW], amounts[_SEQUENCE] = total, len(shapes)
-        for rows, branches, context in shapes:
+        amounts[_ROW], amounts[_SEQUENCE] = total, len(work)
+        for rows, branches, context in work:
             if branches:
                 amounts[_TREE_ATTENTION + _size_index(rows)] += context
                 amounts[_TREE] += 1
@@ -125,7 +130,7 @@ class Costs:
                 amounts[_CHAIN_ATTENTION + _size_index(rows)] += context
         self._learn(amounts, seconds)
 
-    def draft(self, work: Sequence[DraftWork]) -> float:
+    def draft_seconds(self, work: Sequence[DraftWork]) -> float:
         return float(_draft_amounts(work) @ self._prices)
 
     def learn_draft(self, work: Sequence[DraftWork], seconds: float) -> None:
@@ -138,24 +143,25 @@ class Costs:
         self._forget()
         parts = amounts * np.exp(self._logs)
         expected = parts.sum()
-        shares, surprise = parts / expected, math.log(seconds / expected)
+        shares, error = parts / expected, math.log(seconds / expected)
         # A stall or a kernel's first build can make a timing long, but nothing makes it short.
-        noise = _NOISE**2 + (_STALL_DOUBT * max(surprise, 0.0)) ** 2
-        blame = self._covariance @ shares
-        gain = blame / (blame @ shares + noise)
-        self._logs = self._logs + gain * surprise
-        self._covariance -= gain[:, None] * blame
+        noise = _TIMING_SD**2 + (_STALL_SHARE * max(error, 0.0)) ** 2
+        with_total = self._covariance @ shares  # each part's covariance with the total
+        gain = with_total / (with_total @ shares + noise)
+        self._logs = self._logs + gain * error
+        self._covariance -= gain[:, None] * with_total
         self._timings += amounts > 0
         self._reprice()
 
     def _reprice(self) -> None:
-        self._prices = np.exp(self._logs - _OPTIMISM / np.sqrt(1 + self._timings))
+        """Sets the prices that bids use. A part's discount shrinks as it is timed."""
+        self._prices = np.exp(self._logs - _UNTIMED_DISCOUNT / np.sqrt(1 + self._timings))
 
     def _forget(self) -> None:
-        """Moves a little back to the first guesses, at the machine's present speed."""
+        """Lets old timings fade: moves the prices' ratios a little towards the first guesses'."""
         errors = self._logs - self._guesses
         self._logs = self._logs - (errors - errors.sum() / _PARTS) / _MEMORY
-        self._covariance += (self._first_covariance - self._covariance) / _MEMORY + _DRIFT**2
+        self._covariance += (self._first_covariance - self._covariance) / _MEMORY + _DRIFT_SD**2
         self._timings *= 1 - 1 / _MEMORY
 
 
@@ -186,12 +192,14 @@ def _first_guesses() -> np.ndarray:
 
 
 def _first_covariance() -> np.ndarray:
-    """How the guesses' errors hang together: the closer two sizes, the more they share."""
+    """The covariance of the guesses' errors. The closer two sizes, the more alike they err."""
     doublings = np.log2(SIZES)
-    rise, walk = np.outer(doublings, doublings), np.minimum.outer(doublings, doublings)
+    slope, jumps = np.outer(doublings, doublings), np.minimum.outer(doublings, doublings)
     weights, attention = slice(_WEIGHTS, _CHAIN_ATTENTION), slice(_CHAIN_ATTENTION, _ROW)
-    covariance = _PART_DOUBT**2 * np.eye(_PARTS)
-    covariance[weights, weights] = _RISE_DOUBT**2 * rise + _STEP_DOUBT**2 * walk
-    # Chains and trees have one level, but each has its own cliffs.
-    covariance[attention, attention] = _PART_DOUBT**2 + _CLIFF_DOUBT**2 * np.kron(np.eye(2), walk)
+    covariance = _PART_SD**2 * np.eye(_PARTS)
+    covariance[weights, weights] = _SLOPE_SD**2 * slope + _WEIGHTS_JUMP_SD**2 * jumps
+    # Attention is about as dear for chains as for trees, but jumps at other sizes for each.
+    covariance[attention, attention] = _PART_SD**2 + _ATTENTION_JUMP_SD**2 * np.kron(
+        np.eye(2), jumps
+    )
     return covariance

@@ -1,4 +1,4 @@
-"""What may follow one sequence's anchor: its lattice and its copies, as chances of tokens."""
+"""Joins one sequence's lattice and copies into the chances of the tokens that may come next."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,17 @@ class Node(NamedTuple):
     """The end of a path of drafts. The default is the anchor."""
 
     path: Path = ()
-    slot: int | None = 0  # its token among the lattice's candidates; None once it has left them
-    copied: Copy | None = None  # its token, if a copy gave that
+    slot: int | None = 0  # its token's index among the lattice's candidates; None if not one
+    copied: Copy | None = None  # the copy that gave its token, if one did
 
 
-# A token's chance, and its node's `slot` and `copied`. Most never become a node.
+# A token's chance, and its node's `slot` and `copied`. It is a plain tuple for speed.
 Successor = tuple[float, int | None, Copy | None]
 
 
 class Forecast:
+    """What may follow the anchor, and any path of drafts after it."""
+
     def __init__(
         self, calibration: Calibration, copies: Copies | None, lattice: HostLattice | None = None
     ) -> None:
@@ -34,16 +36,16 @@ class Forecast:
 
         Each comes with the chance of its whole path. Those under `least` are left out.
         """
-        candidates, probabilities = self._row(node)
+        candidates, probabilities = self._candidates_after(node)
         found: dict[int, Successor] = {}
         scale = chance * self._trust
         if copy := self._copy(node):
-            slot, opinion = self._opinion(copy.token, candidates, probabilities)
-            copy_chance = self._calibration.copy_chance(copy.matched, opinion)
+            slot, drafter_chance = self._look_up(copy.token, candidates, probabilities)
+            copy_chance = self._calibration.copy_chance(copy.matched, drafter_chance)
             if chance * copy_chance >= least:
                 found[copy.token] = (chance * copy_chance, slot, copy)
-            # The other candidates share what the copy leaves.
-            scale *= min((1 - copy_chance) / (1 - (opinion or 0.0)), 1.0)
+            # The drafter's other candidates share the chance that the copy is wrong.
+            scale *= min((1 - copy_chance) / (1 - (drafter_chance or 0.0)), 1.0)
         for slot, probability in enumerate(probabilities):
             if probability * scale >= least:
                 found.setdefault(candidates[slot], (probability * scale, slot, None))
@@ -51,23 +53,23 @@ class Forecast:
 
     def learn(self, node: Node, token: int) -> Node | None:
         """Tells the calibration that `token` followed `node`. Gives its node, if it has one."""
-        candidates, probabilities = self._row(node)
+        candidates, probabilities = self._candidates_after(node)
         if candidates:
             best = max(probabilities)
-            self._calibration.learn_favourite(best, candidates[probabilities.index(best)] == token)
+            self._calibration.learn_drafter(best, candidates[probabilities.index(best)] == token)
         copied = None
         if copy := self._copy(node):
-            _, opinion = self._opinion(copy.token, candidates, probabilities)
-            self._calibration.learn_copy(copy.matched, opinion, copy.token == token)
+            _, drafter_chance = self._look_up(copy.token, candidates, probabilities)
+            self._calibration.learn_copy(copy.matched, drafter_chance, copy.token == token)
             if copy.token == token:
                 copied = copy
-        slot, _ = self._opinion(token, candidates, probabilities)
+        slot, _ = self._look_up(token, candidates, probabilities)
         if slot is None and copied is None:
             return None
         return Node((*node.path, token), slot, copied)
 
-    def _row(self, node: Node) -> tuple[list[int], list[float]]:
-        """The lattice's candidates after `node` and their probabilities; none after a leaf."""
+    def _candidates_after(self, node: Node) -> tuple[list[int], list[float]]:
+        """The lattice's candidates after `node` and their probabilities, if it has any."""
         depth = len(node.path)
         if node.slot is None or depth >= len(self._candidates):
             return [], []
@@ -76,17 +78,17 @@ class Forecast:
         return self._candidates[depth], self._probabilities[depth, node.slot].tolist()
 
     def _copy(self, node: Node) -> Copy | None:
-        """A path that leaves one copy, or starts with none, may join another."""
+        """The copied token after `node`: from the copy that it is on, or else from a new match."""
         if self._copies is None:
             return None
         if node.copied:
             return self._copies.follow(node.copied, node.path)
         return self._copies.find(node.path)
 
-    def _opinion(
+    def _look_up(
         self, token: int, candidates: list[int], probabilities: list[float]
     ) -> tuple[int | None, float | None]:
-        """The slot of `token` in a row, and the drafter's chance for it."""
+        """The slot of `token` among the candidates, and the drafter's chance for it."""
         if not candidates:
             return None, None
         if token not in candidates:

@@ -1,230 +1,219 @@
-"""Decides, for each cycle of a batch, whom the drafter runs for and which rows are verified."""
+"""Decides, for each cycle of a batch, whom the drafter runs for and which drafts are verified.
+
+Each reply has a `Bidder`, which says how many tokens it expects from each kind and size of block.
+`Costs` says how long those take, and `share_rows` picks the bids with the most tokens per second.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from ..proposers.lattice import HostLattice
-from .costs import Costs, DraftWork, Shape
-from .members import AutoMember, Claim, Experience, FixedMember, Member
-from .reach import Reach
-from .sharing import Award, Bid, Sharing, share
-from .tree import Drafts
+from ..proposers.protocol import Depths
+from ..target.block import Block
+from .bidders import AutoBidder, Bidder, Claim, FixedBidder, TrackRecord
+from .costs import Costs, DraftWork, PassWork
+from .ranking import NO_DRAFTS, Ranking
+from .sharing import Bid, share_rows
 
-__all__ = ["Claim", "Member", "Outcome", "Plan", "Planner"]
-
-Sampling = Literal["greedy", "shared noise", "hidden"]
+# Drafts are right more or less often with each. A caller's own sampler hides its temperature.
+SamplerKind = Literal["greedy", "shared noise", "hidden"]
+# A plain trial is a plain step that is taken only to time it.
+_CycleKind = Literal["drafts", "plain", "plain trial"]
 
 _BRANCHINGS = {"walk": (False,), "copy": (False,), "tree": (True,), "auto": (False, True)}
-# To save the host's time, drafts are not grown if they repay less than this share of a usual row.
+# To save the host's time, a draft is not ranked if it would repay less than this share of a row.
 _LEAST_REPAID = 0.3
 # The share of tokens that may be lost on timing plain steps: after one timing, and in the long run.
 _FIRST_TRIAL_SHARE, _LASTING_TRIAL_SHARE = 0.05, 0.002
 _EARLY_TRIALS = 5  # after which the first share has fallen to the lasting one
-# A drafter that was chosen this often in a row starts unasked. Once may have been only a trial.
+# Once the drafter has been chosen this often in a row, it starts before the bids are compared, so
+# that the device does not wait. A single choice may have been only a trial.
 _STEADY_DRAFTS = 2
 
 
-class Outcome(NamedTuple):
-    """What a cycle really verified and emitted for one sequence."""
-
-    rows: int
-    branches: bool
-    emitted: list[int]  # empty if the sequence failed
-
-
 @dataclass
-class _PlainTimings:
+class _PlainStepTrials:
+    """How often a plain step has been timed, and how long ago. Its fields' names are stored."""
+
     count: int = 0
     tokens_since: int = 0
 
     @property
-    def worth_of_another(self) -> float:
-        """In tokens. It grows faster while there are few, as the first may have been a stall."""
+    def allowance(self) -> float:
+        """How many tokens may be lost on timing another. It grows faster while there are few
+        timings, as the first may have been a stall."""
         return self.tokens_since * max(_FIRST_TRIAL_SHARE / self.count**2, _LASTING_TRIAL_SHARE)
 
 
-class _Verdict(NamedTuple):
-    drafted: list[bool]  # for each claim, whether the drafter runs for it
-    rests: bool
-    steps_plainly: bool
-
-
-class _Backlog(list[Callable[[], None]]):
-    """Timings that the costs have yet to learn from. They wait until the costs are next used."""
-
-    def work_off(self) -> None:
-        while self:
-            self.pop(0)()
-
-
 class Planner:
-    """One for a loaded model. What it learns from one reply serves all later ones.
+    """One for a loaded model. What it learns from one reply serves all later ones."""
 
-    `full_depth` and `is_stepwise` are the drafter's; with no drafter the depth is 0.
-    """
-
-    def __init__(self, full_depth: int, takes_trees: bool, is_stepwise: bool = False) -> None:
-        self._reach, self._takes_trees = Reach(full_depth, is_stepwise), takes_trees
-        self._experience: dict[Sampling, Experience] = defaultdict(Experience)
-        self._costs, self._plain_timings = Costs(), _PlainTimings()
-        self._backlog = _Backlog()
+    def __init__(self, depths: Depths, takes_trees: bool) -> None:
+        """`depths` are those that the drafter offers, and `takes_trees` is said of the target."""
+        self.depths, self._takes_trees = depths, takes_trees
+        self.costs, self.plain_trials = Costs(), _PlainStepTrials()
+        # Updates of the costs, put off so that they can run while the device drafts.
+        self.pending_updates: list[Callable[[], None]] = []
+        self._records: dict[SamplerKind, TrackRecord] = defaultdict(TrackRecord)
 
     def measured(self) -> dict[str, Any]:
         """What it knows of the machine, as JSON can hold it. That says nothing of any text."""
-        self._backlog.work_off()
-        return {"costs": self._costs.learned(), "plain_timings": asdict(self._plain_timings)}
+        self.update_costs()
+        return {"costs": self.costs.learned(), "plain_timings": asdict(self.plain_trials)}
 
     def resume(self, measured: dict[str, Any]) -> None:
-        """Takes over what an earlier planner has `measured`. Call it before any reply joins."""
-        costs, timings = Costs.resumed(measured["costs"]), measured["plain_timings"]
-        self._costs, self._plain_timings = costs, _PlainTimings(**timings)
-        if self._plain_timings.count:  # the early trials are not to be made again
-            self._plain_timings.count = max(self._plain_timings.count, _EARLY_TRIALS)
+        """Takes over what an earlier planner has `measured`. Call it before making any bidder."""
+        costs, trials = Costs.resumed(measured["costs"]), measured["plain_timings"]
+        self.costs, self.plain_trials = costs, _PlainStepTrials(**trials)
+        if self.plain_trials.count:  # the early trials are not to be made again
+            self.plain_trials.count = max(self.plain_trials.count, _EARLY_TRIALS)
 
-    def join(
+    def new_bidder(
         self,
         block_size: int | Literal["auto"],
         proposal: Literal["walk", "tree", "auto", "copy"],
-        sampling: Sampling,
-    ) -> Member:
-        """Once for each reply. The member holds all of its state, so there is nothing to undo."""
-        reach = Reach() if proposal == "copy" else self._reach
-        branchings = _BRANCHINGS[proposal] if self._takes_trees and reach.depth else (False,)
+        sampler: SamplerKind,
+    ) -> Bidder:
+        """The bidder for a new reply. The planner does not hold it, so it can just be dropped."""
+        depths = Depths() if proposal == "copy" else self.depths
+        has_drafter = depths.choices[-1] > 0
+        branchings = _BRANCHINGS[proposal] if self._takes_trees and has_drafter else (False,)
         if block_size == "auto":
-            return AutoMember(self._costs, reach, branchings, self._experience[sampling])
+            return AutoBidder(self.costs, depths, branchings, self._records[sampler])
         if block_size == 1 or proposal == "walk":
-            return Member(
-                self._costs, reach._replace(depth=block_size - 1) if reach.depth else reach
-            )
-        return FixedMember(self._costs, reach, branchings, block_size - 1)
+            return Bidder(self.costs, depths, block_size - 1 if has_drafter else 0)
+        return FixedBidder(self.costs, depths, branchings, block_size - 1)
 
     def plan(self, claims: Sequence[Claim]) -> "Plan":
-        return Plan(claims, self._costs, self._plain_timings, self._backlog)
+        return Plan(self, claims)
+
+    def update_costs(self) -> None:
+        while self.pending_updates:
+            self.pending_updates.pop(0)()
 
 
 class Plan:
-    """One cycle: start the drafter to `depths`, `review`, `choose`, verify, and then `learn`.
+    """The planner's choices in one cycle.
+
+    The cycle starts the drafter to `depths`, calls `compare_bids` while that runs, gets the drafts
+    from `choose`, verifies them, and reports back with `learn`.
 
     Attributes:
         depths: For each claim, how deep the drafter drafts for it; 0 if it does not.
-        rests: Whether plain steps are best for now, even if the claims could take drafts. Then
-            the next step may start before the host has read this one's tokens.
+        may_pipeline: Whether plain steps are best for now, so that the next step may start before
+            the host has read this one's tokens.
     """
 
-    def __init__(
-        self, claims: Sequence[Claim], costs: Costs, timings: _PlainTimings, backlog: _Backlog
-    ) -> None:
-        self._claims, self._costs = claims, costs
-        self._plain_timings, self._backlog = timings, backlog
-        members = [claim.member for claim in claims if not claim.member.is_plain]
-        self._is_idle = not members
-        self._is_unreviewed = bool(members) and all(m.streak >= _STEADY_DRAFTS for m in members)
-        if self._is_idle:
-            verdict = _Verdict([False] * len(claims), rests=True, steps_plainly=True)
-        elif self._is_unreviewed:
-            verdict = _Verdict([True] * len(claims), rests=False, steps_plainly=False)
-        else:
-            verdict = self._weigh()
-        drafted, self.rests, self._steps_plainly = verdict
-        each = zip(claims, drafted, strict=True)
-        self.depths = [claim.member.depth(claim.deepest) if own else 0 for claim, own in each]
+    def __init__(self, planner: Planner, claims: Sequence[Claim]) -> None:
+        self._planner, self._costs, self._claims = planner, planner.costs, claims
+        drafting = [claim.bidder for claim in claims if not claim.bidder.is_always_plain]
+        self._has_choices = self._has_bids_to_compare = bool(drafting)
+        self._kind: _CycleKind = "drafts" if drafting else "plain"
+        if any(bidder.drafted_in_a_row < _STEADY_DRAFTS for bidder in drafting):
+            self._kind = self._choose_passes()
+        self.may_pipeline = self._kind == "plain"  # a pipelined trial might not be timed
+        self.depths = [
+            claim.bidder.depth(claim.deepest) if claim.bidder.drafted_in_a_row else 0
+            for claim in claims
+        ]
 
-    def review(self) -> None:
-        """Does the weighing that was put off so that a drafter which keeps paying starts at once.
+    def compare_bids(self) -> None:
+        """Compares the bids, if the drafter was started without that. Should they show that it no
+        longer pays, this cycle still uses its drafts, and the next one compares them first."""
+        if self._has_bids_to_compare:
+            self._choose_passes()
 
-        Call it while the drafter runs. If that no longer pays, the next cycle will weigh first.
-        """
-        if self._is_unreviewed:
-            self._is_unreviewed = False
-            self._weigh()
-
-    def choose(self, lattices: Sequence[HostLattice | None]) -> list[Drafts]:
-        """For each claim, the drafts to verify. A fixed walk has neither a lattice nor drafts."""
-        self.review()
-        if self._steps_plainly:
-            return [Drafts([]) for _ in self._claims]
+    def choose(self, lattices: Sequence[HostLattice | None]) -> list[Ranking]:
+        """For each claim, the drafts to verify. A fixed walk has no lattice here, and gets none."""
+        self.compare_bids()
+        if self._kind != "drafts":
+            return [NO_DRAFTS] * len(self._claims)
         bids = [
-            claim.member.offer(claim, lattice, self._least_chance)
+            claim.bidder.bids_after_draft(claim, lattice, self._least_chance)
             for claim, lattice in zip(self._claims, lattices, strict=True)
         ]
-        spent = self._costs.draft(self._draft_work())
-        return [_drafts(award) for award in share(bids, self._costs, spent, self._rate).awards]
+        draft_seconds = self._costs.draft_seconds(self._draft_work())
+        chosen, _ = share_rows(bids, self._costs, draft_seconds, self._rate)
+        return [bid.ranking.best(bid.fewest) for bid in chosen]
 
     def learn(
-        self, outcomes: Sequence[Outcome], draft_seconds: float | None, pass_seconds: float | None
+        self,
+        blocks: Sequence[Block],
+        emitted: Sequence[list[int]],
+        draft_seconds: float | None,
+        pass_seconds: float | None,
     ) -> None:
-        """`pass_seconds` is all of the cycle but the drafter's pass. None means unknown."""
-        if self._is_idle:
+        """Takes in what was verified, each sequence's new tokens, and the cycle's timings.
+
+        `pass_seconds` is all of the cycle but the drafter's part. None means unknown.
+        """
+        if not self._has_choices:
             return
-        shapes = []
-        for claim, (rows, branches, emitted) in zip(self._claims, outcomes, strict=True):
-            claim.member.learn(emitted)
-            shapes.append(Shape(rows, branches, claim.context))
-            self._plain_timings.tokens_since += len(emitted)
+        trials, updates, work = self._planner.plain_trials, self._planner.pending_updates, []
+        for claim, block, tokens in zip(self._claims, blocks, emitted, strict=True):
+            claim.bidder.learn(tokens)
+            work.append(PassWork(block.rows, bool(block.parents), claim.context))
+            trials.tokens_since += len(tokens)
         if draft_seconds is not None:
-            work = self._draft_work()
-            self._backlog.append(partial(self._costs.learn_draft, work, draft_seconds))
+            updates.append(partial(self._costs.learn_draft, self._draft_work(), draft_seconds))
         if pass_seconds is not None:
-            self._backlog.append(partial(self._costs.learn_pass, shapes, pass_seconds))
-            if not any(self.depths) and all(shape.rows == 1 for shape in shapes):
-                self._plain_timings.count += 1
-                self._plain_timings.tokens_since = 0
+            updates.append(partial(self._costs.learn_pass, work, pass_seconds))
+            if not any(self.depths) and all(each.rows == 1 for each in work):
+                trials.count += 1
+                trials.tokens_since = 0
 
-    def _weigh(self) -> _Verdict:
-        """Finds what is expected to be fastest, and the rate by which `choose` then judges rows."""
-        self._backlog.work_off()
+    def _choose_passes(self) -> _CycleKind:
+        """Compares the bids before the draft, and tells each bidder its passes of the drafter.
+
+        It also sets the rate and the least chance by which `choose` then judges drafts.
+        """
+        self._has_bids_to_compare = False
+        self._planner.update_costs()
         claims, costs = self._claims, self._costs
-        plain_rate = len(claims) / costs.plain_step([claim.context for claim in claims])
-        self._least_chance = _LEAST_REPAID * costs.usual_row * plain_rate
-        bids = [claim.member.expect(claim, self._least_chance) for claim in claims]
-        awards, self._rate = self._best_sharing(bids, plain_rate)
-        rests = all(map(_is_plain, awards))
-        verdict = _Verdict([award.bid.passes > 0 for award in awards], rests, rests)
-        if self._should_time_plain(bids, plain_rate, rests):
-            # It must not be pipelined, or it might come with no timing.
-            verdict = _Verdict([False] * len(claims), rests=False, steps_plainly=True)
-        for claim, award, is_drafted in zip(claims, awards, verdict.drafted, strict=True):
-            claim.member.take(award.bid.passes if is_drafted else 0)
-        return verdict
+        plain_rate = len(claims) / costs.plain_step_seconds([claim.context for claim in claims])
+        self._least_chance = _LEAST_REPAID * costs.mean_row_seconds * plain_rate
+        bids = [claim.bidder.bids_before_draft(claim, self._least_chance) for claim in claims]
+        chosen, self._rate = self._best_over_passes(bids, plain_rate)
+        is_plain_best = all(bid.allows_plain_step for bid in chosen)
+        is_trial = self._should_time_plain_step(bids, plain_rate, is_plain_best)
+        for claim, bid in zip(claims, chosen, strict=True):
+            claim.bidder.grant(0 if is_trial else bid.passes)
+        if is_trial:
+            return "plain trial"
+        return "plain" if is_plain_best else "drafts"
 
-    def _should_time_plain(self, bids: list[list[Bid]], plain_rate: float, rests: bool) -> bool:
+    def _should_time_plain_step(
+        self, bids: list[list[Bid]], plain_rate: float, is_plain_best: bool
+    ) -> bool:
         """Whether to take a plain step only for its timing: at first, and then now and again.
 
         The closer plain steps are to being the best choice, the sooner that is.
         """
-        if not any(isinstance(claim.member, AutoMember) for claim in self._claims):
+        if not any(isinstance(claim.bidder, AutoBidder) for claim in self._claims):
             return False
-        if not all(_is_plain(Award(own[0])) for own in bids):
-            return False  # a member of fixed size insists on its drafts
-        if not self._plain_timings.count:
+        if not all(own[0].allows_plain_step for own in bids):
+            return False  # a reply with a fixed block size must get its drafts
+        trials = self._planner.plain_trials
+        if not trials.count:
             return True
-        tokens = len(bids) + self._plain_timings.worth_of_another
-        return not rests and plain_rate * tokens / len(bids) > self._rate
+        tokens = len(bids) + trials.allowance
+        return not is_plain_best and plain_rate * tokens / len(bids) > self._rate
 
-    def _best_sharing(self, bids: list[list[Bid]], rate: float) -> Sharing:
-        """The drafter's passes have a cost that no one sequence bears, so each number is tried."""
-        sharings = []
+    def _best_over_passes(self, bids: list[list[Bid]], rate: float) -> tuple[list[Bid], float]:
+        """The best bids and their rate. The sequences share the drafter's passes, so no one bid can
+        hold their cost, and the rows are shared out once for each number of passes."""
+        results = []
         for passes in sorted({bid.passes for own in bids for bid in own}):
             within = [[bid for bid in own if bid.passes <= passes] for own in bids]
             if all(within):
-                spent = passes * self._costs.shared_draft
-                sharings.append(share(within, self._costs, spent, rate))
-                rate = sharings[-1].rate
-        return max(sharings, key=lambda sharing: sharing.rate)
+                draft_seconds = passes * self._costs.drafter_seconds
+                chosen, rate = share_rows(within, self._costs, draft_seconds, rate)
+                results.append((chosen, rate))
+        return max(results, key=lambda result: result[1])
 
     def _draft_work(self) -> list[DraftWork]:
-        pairs = zip(self._claims, self.depths, strict=True)
-        return [DraftWork(c.member.reach.passes(depth), c.context) for c, depth in pairs if depth]
-
-
-def _is_plain(award: Award) -> bool:
-    return award.drafts == 0 and not award.bid.passes
-
-
-def _drafts(award: Award) -> Drafts:
-    if award.bid.ranking is None:
-        return Drafts([])
-    return award.bid.ranking.best(award.drafts)
+        passes, pairs = self._planner.depths.passes, zip(self._claims, self.depths, strict=True)
+        return [DraftWork(passes(depth), claim.context) for claim, depth in pairs if depth]

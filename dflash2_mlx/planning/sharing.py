@@ -6,75 +6,78 @@ from typing import NamedTuple
 import numpy as np
 
 from .costs import SIZES, Costs
-from .tree import Ranking
+from .ranking import NO_DRAFTS, Ranking
 
-_WIDENING = 4  # a pass has at most this many times the rows of the widest one that was timed
-_SETTLED = 0.03  # the search ends when a round changes the rate by less than this share
+# A pass has at most this many times the rows of the widest one that was timed. That limits what a
+# wrong guess at the costs can lose.
+_MOST_WIDENING = 4
+_TOLERANCE = 0.03  # the search ends when a round changes the rate by less than this share
 
 
 class Bid(NamedTuple):
-    """One way for a sequence to use rows. Entry i of each array is for `fewest + i` drafts."""
+    """What one kind of block would give a sequence and what it would cost, for each number of
+    drafts in a range. Entry i of each array is for `fewest + i` drafts."""
 
-    tokens: np.ndarray  # that it expects to emit
-    seconds: np.ndarray  # that it adds to the cycle, apart from the shared cost of its rows
+    tokens: np.ndarray  # that the sequence expects to emit
+    seconds: np.ndarray  # that it adds to the cycle, beside `Costs.rows_seconds`
     fewest: int = 0  # the same in all the bids of one sequence
-    passes: int = 0  # of the drafter
-    ranking: Ranking | None = None  # the drafts themselves, once they are known
-
-
-class Award(NamedTuple):
-    bid: Bid
-    extra: int = 0  # drafts beyond the bid's fewest
+    passes: int = 0  # of the drafter, which these drafts need
+    ranking: Ranking = NO_DRAFTS  # the drafts themselves, once the host has them
 
     @property
-    def drafts(self) -> int:
-        return self.bid.fewest + self.extra
+    def allows_plain_step(self) -> bool:
+        return self.fewest == 0 and self.passes == 0
+
+    def exactly(self, extra: int) -> "Bid":
+        """The same bid, for `extra` drafts more than its fewest and for no other number."""
+        entry, drafts = slice(extra, extra + 1), self.fewest + extra
+        return Bid(self.tokens[entry], self.seconds[entry], drafts, self.passes, self.ranking)
 
 
-class Sharing(NamedTuple):
-    awards: list[Award]  # one for each sequence
-    rate: float  # tokens per second
+def share_rows(
+    bids: Sequence[Sequence[Bid]], costs: Costs, other_seconds: float, rate: float
+) -> tuple[list[Bid], float]:
+    """Picks one of each sequence's bids, narrowed to one number of drafts. Also gives the tokens
+    per second of that choice, in a cycle that takes `other_seconds` beside the target's pass.
 
-
-def share(bids: Sequence[Sequence[Bid]], costs: Costs, spent: float, rate: float) -> Sharing:
-    """Picks one of each sequence's bids, and how many drafts it gets.
-
-    The cycle takes `spent` seconds besides. `rate` is a guess at the result: each round finds
-    what gains most over that rate, which gives a better one (Dinkelbach's method).
+    `rate` is a first guess at that result. Each round finds the choice that gains most over the
+    rate so far, and takes that choice's rate for the next round (Dinkelbach's method).
     """
-    shared_seconds = _shared_seconds(bids, costs) + spent
+    shared_seconds = _seconds_by_extra_drafts(bids, costs) + other_seconds
     while True:
-        awards = _most_gain(bids, shared_seconds, rate)
-        tokens, seconds = 0.0, shared_seconds[sum(award.extra for award in awards)]
-        for bid, extra in awards:
+        chosen = _best_at_rate(bids, shared_seconds, rate)
+        tokens, seconds = 0.0, shared_seconds[sum(extra for _, extra in chosen)]
+        for bid, extra in chosen:
             tokens += bid.tokens[extra]
             seconds += bid.seconds[extra]
         guess, rate = rate, float(tokens / seconds)
-        if not abs(rate - guess) > _SETTLED * rate:
-            return Sharing(awards, rate)
+        if not abs(rate - guess) > _TOLERANCE * rate:  # written so that a NaN ends it too
+            return [bid.exactly(extra) for bid, extra in chosen], rate
 
 
-def _shared_seconds(bids: Sequence[Sequence[Bid]], costs: Costs) -> np.ndarray:
-    """By the total of extra drafts; infinite for a total that is not to be chosen."""
+def _seconds_by_extra_drafts(bids: Sequence[Sequence[Bid]], costs: Costs) -> np.ndarray:
+    """What the pass's rows take, by how many drafts it has beyond the fewest that the bids allow.
+
+    It is infinite for a number that is not to be chosen.
+    """
     fewest = sum(1 + own[0].fewest for own in bids)
     wanted = fewest + sum(max(len(bid.tokens) for bid in own) - 1 for own in bids)
-    # Widening step by step bounds what a wrong guess at the costs can lose.
-    allowed = min(_WIDENING * max(costs.widest, fewest), max(SIZES[-1], fewest))
+    allowed = min(_MOST_WIDENING * max(costs.widest, fewest), max(SIZES[-1], fewest))
     most = min(wanted, allowed)
     # Rows between two sizes may cost as much as the larger, so a pass is filled if it can be.
     totals = np.array([fewest, *(size for size in SIZES if fewest < size < most), most])
     seconds = np.full(most - fewest + 1, np.inf)
-    seconds[totals - fewest] = costs.shared(totals)
+    seconds[totals - fewest] = costs.rows_seconds(totals)
     return seconds
 
 
-def _most_gain(
+def _best_at_rate(
     bids: Sequence[Sequence[Bid]], shared_seconds: np.ndarray, rate: float
-) -> list[Award]:
-    """The awards with the most tokens beyond those that their time would give at `rate`.
+) -> list[tuple[Bid, int]]:
+    """For each sequence a bid and its extra drafts, such that `tokens - rate * seconds` is highest.
 
-    It is a knapsack, filled one sequence at a time. Taking the likeliest drafts first would be
-    the same, but for the cliffs in a sequence's own cost.
+    It is a knapsack problem, solved one sequence at a time. Taking the likeliest drafts first would
+    not do, because a sequence's own cost jumps at some sizes.
     """
     best = np.zeros(1)  # the gain of the sequences so far, by their total of extra drafts
     tables = []
@@ -86,12 +89,12 @@ def _most_gain(
         best = sums.max(axis=0)
         tables.append((own, gains, sums))
 
-    total, awards = int((best - rate * shared_seconds).argmax()), []
+    total, chosen = int((best - rate * shared_seconds).argmax()), []
     for own, gains, sums in reversed(tables):
         extra = int(sums[:, total].argmax())
-        awards.append(Award(own[gains[:, extra].argmax()], extra))
+        chosen.append((own[gains[:, extra].argmax()], extra))
         total -= extra
-    return awards[::-1]
+    return chosen[::-1]
 
 
 def _sums_by_total(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from dflash2_mlx import generate, stream_generate
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.known_decoders import decoder_for
 from dflash2_mlx.planning.planner import Planner
+from dflash2_mlx.proposers.protocol import Depths
 from dflash2_mlx.system import store
 from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
@@ -18,7 +19,7 @@ from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
-COLD = Planner(3, True).measured()
+COLD = Planner(Depths((3,)), True).measured()
 
 
 def after_a_reply():

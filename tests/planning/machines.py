@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from dflash2_mlx.planning.costs import Shape
+from dflash2_mlx.planning.costs import PassWork
 
 
 def through(points: dict[int, float], tile: int = 1) -> Callable[[int], float]:
@@ -34,7 +34,7 @@ class Machine:
     tree: float = 0.0  # for each sequence whose drafts branch
     wait: float = 0.0  # the host's work between passes, which a pipelined step hides
 
-    def pass_time(self, shapes: list[Shape], pipelined: bool = False) -> float:
+    def pass_time(self, shapes: list[PassWork], pipelined: bool = False) -> float:
         time = self.weights(sum(rows for rows, *_ in shapes)) + self.sequence * (len(shapes) - 1)
         for rows, branches, context in shapes:
             time += self.attention(rows, branches) * context / 32_000

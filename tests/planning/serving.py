@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dflash2_mlx.planning.costs import Shape
-from dflash2_mlx.planning.planner import Claim, Outcome, Planner
-from dflash2_mlx.planning.tree import Drafts
+from dflash2_mlx.planning.bidders import Claim
+from dflash2_mlx.planning.costs import PassWork
+from dflash2_mlx.planning.planner import Planner
 from dflash2_mlx.proposers.copy import Copies, CopyProposer
+from dflash2_mlx.proposers.protocol import Depths
+from dflash2_mlx.target.block import Block
 
 from .machines import Machine
 from .replies import DEPTH, Reply, as_chain
@@ -21,7 +23,7 @@ class Request(NamedTuple):
 
 
 class Cycle(NamedTuple):
-    shapes: list[Shape]
+    shapes: list[PassWork]
     drafted: list[int]  # the contexts of those that the drafter ran for
     pipelined: bool
     positions: list[int]  # how many tokens each reply had before it
@@ -53,7 +55,7 @@ def copies_after(text) -> Copies:
 class _Running:
     def __init__(self, planner: Planner, request: Request) -> None:
         self.reply, self.done = request.reply, 0
-        self.member = planner.join(request.block_size, request.proposal, self.reply.sampling)
+        self.member = planner.new_bidder(request.block_size, request.proposal, self.reply.sampling)
         self.walks = request.block_size != "auto" and request.proposal == "walk"
         self._start = request.context + len(self.reply.prompt) - 1
         self._anchor, self._index = self.reply.prompt[-1], CopyProposer().new_state()
@@ -75,26 +77,29 @@ class _Running:
         if not depth or self.walks:
             return None
         lattice = self.reply.lattices[self.done - 1]
-        return as_chain(lattice, depth) if self.member.reach.is_stepwise else lattice
+        return as_chain(lattice, depth) if self.member._depths.per_pass == 1 else lattice
 
-    def walk(self, depth: int) -> Drafts:
+    def walk(self, depth: int) -> Block:
         tokens, slot = [], 0
         for step in range(depth):
             lattice = self.reply.lattices[self.done - 1]
             slot = lattice.probabilities[step, slot].argmax()
             tokens.append(lattice.candidates[step][slot])
-        return Drafts(tokens)
+        return Block.of(0, tokens)
 
-    def verify(self, drafts: Drafts) -> Outcome:
-        parents = drafts.parents[1:] if drafts.parents else range(len(drafts.tokens))
-        rows = {step: row for row, step in enumerate(zip(parents, drafts.tokens, strict=True), 1)}
+    def verify(self, drafts: Block) -> list[int]:
+        parents = drafts.parents[1:] if drafts.parents else range(drafts.rows - 1)
+        rows = {
+            step: row
+            for row, step in enumerate(zip(parents, drafts.drafts.tolist(), strict=True), 1)
+        }
         emitted, row = [], 0
         while row is not None:
             emitted.append(self.reply.tokens[self.done + len(emitted)])
             row = rows.get((row, emitted[-1]))
         self._unobserved = [self._anchor, *emitted[:-1]]
         self._anchor, self.done = emitted[-1], self.done + len(emitted)
-        return Outcome(len(drafts.tokens) + 1, drafts.parents is not None, emitted)
+        return emitted
 
 
 @dataclass
@@ -107,7 +112,10 @@ class Server:
     is_stepwise: bool = False
 
     def __post_init__(self) -> None:
-        self.planner = Planner(DEPTH, takes_trees=True, is_stepwise=self.is_stepwise)
+        self.planner = Planner(
+            Depths((1, 2, 3, 4, 6, DEPTH), 1) if self.is_stepwise else Depths((DEPTH,)),
+            takes_trees=True,
+        )
 
     def serve(self, requests: Iterable[Request], at_once: int = 1) -> list[Cycle]:
         """A request joins as soon as another has ended, so the batch shrinks only at the end."""
@@ -125,11 +133,12 @@ class Server:
         claims, positions = [each.claim(started) for each in batch], [each.done for each in batch]
         plan = self.planner.plan(claims)
         chosen = plan.choose([*map(_Running.lattice, batch, plan.depths)])
-        starts_next = plan.rests and all(each.done and each.left > 1 for each in batch)
-        outcomes, shapes, drafted = [], [], []
+        starts_next = plan.may_pipeline and all(each.done and each.left > 1 for each in batch)
+        blocks, outcomes, shapes, drafted = [], [], [], []
         for each, claim, depth, drafts in zip(batch, claims, plan.depths, chosen, strict=True):
-            outcomes.append(each.verify(each.walk(depth) if each.walks else drafts))
-            shapes.append(Shape(outcomes[-1].rows, outcomes[-1].branches, claim.context))
+            blocks.append(each.walk(depth) if each.walks else drafts.as_block(0))
+            outcomes.append(each.verify(blocks[-1]))
+            shapes.append(PassWork(blocks[-1].rows, bool(blocks[-1].parents), claim.context))
             if depth:
                 drafted.append(claim.context)
 
@@ -141,6 +150,6 @@ class Server:
             if drafted:
                 draft_seconds = self.clock(self.machine.draft_time(drafted, passes)) / 1000
             pass_seconds = self.clock(self.machine.pass_time(shapes, started)) / 1000
-        plan.learn(outcomes, draft_seconds, pass_seconds)
-        tokens = sum(len(outcome.emitted) for outcome in outcomes)
+        plan.learn(blocks, outcomes, draft_seconds, pass_seconds)
+        tokens = sum(len(outcome) for outcome in outcomes)
         return Cycle(shapes, drafted, started, positions, tokens, passes), starts_next

@@ -52,14 +52,19 @@ def test_a_planner_that_resumes_makes_no_trials():
 def test_what_is_stored_includes_the_last_cycles_timing():
     server = Server(FLAT_TO_16)
     server.serve([request(length=200)])
-    assert server.planner._backlog
+    assert server.planner.pending_updates
     server.planner.measured()
-    assert not server.planner._backlog
+    assert not server.planner.pending_updates
 
 
-def test_a_drafter_that_keeps_paying_starts_before_anything_is_weighed(monkeypatch):
-    early, real = [], Plan._weigh
-    monkeypatch.setattr(Plan, "_weigh", lambda p: early.append(not hasattr(p, "depths")) or real(p))
+def test_a_drafter_that_keeps_paying_starts_before_the_bids_are_compared(monkeypatch):
+    early, real = [], Plan._choose_passes
+
+    def choose_passes(plan):
+        early.append(not hasattr(plan, "depths"))
+        return real(plan)
+
+    monkeypatch.setattr(Plan, "_choose_passes", choose_passes)
     cycles = Server(FLAT_TO_16).serve([request()])
     assert len(early) == len(cycles)
     assert np.mean(early[20:]) < 0.2

@@ -5,8 +5,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from dflash2_mlx.planning.costs import Costs, DraftWork, Shape
-from dflash2_mlx.planning.sharing import Bid, share
+from dflash2_mlx.planning.costs import Costs, DraftWork, PassWork
+from dflash2_mlx.planning.sharing import Bid, share_rows
 
 from .machines import MACHINES, Jitter
 
@@ -15,10 +15,10 @@ M4 = MACHINES["M4 Pro"]
 
 def expected(costs, shapes):
     own = sum(
-        costs.own(rows - 1, 0 if branches else rows, context)[-1]
+        costs.sequence_seconds(rows - 1, 0 if branches else rows, context)[-1]
         for rows, branches, context in shapes
     )
-    return costs.shared(sum(shape.rows for shape in shapes)) + own
+    return costs.rows_seconds(sum(shape.rows for shape in shapes)) + own
 
 
 def taught(passes, rounds=8):
@@ -30,13 +30,16 @@ def taught(passes, rounds=8):
 
 def test_timings_carry_over_to_another_batch_size_and_context():
     seen = product((1, 2, 8), (1, 4, 8), (1000, 20_000))
-    costs = taught([[Shape(rows, False, context)] * count for count, rows, context in seen])
-    for unseen in ([Shape(4, False, 60_000)] * 4, [Shape(8, False, 500), Shape(8, False, 90_000)]):
+    costs = taught([[PassWork(rows, False, context)] * count for count, rows, context in seen])
+    for unseen in (
+        [PassWork(4, False, 60_000)] * 4,
+        [PassWork(8, False, 500), PassWork(8, False, 90_000)],
+    ):
         assert expected(costs, unseen) == pytest.approx(M4.pass_time(unseen), rel=0.15)
 
 
 def test_a_cliff_for_trees_at_long_context_is_told_from_chains_and_short_contexts():
-    shapes = [Shape(*each) for each in product((5, 8), (False, True), (1000, 100_000))]
+    shapes = [PassWork(*each) for each in product((5, 8), (False, True), (1000, 100_000))]
     costs = taught([[shape] for shape in shapes], rounds=20)
     for shape in shapes:
         assert expected(costs, [shape]) == pytest.approx(M4.pass_time([shape]), rel=0.1)
@@ -44,7 +47,7 @@ def test_a_cliff_for_trees_at_long_context_is_told_from_chains_and_short_context
 
 @pytest.mark.parametrize("seed", range(3))
 def test_drift_and_stalls_in_a_long_run_of_one_size_do_not_misprice_another(seed):
-    plain, wide = [Shape(1, False, 100)], [Shape(16, False, 100)]
+    plain, wide = [PassWork(1, False, 100)], [PassWork(16, False, 100)]
     costs, jitter = taught([plain, wide], rounds=30), Jitter(seed)
     for cycle in range(300):
         costs.learn_pass(plain, jitter(M4.pass_time(plain)) * (1 + cycle / 300))
@@ -53,7 +56,7 @@ def test_drift_and_stalls_in_a_long_run_of_one_size_do_not_misprice_another(seed
 
 
 def test_one_long_stall_hardly_moves_a_price():
-    shapes = [Shape(8, False, 100)]
+    shapes = [PassWork(8, False, 100)]
     costs = taught([shapes])
     before = expected(costs, shapes)
     costs.learn_pass(shapes, 30 * M4.pass_time(shapes))
@@ -61,14 +64,16 @@ def test_one_long_stall_hardly_moves_a_price():
 
 
 def test_an_old_timing_of_the_drafter_fades():
-    plain = [Shape(1, False, 100)]
+    plain = [PassWork(1, False, 100)]
     costs = taught([plain])
     for _ in range(30):
         costs.learn_draft([DraftWork(1, 100)], 5 * M4.pass_time(plain))
         costs.learn_pass(plain, M4.pass_time(plain))
 
     def draft_in_steps():
-        return (costs.shared_draft + costs.own_draft(100)) / costs.plain_step([100])
+        return (
+            costs.drafter_seconds + costs.drafter_sequence_seconds(100)
+        ) / costs.plain_step_seconds([100])
 
     assert draft_in_steps() > 4
     for _ in range(3000):
@@ -78,20 +83,20 @@ def test_an_old_timing_of_the_drafter_fades():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_other_way_to_share_the_rows_is_much_faster(seed):
-    random, costs = np.random.default_rng(seed), taught([[Shape(8, False, 0)]])
+    random, costs = np.random.default_rng(seed), taught([[PassWork(8, False, 0)]])
 
     def bid():
         drafts = random.integers(0, 3)  # so that every total is one of the sizes, or the most
         tokens = np.cumsum([1, *sorted(random.random(drafts), reverse=True)])
         return Bid(tokens, np.cumsum(random.exponential(15, drafts + 1)))
 
-    def rate(awards):
-        rows = sum(1 + extra for _, extra in awards)
-        seconds = 5 + costs.shared(rows) + sum(bid.seconds[extra] for bid, extra in awards)
-        return sum(bid.tokens[extra] for bid, extra in awards) / seconds
+    def rate(chosen):
+        rows = sum(1 + bid.fewest for bid in chosen)
+        seconds = 5 + costs.rows_seconds(rows) + sum(bid.seconds.item() for bid in chosen)
+        return sum(bid.tokens.item() for bid in chosen) / seconds
 
     bids = [[bid(), bid()] for _ in range(3)]
-    ways = [[(bid, extra) for bid in own for extra in range(len(bid.tokens))] for own in bids]
-    sharing = share(bids, costs, 5, rate=0.0)
-    assert sharing.rate == pytest.approx(rate(sharing.awards))
-    assert sharing.rate == pytest.approx(max(map(rate, product(*ways))), rel=0.005)
+    ways = [[bid.exactly(extra) for bid in own for extra in range(len(bid.tokens))] for own in bids]
+    chosen, best = share_rows(bids, costs, 5, rate=0.0)
+    assert best == pytest.approx(rate(chosen))
+    assert best == pytest.approx(max(map(rate, product(*ways))), rel=0.005)

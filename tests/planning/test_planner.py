@@ -1,12 +1,16 @@
-"""What the planner promises the decoder, for every kind of member."""
+"""What the planner promises the decoder, for every kind of bidder."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash2_mlx.planning.planner import Claim, Outcome, Planner
+from dflash2_mlx.planning.bidders import Claim
+from dflash2_mlx.planning.planner import Planner
+from dflash2_mlx.planning.ranking import NO_DRAFTS
 from dflash2_mlx.proposers.lattice import HostLattice
+from dflash2_mlx.proposers.protocol import Depths
+from dflash2_mlx.target.block import Block
 
 from .machines import MACHINES, Jitter, Machine
 from .replies import recorded
@@ -19,15 +23,15 @@ KINDS = [
 NO_MATCH, LOOP = copies_after([1, 2, 3]), copies_after([1, 2, 3] * 30)
 
 
-def step_plainly(planner, member, seconds):
-    plan = planner.plan([Claim(member, 10, 0, NO_MATCH)])
-    plan.learn([Outcome(1, False, [4])], None, seconds)
+def step_plainly(planner, bidder, seconds):
+    plan = planner.plan([Claim(bidder, 10, 0, NO_MATCH)])
+    plan.learn([Block.of(3)], [[4]], None, seconds)
     return plan
 
 
 def depths_of(drafts):
     depths = [0]
-    for parent in drafts.parents[1:] if drafts.parents else range(len(drafts.tokens)):
+    for parent in drafts.parents:
         depths.append(depths[parent] + 1)  # fails unless parents come first
     return depths
 
@@ -36,8 +40,8 @@ def depths_of(drafts):
     st.lists(st.sampled_from(KINDS), min_size=1, max_size=6), st.booleans(), st.integers(0, 10**6)
 )
 def test_any_batch_gets_drafts_within_its_limits(kinds, takes_trees, seed):
-    random, planner = np.random.default_rng(seed), Planner(7, takes_trees)
-    members = [planner.join(*kind, "hidden") for kind in kinds]
+    random, planner = np.random.default_rng(seed), Planner(Depths((7,)), takes_trees)
+    bidders = [planner.new_bidder(*kind, "hidden") for kind in kinds]
 
     def garbage(depth):
         k = random.integers(1, 17)
@@ -46,16 +50,16 @@ def test_any_batch_gets_drafts_within_its_limits(kinds, takes_trees, seed):
 
     for _ in range(4):
         claims = [
-            Claim(member, 50, int(random.choice([0, 1, 3, 500])), None)._replace(
-                copies=[NO_MATCH, LOOP][random.integers(2)] if member.needs_copies else None
+            Claim(bidder, 50, int(random.choice([0, 1, 3, 500])), None)._replace(
+                copies=[NO_MATCH, LOOP][random.integers(2)] if bidder.needs_copies else None
             )
-            for member in members
+            for bidder in bidders
         ]
         plan = planner.plan(claims)
         chosen = plan.choose(
             [
-                garbage(depth) if depth and member.needs_copies else None
-                for member, depth in zip(members, plan.depths, strict=True)
+                garbage(depth) if depth and bidder.needs_copies else None
+                for bidder, depth in zip(bidders, plan.depths, strict=True)
             ]
         )
         for (size, proposal), claim, depth, drafts in zip(
@@ -64,57 +68,62 @@ def test_any_batch_gets_drafts_within_its_limits(kinds, takes_trees, seed):
             assert len(drafts.tokens) < (64 if size == "auto" else size)
             assert max(depths_of(drafts)) <= claim.deepest
             if proposal in ("walk", "copy") or not takes_trees:
-                assert drafts.parents is None
+                assert drafts.as_block(0).parents is None
             if proposal == "copy" or not claim.deepest:
                 assert depth == 0
             elif size != "auto" and proposal == "walk":
                 assert (depth, drafts.tokens) == (min(size - 1, claim.deepest), [])
             elif size != "auto":
                 assert depth == 7
-            if plan.rests:
+            if plan.may_pipeline:
                 assert (depth, drafts.tokens) == (0, [])
-        outcomes = [
-            Outcome(1 + len(each.tokens), bool(each.parents), each.tokens[: random.integers(3)])
-            for each in chosen
-        ]
+        blocks = [each.as_block(0) for each in chosen]
+        emitted = [each.tokens[: random.integers(3)] for each in chosen]
         draft_seconds = random.choice([0, 1e-3, 5]) if any(plan.depths) else None
-        plan.learn(outcomes, draft_seconds, random.choice([0, 1e-3, 0.1, 50]))
+        plan.learn(blocks, emitted, draft_seconds, random.choice([0, 1e-3, 0.1, 50]))
 
 
-def test_auto_neither_drafts_nor_rests_until_a_plain_step_has_been_timed():
-    planner = Planner(7, True)
-    drafted, copied = planner.join("auto", "auto", "greedy"), planner.join("auto", "copy", "greedy")
-    assert not any(step_plainly(planner, copied, None).rests for _ in range(5))
+def test_auto_neither_drafts_nor_pipelines_until_a_plain_step_has_been_timed():
+    planner = Planner(Depths((7,)), True)
+    drafted, copied = (
+        planner.new_bidder("auto", "auto", "greedy"),
+        planner.new_bidder("auto", "copy", "greedy"),
+    )
+    assert not any(step_plainly(planner, copied, None).may_pipeline for _ in range(5))
     assert planner.plan([Claim(drafted, 10, 99, NO_MATCH)]).depths == [0]
     step_plainly(planner, copied, 0.1)
-    assert step_plainly(planner, copied, None).rests
+    assert step_plainly(planner, copied, None).may_pipeline
     assert planner.plan([Claim(drafted, 10, 99, NO_MATCH)]).depths == [7]
 
 
 def test_a_pipelined_run_ends_when_drafts_would_pay_though_none_may_be_taken_yet():
-    planner = Planner(0, False)
-    member = planner.join("auto", "copy", "greedy")
-    step_plainly(planner, member, 0.1)
-    plan = planner.plan([Claim(member, 90, 0, LOOP)])
-    assert (plan.rests, plan.choose([None])) == (False, [([], None)])
+    planner = Planner(Depths(), False)
+    bidder = planner.new_bidder("auto", "copy", "greedy")
+    step_plainly(planner, bidder, 0.1)
+    plan = planner.plan([Claim(bidder, 90, 0, LOOP)])
+    assert (plan.may_pipeline, plan.choose([None])) == (False, [NO_DRAFTS])
 
 
 @pytest.mark.parametrize(
-    ("kind", "needs_copies", "rests"),
+    ("kind", "needs_copies", "may_pipeline"),
     [((1, "walk"), False, True), ((4, "walk"), False, False), ((4, "tree"), True, False)],
 )
-def test_fixed_members_need_no_timing(kind, needs_copies, rests):
-    planner = Planner(7, True)
-    member = planner.join(*kind, "greedy")
-    assert (member.needs_copies, step_plainly(planner, member, None).rests) == (needs_copies, rests)
+def test_fixed_sizes_need_no_timing(kind, needs_copies, may_pipeline):
+    planner = Planner(Depths((7,)), True)
+    bidder = planner.new_bidder(*kind, "greedy")
+    assert (bidder.needs_copies, step_plainly(planner, bidder, None).may_pipeline) == (
+        needs_copies,
+        may_pipeline,
+    )
 
 
 def test_a_fixed_copy_fills_its_block_whenever_there_is_a_match():
-    planner = Planner(0, False)
-    member = planner.join(256, "copy", "greedy")
-    plan = planner.plan([Claim(member, 90, 999, LOOP)] * 2)
-    assert plan.choose([None] * 2) == [([1, 2, 3] * 85, None)] * 2
-    assert planner.plan([Claim(member, 90, 999, NO_MATCH)]).rests
+    planner = Planner(Depths(), False)
+    bidder = planner.new_bidder(256, "copy", "greedy")
+    plan = planner.plan([Claim(bidder, 90, 999, LOOP)] * 2)
+    blocks = [each.as_block(3) for each in plan.choose([None] * 2)]
+    assert [(each.drafts.tolist(), each.parents) for each in blocks] == [([1, 2, 3] * 85, None)] * 2
+    assert planner.plan([Claim(bidder, 90, 999, NO_MATCH)]).may_pipeline
 
 
 def test_a_fixed_tree_drafts_alike_whatever_the_planner_has_seen():

@@ -14,7 +14,7 @@ from dflash2_mlx.drafter.lattice import Draw
 from dflash2_mlx.kernels.choice import METAL, TWINS
 from dflash2_mlx.planning.calibration import Calibration
 from dflash2_mlx.planning.forecast import Forecast
-from dflash2_mlx.planning.tree import grow
+from dflash2_mlx.planning.ranking import rank
 from dflash2_mlx.proposers import mtp
 from dflash2_mlx.proposers.lattice import HostLattice, walk
 from dflash2_mlx.proposers.mtp import MtpProposer
@@ -115,7 +115,7 @@ def test_the_walk_follows_the_sampled_stem_and_runners_up_are_leaves():
     stem = [row[slot] for row, slot in zip(host.candidates, host.stem, strict=True)]
     assert any(host.stem) and walk([(1, noisy)], TWINS)[0].drafts.tolist() == stem
 
-    tree = grow(Forecast(Calibration(), None, host), 63, 63, branching=True)
+    tree = rank(Forecast(Calibration(), None, host), 63, 63, branches=True)
     assert len(tree.tokens) == 63
     assert {tree.tokens[parent - 1] for parent in tree.parents if parent} == set(stem[:-1])
 

@@ -10,7 +10,7 @@ import numpy as np
 from dflash2_mlx import stream_generate
 from dflash2_mlx.decoding.known_decoders import decoder_for
 from dflash2_mlx.drafter.lattice import Lattice
-from dflash2_mlx.planning.planner import Planner
+from dflash2_mlx.planning.planner import Plan, Planner
 from dflash2_mlx.proposers.dflash import DFlashProposer, DFlashState
 from tests.support.soak import sized
 from tests.support.tiny import tiny_drafter, tiny_tokenizer
@@ -50,10 +50,9 @@ class Scripted(DFlashProposer):
         is_walk = options.get("block_size", "auto") != "auto" and "proposal" not in options
         self._texts, self._skill = texts, skill
         self._lengths = cycle(lengths) if lengths and is_walk else None
-        planner = Planner(self.depths.choices[-1], self.decoder.target.verdicts.takes_trees)
-        timed = _OnCheapRows(planner)
-        self.decoder.drafting.planners = SimpleNamespace(of=lambda _: timed, save=lambda: None)
-        self.offered, self.outcomes = [], timed.outcomes
+        planner = _OnCheapRows(self.depths, self.decoder.target.verdicts.takes_trees)
+        self.decoder.drafting.planners = SimpleNamespace(of=lambda _: planner, save=lambda: None)
+        self.offered, self.outcomes = [], planner.outcomes
         return options | {"draft_model": self}
 
     def new_state(self):
@@ -90,27 +89,23 @@ class Scripted(DFlashProposer):
         return Lattice(mx.array(candidates, mx.uint32), mx.array(scores, mx.float32))
 
 
-class _OnCheapRows:
+class _OnCheapRows(Planner):
     """The real planner, told of a machine on which drafts and rows are nearly free."""
 
-    def __init__(self, planner):
-        self.join, self.outcomes, self._planner = planner.join, [], planner
+    def __init__(self, depths, takes_trees):
+        super().__init__(depths, takes_trees)
+        self.outcomes = []
 
     def plan(self, claims):
-        plan = self._planner.plan(claims)
+        plan = super().plan(claims)
 
-        def learn(outcomes, draft_seconds, pass_seconds):
-            self.outcomes += outcomes
-            seconds = 1 + (sum(outcome.rows for outcome in outcomes) - 1) / 50
-            plan.learn(outcomes, draft_seconds and 0.01, seconds)
+        def learn(blocks, emitted, draft_seconds, _):
+            self.outcomes += [SimpleNamespace(branches=bool(block.parents)) for block in blocks]
+            seconds = 1 + (sum(block.rows for block in blocks) - 1) / 50
+            Plan.learn(plan, blocks, emitted, draft_seconds and 0.01, seconds)
 
-        return SimpleNamespace(
-            depths=plan.depths,
-            rests=plan.rests,
-            review=plan.review,
-            choose=plan.choose,
-            learn=learn,
-        )
+        plan.learn = learn
+        return plan
 
 
 def plain_reply(model, prompt, max_tokens, tokenizer=None, **options):

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from dflash2_mlx.planning.calibration import Calibration
 from dflash2_mlx.planning.forecast import Forecast, Node
-from dflash2_mlx.planning.reach import chances_by_depth
-from dflash2_mlx.planning.tree import Ranking, grow
+from dflash2_mlx.planning.ranking import Ranking, rank
 from dflash2_mlx.proposers.lattice import HostLattice
 
 from .serving import copies_after
@@ -39,7 +38,7 @@ def test_a_tree_holds_the_likeliest_paths(seed, size, least):
             for b in range(3):
                 every[(*path, 10 * depth + 10 + b)] = chance * p[depth, path[-1] % 10, b]
     best = [path for path in sorted(every, key=every.get, reverse=True) if every[path] >= least]
-    ranking = grow(forecast(seed), size, 99, True, least)
+    ranking = rank(forecast(seed), size, 99, True, least)
     assert paths_of(ranking) == best[:size]
     assert ranking.chances == pytest.approx([every[path] for path in best[:size]])
 
@@ -47,28 +46,33 @@ def test_a_tree_holds_the_likeliest_paths(seed, size, least):
 def test_a_chain_is_the_walk_and_stops_at_the_deepest_row():
     p = lattice(0).probabilities
     first = p[0, 0].argmax()
-    assert grow(forecast(0), 9, 2, False).best(2) == ([10 + first, 20 + p[1, first].argmax()], None)
+    block = rank(forecast(0), 9, 2, False).as_block(0)
+    assert (block.drafts.tolist(), block.parents) == ([10 + first, 20 + p[1, first].argmax()], None)
 
 
 def test_the_best_drafts_of_a_tree_are_a_chain_until_they_fork():
-    ranking = grow(forecast(0), 12, 99, True)
-    chain = ranking.unbranched
-    assert ranking.best(chain).parents is None
-    assert ranking.best(chain + 1).parents == (-1, *range(chain), ranking.parents[chain])
+    ranking = rank(forecast(0), 12, 99, True)
+    chain = ranking.chain_length
+    assert ranking.best(chain).as_block(0).parents is None
+    assert ranking.best(chain + 1).as_block(0).parents == (
+        -1,
+        *range(chain),
+        ranking.parents[chain],
+    )
     assert ranking.parents[chain] < chain
 
 
 def test_a_copy_is_a_branch_that_outlasts_the_lattice():
     text = [*range(100, 140), 11, 99, 98, 97, 96, 95, *range(100, 140)]
-    paths = paths_of(grow(forecast(0, text), 20, 6, True))
+    paths = paths_of(rank(forecast(0, text), 20, 6, True))
     assert (11, 99, 98, 97, 96, 95) in paths
     assert len(set(paths)) == 20
     assert any(len(path) == 3 and path[1] != 99 for path in paths)
 
 
 def test_a_path_of_the_lattice_joins_a_copy_that_the_anchor_does_not_start():
-    walk = grow(forecast(0), 3, 99, False).tokens
-    assert grow(forecast(0, [7, *walk, 99, 98, 97, 8]), 6, 99, False).tokens == [*walk, 99, 98, 97]
+    walk = rank(forecast(0), 3, 99, False).tokens
+    assert rank(forecast(0, [7, *walk, 99, 98, 97, 8]), 6, 99, False).tokens == [*walk, 99, 98, 97]
 
 
 def test_calibration_follows_what_happens():
@@ -96,6 +100,7 @@ def test_what_another_depth_would_have_given():
     # A chain of two with a leaf at each depth, and a copy below the first leaf.
     parents, chances = [0, 1, 0, 1, 3], [0.8, 0.64, 0.15, 0.1, 0.05]
     ranking = Ranking([0] * 5, parents, chances, [False] * 4 + [True])
-    one, two, four = chances_by_depth(ranking, 2, [1, 2, 4])
-    assert (one.tolist(), two.tolist()) == ([0.8, 0.15, 0.05], chances)
+    one, two, four = ranking.chances_by_depth(2, [1, 2, 4])
+    assert (one, two) == ([0.8, 0.15, 0.05], chances)
     np.testing.assert_allclose(four, [0.8, 0.64, 0.8**3, 0.8**4, 0.15, 0.1, 0.05])
+    assert ranking.chances_by_depth(2, [2]) == [two]
