@@ -17,6 +17,8 @@ from .traits import Traits
 def fitted(messages: list[Message], traits: Traits) -> list[Message]:
     if traits.calls and not traits.parallel_calls:
         messages = list(_one_call_a_turn(messages))
+    if not traits.stray_results:
+        messages = list(_stray_results_as_users(messages))
     messages = [_fit(message, index == 0, traits) for index, message in enumerate(messages)]
     if not traits.no_user and all(message["role"] != "user" for message in messages):
         messages.insert(int(messages[0]["role"] == "system"), {"role": "user", "content": ""})
@@ -112,6 +114,17 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield from answers.pop(call["id"], [])
             turn = {"role": "assistant", "content": ""}
         yield from chain.from_iterable(answers.values())
+
+
+def _stray_results_as_users(messages: list[Message]) -> Iterator[Message]:
+    """Rewrites the results that follow no call, as when that was of a kind that is left out."""
+    follows_calls = False
+    for message in messages:
+        if message["role"] != "tool":
+            follows_calls = "tool_calls" in message
+        elif not follows_calls:
+            message = _as_user("tool_response", message)
+        yield message
 
 
 def _users_joined(messages: list[Message]) -> Iterator[Message]:

@@ -20,6 +20,7 @@ class Probe(Protocol):
 QUESTION = {"role": "user", "content": "Why?"}
 _ANSWER = {"role": "assistant", "content": "Because."}
 _SYSTEM = {"role": "system", "content": MARK}
+_STRAY_RESULT = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": MARK}
 _ARGUMENTS = {"key": "value"}
 _TOOL_NAME = "zq7tool"
 _TOOLS = plain_tools([{"function": {"name": _TOOL_NAME}}])
@@ -39,6 +40,7 @@ class Traits:
     calls: bool
     asked_format: JsonFormat | None  # of calls, if its instructions give an example
     parallel_calls: bool
+    stray_results: bool  # which follow no call
     arguments_as_text: bool  # which keeps the model's own spelling of them
     long_call_ids: bool
     text_and_reasoning_with_calls: bool
@@ -68,6 +70,7 @@ class Traits:
             calls=writes_calls(MARK),
             asked_format=_asked_format(probe),
             parallel_calls=writes_calls("first", MARK),
+            stray_results=MARK in probe([QUESTION, _ANSWER, _STRAY_RESULT], **offered),
             arguments_as_text=as_text,
             long_call_ids=writes_calls(MARK, call_id="call_" + "0" * 24),
             text_and_reasoning_with_calls=writes_calls(MARK, content="Wait.", **thoughts),

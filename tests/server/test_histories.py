@@ -190,3 +190,12 @@ def test_a_request_for_other_weights_is_refused(route):
 def test_the_server_knows_its_drafter_by_name(pair_flags, drafter_folder):
     served = _served(build_parser().parse_args(["serve", *map(str, pair_flags)]))
     assert served.weights == Weights(None, str(drafter_folder))
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen", "muse"])
+def test_a_result_whose_call_is_left_out_is_answered(family):
+    call = {"type": "local_shell_call", "call_id": "c", "action": {"command": ["ls"]}}
+    result = {"type": "function_call_output", "call_id": "c", "output": "notes.txt"}
+    with scripted_server(family) as server:
+        assert "notes.txt" in prompt_of(server, RESPONSES, [HI, call, result, YES, GO_ON])
+        assert "notes.txt" in prompt_of(server, RESPONSES, [HI, YES, call, result])
