@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import DFlashError
 from .calls import plain_call, results_in_call_order
 from .images import ConversationImages, SentImage, Standing
-from .unread import OtherPart, Unread
+from .unread import TEXT_KINDS, OtherPart, Unread
 
 # Its `content` is a string, with a mark for each image. An assistant's may have `reasoning_content`
 # and `tool_calls`; a tool's has the `name` and `tool_call_id` of its call.
@@ -64,7 +64,7 @@ def part_of(place: str, sent: Any) -> Part:
             return sent
         case {"type": "refusal", "refusal": str(text)}:
             return text
-        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+        case {"type": kind, "text": str(text)} if kind in TEXT_KINDS:
             return text
         case {"type": str(kind)} if "image" in kind:
             return SentImage.of(place, sent)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import DFlashError, UnusableMedia
 
+TEXT_KINDS = ("text", "input_text", "output_text")
 _MEDIA = {"audio": "audio", "video": "video", "file": "file", "document": "file"}
 _LONGEST_KIND = 60
 
@@ -43,10 +44,11 @@ class Unread:
             return text
         kind = _kind(part)
         name = next((name for word, name in _MEDIA.items() if word in kind), None)
-        if not is_just_sent:
-            return left_out_line(name or "content")
-        if name is None:
+        if is_just_sent and kind in TEXT_KINDS:  # its `text` is missing or no string
             raise _not_text(part)
+        # A client may add a part of a new kind to every question, which its user cannot prevent.
+        if not is_just_sent or name is None:
+            return left_out_line(name or "content")
         plural = "files" if name == "file" else name
         raise UnusableMedia(
             name,

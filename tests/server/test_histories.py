@@ -199,3 +199,11 @@ def test_a_result_whose_call_is_left_out_is_answered(family):
     with scripted_server(family) as server:
         assert "notes.txt" in prompt_of(server, RESPONSES, [HI, call, result, YES, GO_ON])
         assert "notes.txt" in prompt_of(server, RESPONSES, [HI, YES, call, result])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_new_kind_beside_a_question_is_left_out_and_a_broken_text_is_refused(scripted, route):
+    question = {"role": "user", "content": [NEW_KIND, {"type": "text", "text": "Why?"}]}
+    assert "[Content left out" in prompt_of(scripted, route, [question])
+    broken = {"role": "user", "content": [{"type": "text", "content": None}]}
+    assert post(scripted, route, [broken]).status_code == 400
