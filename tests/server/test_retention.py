@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("probed_once")
 DAY = 86_400
 SECRET = "My password is hunter2, and I would like it to stay with me."
 SAVE = "X-Dflash2-Save-Prompts"
+SAYS_A = {ord("a") - ord("!"): 100}  # so that a reply has an item to refer to
 
 
 @pytest.fixture
@@ -148,6 +149,38 @@ def test_deleting_removes_the_points_that_an_earlier_run_saved_of_the_same_text(
         assert cached(response)
         delete(http, response)
         assert folder.names() == []
+
+
+def joined(http, earlier, other):
+    """A turn that continues one response, and refers to the reply of another."""
+    items = [{"type": "item_reference", "id": other["output"][0]["id"]}]
+    items.append({"role": "user", "content": "And?"})
+    return ask(http, input=items, previous_response_id=earlier["id"])
+
+
+def test_a_turn_that_joins_two_conversations_is_kept_no_longer_than_either(folder):
+    with serving(folder, cache_bytes=0) as http:
+        first = ask(http, text="Hello")
+        wait_until(lambda: point_count(folder) == 1)
+        joined(http, first, ask(http, prompt_cache_retention="in_memory", logit_bias=SAYS_A))
+    assert point_count(folder) == 1
+
+    folder.clear()
+    with serving(folder, cache_bytes=0) as http:
+        joined(http, ask(http, text="Hello"), secret := ask(http, logit_bias=SAYS_A))
+        wait_until(lambda: point_count(folder) == 3)
+        delete(http, secret)
+        assert folder.names() == []
+
+
+def test_turns_after_a_deleted_one_are_still_cached_in_memory(folder):
+    with serving(folder) as http:
+        first = ask(http)
+        second = ask(http, text="And?", previous_response_id=first["id"])
+        delete(http, first)
+        third = ask(http, text="Why?", previous_response_id=second["id"])
+        assert cached(ask(http, text="So?", previous_response_id=third["id"]))
+    assert folder.names() == []
 
 
 def aged(folder, *days):

@@ -94,10 +94,17 @@ class Store:
         stored.retention.delete()
 
     def retention(self, previous_id: str | None, items: list[Object]) -> Retention:
-        """That of the conversation that a request continues or refers to, or else a new one."""
+        """That of the conversation that a request continues or refers to, or else a new one.
+
+        A deleted one is never cached, so the turns that go on from it get a new one too.
+        """
         referred = (_response_of(str(item.get("id"))) for item in items)
         found = filter(None, map(self._find, [previous_id or "", *referred]))
-        return next((stored.retention for stored in found), Retention())
+        linked = [stored.retention for stored in found]
+        own = next((each for each in linked if not each.is_deleted), Retention())
+        for other in set(linked) - {own}:
+            own.follow(other)
+        return own
 
     def history(self, response_id: str) -> list[Object]:
         """The items of a conversation, up to the end of that response."""
