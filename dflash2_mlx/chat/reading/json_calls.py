@@ -42,10 +42,16 @@ def _parse(body: str, tools: object) -> list[dict[str, Any]]:
     """Raises where a part of the block would be lost."""
     calls, rest = [], body.strip()
     while rest:
-        value, end = json.JSONDecoder().raw_decode(rest)
+        value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(rest)
         calls += value if isinstance(value, list) else [value]
         rest = _BETWEEN_CALLS.sub("", rest[end:], count=1)
     return list(map(_with_arguments, calls))
+
+
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(whole := dict(members)) < len(members):
+        raise ValueError("A key is repeated.")
+    return whole
 
 
 def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:

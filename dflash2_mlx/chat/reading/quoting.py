@@ -2,17 +2,26 @@
 
 import re
 
+_ITEM = r" {0,8}(?:[-*+]|\d{1,3}[.)]) {1,4}"  # what opens an item of a list
 _FENCE = re.compile(r"[ \t]*(`{3,}(?=[^`]*\Z)|~{3,})(.*)")
-_LATE_FENCE = re.compile(r"(?<!`)(`{3,})\w*\s*\Z")  # after a list's dash, or after other words
-# A block quote or an indented block; then a line that ends in a quotation mark or in mid-sentence.
-_QUOTING_START = re.compile(r" {0,3}>|(?: {4}|\t)\s*\Z")
-_QUOTING_END = re.compile(r"""(?:(?<![^\s(:])["']|[\u201c\u2018]|<code>|<pre>|[^\W\d] |, )\Z""")
+_LATE_FENCE = re.compile(r"(?<!`)(`{3,})[\w+#.-]*\s*\Z")  # after other words
+_PRE, _PRE_END = re.compile(r" {0,3}<pre\b"), "</pre>"
+# A block quote, an indented block, or a list's item with no words yet.
+_QUOTING_START = re.compile(rf"(?: {{0,3}}|{_ITEM})>|(?: {{4}}|\t|{_ITEM})\s*\Z")
+_QUOTING_END = re.compile(
+    r"""(?: (?<![^\s(:])(?:["']|[*_]{1,3})        # a quotation mark or emphasis that opens
+          | [(\[\u201c\u2018\u201e\xab\u300c\u300e] # a mark that can only open
+          | <(?:code|pre)\b[^<>]{0,80}> | <!--\ ?
+          | (?:[^\W\d]|,|\be\.g\.|\bi\.e\.)\      # the middle of a sentence
+        )\Z""",
+    re.VERBOSE,
+)
 
 
 class Quoting:
     def __init__(self) -> None:
         self._line: list[str] = []
-        # The marks that opened a fence, and a span of code, before this line.
+        # The marks that would close a fence, and a span of code, that opened before this line.
         self._fence = self._span = ""
 
     @property
@@ -37,7 +46,9 @@ class Quoting:
             self._line.append(piece)
 
     def _marks_after(self, line: str) -> tuple[str, str]:
-        found = _FENCE.match(line)
+        if self._fence == _PRE_END or (not self._fence and _PRE.match(line)):
+            return "" if _PRE_END in line else _PRE_END, ""
+        found = _FENCE.match(line if self._fence else re.sub(f"^{_ITEM}", "", line))
         if self._fence:
             closes = found and found[1].startswith(self._fence) and not found[2].strip()
             return "" if closes else self._fence, ""

@@ -248,6 +248,18 @@ def test_an_example_whose_fence_closes_sloppily_is_not_run(ending):
         "You could write @ for that.",
         "Such as @\n@",
         "- Do not run: ```xml\n\n@",
+        "Do not run: ```c++\n\n@",
+        "- ~~~\n@\n~~~",
+        "Examples:\n- @\n- others",
+        "1. @ is how it looks.",
+        "- > @",
+        "Never write **@** here.",
+        "A call (@) has tags.",
+        "Write a block, e.g. @ or the like.",
+        "\u4e0d\u8981\u300c@\u300d",
+        "<!-- @ -->",
+        "Do not run:\n<pre>\n@\n</pre>",
+        'Do not run: <code class="xml">@</code>',
     ],
 )
 def test_a_quoted_call_is_text(call, quoted):
@@ -257,7 +269,11 @@ def test_a_quoted_call_is_text(call, quoted):
 
 
 @pytest.mark.parametrize(
-    "before", ["I will.", "Now: ", "I use `a`.\n", 'I read "a"', "A stray `.\n\n", "> Hm\n\n"]
+    "before",
+    [
+        *("I will.", "Now: ", "I use `a`.\n", 'I read "a"', "A stray `.\n\n", "> Hm\n\n"),
+        *("**Reading**", "- One.\n- Two.\n", "<pre>\na\n</pre>\n", "- ```\n  a\n  ```\n"),
+    ],
 )
 def test_a_call_after_other_text_is_made(before):
     assert calls(answer(before + qwen_call("wait"))) == [("wait", {})]
@@ -288,3 +304,12 @@ def test_a_model_that_closes_on_the_same_line_may_end_with_a_quotation():
         Family(added=("<|channel>", "<channel|>")), '<|channel>thought\n"Hi"<channel|>Hi'
     )
     assert message["content"] == "Hi"
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"text": "a"}, "arguments": {"lines": [1]}', '{"text": "a", "text": "b"}']
+)
+def test_a_json_call_that_repeats_a_key_is_unfinished(arguments):
+    text = f'<tool_call>\n{{"name": "write", "arguments": {arguments}}}\n</tool_call>'
+    message = answer(text, "qwen3")
+    assert message["tool_calls"] and runnable(message) == []
