@@ -119,15 +119,16 @@ def _text(
     where: str, sent: dict, images: ConversationImages, unread: Unread, standing: Standing
 ) -> str:
     """A message's text, with a mark for each image. Other parts follow the rule of `Unread`."""
-    texts = []
-    for part in _parts(where, sent):
+    texts, parts = [], _parts(where, sent)
+    is_alone = all(isinstance(part, OtherPart) for part in parts)
+    for part in parts:
         match part:
             case SentImage():
                 texts.append(images.mark(part, standing))
             case str():
                 texts.append(part)
             case _ if standing.role in ("user", "tool"):
-                texts.append(unread.text_or_line(part, standing.is_just_sent))
+                texts.append(unread.text_or_line(part, standing.is_just_sent, is_alone))
             case _ if text := unread.text(part):
                 texts.append(text)
     return images.joined(texts)

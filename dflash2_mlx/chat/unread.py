@@ -38,13 +38,17 @@ class Unread:
         self._notes[f"{kind} read as text" if text else f"{kind} left out"] = None
         return text
 
-    def text_or_line(self, part: OtherPart, is_just_sent: bool) -> str:
-        """For a user's or a tool's part, of which the model should know that it is missing."""
+    def text_or_line(self, part: OtherPart, is_just_sent: bool, is_alone: bool) -> str:
+        """For a user's or a tool's part, of which the model should know that it is missing.
+
+        `is_alone` says that its message has no text or image.
+        """
         if text := self.text(part):
             return text
         kind = _kind(part)
         name = next((name for word, name in _MEDIA.items() if word in kind), None)
-        if is_just_sent and kind in TEXT_KINDS:  # its `text` is missing or no string
+        # A part of a text's kind gets here if its `text` is missing or no string.
+        if is_just_sent and name is None and (is_alone or kind in TEXT_KINDS):
             raise _not_text(part)
         # A client may add a part of a new kind to every question, which its user cannot prevent.
         if not is_just_sent or name is None:

@@ -205,5 +205,5 @@ def test_a_result_whose_call_is_left_out_is_answered(family):
 def test_a_new_kind_beside_a_question_is_left_out_and_a_broken_text_is_refused(scripted, route):
     question = {"role": "user", "content": [NEW_KIND, {"type": "text", "text": "Why?"}]}
     assert "[Content left out" in prompt_of(scripted, route, [question])
-    broken = {"role": "user", "content": [{"type": "text", "content": None}]}
+    broken = {"role": "user", "content": [{"type": "text"}, {"type": "text", "text": "Why?"}]}
     assert post(scripted, route, [broken]).status_code == 400
