@@ -8,7 +8,7 @@ from huggingface_hub.errors import GatedRepoError
 
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli import quantize
-from dflash2_mlx.drafter.checkpoint import drafter_bytes
+from dflash2_mlx.drafter.formats.checkpoint import drafter_bytes
 from dflash2_mlx.loading import known_pairs, room
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
 from dflash2_mlx.loading.pairing import find_drafter

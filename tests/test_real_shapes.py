@@ -16,7 +16,7 @@ from mlx_lm.models import qwen3_5
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.drafter.checkpoint import empty_network
+from dflash2_mlx.drafter.formats.checkpoint import empty_network
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
@@ -88,14 +88,15 @@ def trace_from_memory(function, *owners):
                 else:
                     stack.append(value)
 
+    held = {id(owner[key]): owner[key] for owner, key in slots}
+
     def with_inputs(*arrays):
-        for (owner, key), array in zip(slots, arrays, strict=True):
-            owner[key] = array
+        inputs = dict(zip(held, arrays, strict=True))
+        for owner, key in slots:
+            owner[key] = inputs[id(owner[key])]
         return [leaf for _, leaf in tree_flatten(function()) if isinstance(leaf, mx.array)]
 
-    return traced(
-        with_inputs, *(mx.zeros(owner[key].shape, owner[key].dtype) for owner, key in slots)
-    )
+    return traced(with_inputs, *(mx.zeros(array.shape, array.dtype) for array in held.values()))
 
 
 def bytes_read(graph):

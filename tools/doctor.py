@@ -21,8 +21,8 @@ from transformers import PreTrainedTokenizerFast
 
 import dflash2_mlx
 from dflash2_mlx.decoding.known_decoders import decoder_for
-from dflash2_mlx.drafter.checkpoint import empty_network
-from dflash2_mlx.drafter.config import parse_config
+from dflash2_mlx.drafter.formats.checkpoint import empty_network
+from dflash2_mlx.drafter.formats.source import parse_config
 from dflash2_mlx.drafter.network import DraftNetwork
 from dflash2_mlx.kernels import attention_routes
 from dflash2_mlx.kernels.choice import METAL, TWINS

@@ -2,8 +2,8 @@
 
 from huggingface_hub import ModelCardData, metadata_load
 
-from dflash2_mlx.drafter.keys import Kind
-from dflash2_mlx.drafter.quantization import Packing
+from dflash2_mlx.drafter.config import Kind
+from dflash2_mlx.drafter.formats.tensors import Packing
 from dflash2_mlx.system.hub import Repository
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from dflash2_mlx.drafter.checkpoint import Checkpoint
-from dflash2_mlx.drafter.keys import FORMAT_KEY, FORMAT_VERSION
-from dflash2_mlx.drafter.quantization import PACKINGS, Matrix, Packing
-from dflash2_mlx.drafter.source import DrafterSource
+from dflash2_mlx.drafter.formats.checkpoint import Checkpoint
+from dflash2_mlx.drafter.formats.keys import FORMAT_KEY, FORMAT_VERSION
+from dflash2_mlx.drafter.formats.source import DrafterSource
+from dflash2_mlx.drafter.formats.tensors import PACKINGS, Matrix, Packing
 from dflash2_mlx.errors import DFlashError
 
 from .model_card import model_card

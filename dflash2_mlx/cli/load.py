@@ -10,7 +10,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..decoding.decoder import Decoder
 from ..decoding.settings import requested_block_size
-from ..drafter.checkpoint import Bits
+from ..drafter.formats.checkpoint import Bits
 from ..drafter.network import DraftNetwork
 from ..errors import DFlashError
 from ..loading.load import load_models

@@ -9,7 +9,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..checks import whole_number
 from ..decoding.decoder import Decoder
-from ..drafter.checkpoint import Bits
+from ..drafter.formats.checkpoint import Bits
 from ..kernels.launch import on_metal
 from ..loading.load import load_drafter, load_models
 from ..loading.pairing import drafter_alone, named_drafter

@@ -9,10 +9,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..drafter.fit import TargetShape, check_fit
+from ..drafter.config import TargetShape, check_fit
 from ..drafter.lattice import StartDevice
 from ..drafter.model import Drafter
-from ..drafter.mtp.head import MtpHead
+from ..drafter.mtp_head import MtpHead
 from ..drafter.network import DraftNetwork
 from ..errors import DFlashError, warn
 from ..planning.planner import Claim, Outcome, Plan, Planner

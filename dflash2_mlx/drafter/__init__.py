@@ -1,1 +1,1 @@
-"""The drafter: its config, checkpoint, network and context cache."""
+"""Drafters' networks: DFlash, DSpark and MTP heads. `formats` reads their files."""

@@ -1,25 +1,36 @@
-"""A drafter's configuration, in whatever dialect, settled into a frozen dataclass."""
+"""What a drafter is, whatever file it came from, and whether it was made for a target."""
 
+import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from ..checks import MAX_BLOCK_SIZE, flag, number, whole_number
+from mlx_lm.models import qwen3_5
+
 from ..errors import DFlashError
-from .dialects import flatten, is_block_drafter
-from .keys import MAX_SIZE, Keys, Kind, check_format, size
-from .mtp.config import MtpConfig, describes_head, parse_head
-from .rope import Rope, parse_rope
 
-_MAX_LAYERS = 256
-_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
-_USUAL_CANDIDATES = 16  # where no selector names a number
-# DSpark drafters with full attention fade in long contexts, unless they see only this much.
-_DSPARK_WINDOW = 4096
+Kind = Literal["DFlash 2", "DSpark", "DFlash 1", "MTP"]  # as a rule, the fastest comes first
+
+
+@dataclass(frozen=True)
+class Rope:
+    """The drafter's own rotary positions, which cover the whole head whatever the target's do."""
+
+    dims: int
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    original_length: float = 4096.0
+    # In turns over the original length: faster pairs are left alone, slower ones are stretched.
+    fast: float = 32.0
+    slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = 1.0  # on queries and keys alike; attention folds it into its scale
 
 
 @dataclass(frozen=True)
 class DrafterConfig:
+    """A drafter of whole blocks: DFlash 1, DFlash 2 or DSpark."""
+
     hidden_size: int
     intermediate_size: int
     num_attention_heads: int
@@ -58,107 +69,72 @@ class DrafterConfig:
         return "DFlash 2" if self.selector_rank else "DFlash 1"
 
 
+@dataclass(frozen=True)
+class MtpConfig:
+    """An MTP head. Its layer is like its target's."""
+
+    layer: qwen3_5.TextModelArgs
+    reads_normed: bool  # whether the target's rows pass its final norm first
+    block_size: int  # a usual one, with the anchor; it is no limit
+
+    hidden_size: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    num_target_layers: int
+
+    kind: Kind = "MTP"
+    windows: tuple[int | None, ...] = (None,)  # with a window, acceptance collapses
+    skipped_tensors: tuple[str, ...] = ()
+
+    @property
+    def target_layer_ids(self) -> tuple[int, ...]:
+        return (self.num_target_layers - 1,)
+
+
 Config = DrafterConfig | MtpConfig
 
 
-def parse_config(raw: Keys, path: Path) -> Config:
-    try:
-        check_format(raw)
-        if describes_head(raw) and not is_block_drafter(raw):
-            return parse_head(raw)
-        return _parse(flatten(raw))
-    except DFlashError as error:
-        raise DFlashError(f"{path}: {error}") from None
+@dataclass(frozen=True)
+class TargetShape:
+    """A target's sizes. None stands for one that its config does not state."""
+
+    hidden_size: int | None
+    vocab_size: int | None
+    layers: int | None
 
 
-def _parse(keys: Keys) -> DrafterConfig:
-    windows = _windows(keys)
-    causal = keys.get("is_causal", keys.get("causal"))
-    from_anchor = flag("sample_from_anchor", keys.get("sample_from_anchor", False))
-    return DrafterConfig(
-        **_widths(keys),
-        **_vocabulary_and_selector(keys),
-        attention_bias=flag("attention_bias", keys.get("attention_bias", False)),
-        rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 1e-30, 1),
-        windows=tuple(w or _DSPARK_WINDOW for w in windows) if keys["dspark"] else windows,
-        causal=tuple(
-            w is not None if causal is None else flag("is_causal", causal) for w in windows
-        ),
-        block_size=size(keys, "block_size", high=MAX_BLOCK_SIZE - from_anchor) + from_anchor,
-        sample_from_anchor=from_anchor,
-        target_layer_ids=_layer_ids(keys),
-        num_target_layers=size(keys, "num_target_layers") if "num_target_layers" in keys else None,
-        skipped_tensors=keys["skipped_tensors"],
-        input_embedding_scale=number("input_embedding_scale", keys.get("input_embedding_scale", 1)),
-        output_multiplier=number("output_multiplier", keys.get("output_multiplier", 1), 1e-9),
-        final_logit_softcapping=number(
-            "final_logit_softcapping", keys.get("final_logit_softcapping", 0)
-        ),
-    )
-
-
-def _widths(keys: Keys) -> dict[str, Any]:
-    hidden, heads = size(keys, "hidden_size"), size(keys, "num_attention_heads", high=1024)
-    keys = {"head_dim": hidden // heads, "num_key_value_heads": heads} | keys
-    head_dim, key_heads = size(keys, "head_dim", high=4096), size(keys, "num_key_value_heads")
-    if heads % key_heads or head_dim % 2:
-        raise DFlashError(
-            f"num_key_value_heads ({key_heads}) must divide num_attention_heads ({heads}), "
-            f"and head_dim ({head_dim}) must be even."
+def mismatches(config: Config, target: TargetShape) -> list[str]:
+    sizes = [
+        ("hidden size", config.hidden_size, target.hidden_size),
+        ("vocabulary", config.vocab_size, target.vocab_size),
+        ("number of target layers", config.num_target_layers, target.layers),
+    ]
+    found = [
+        f"{what}: the drafter expects {expected}, the model has {actual}"
+        for what, expected, actual in sizes
+        if None not in (expected, actual) and expected != actual
+    ]
+    if target.layers is not None and max(config.target_layer_ids) >= target.layers:
+        found.append(
+            f"layer ids: the drafter reads {list(config.target_layer_ids)}, "
+            f"the model has {target.layers} layers (0 to {target.layers - 1})"
         )
-    return {
-        "hidden_size": hidden,
-        "intermediate_size": size(keys, "intermediate_size"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": key_heads,
-        "head_dim": head_dim,
-        "rope": parse_rope(keys, head_dim),
-    }
+    if (
+        isinstance(config, DrafterConfig)
+        and config.vocab_size is None
+        and config.mask_token_id >= (target.vocab_size or math.inf)
+    ):
+        found.append(
+            f"vocabulary: the drafter's mask is token {config.mask_token_id}, "
+            f"the model has {target.vocab_size} tokens"
+        )
+    return found
 
 
-def _vocabulary_and_selector(keys: Keys) -> dict[str, Any]:
-    dflash2 = keys["dflash2"] or any(keys.get(key) for key in _DFLASH2_KEYS)
-    stated = dflash2 or keys["dspark"] or "vocab_size" in keys or "draft_vocab_size" in keys
-    vocab = size(keys, "vocab_size") if stated else MAX_SIZE
-    drafted = size({"draft_vocab_size": vocab} | keys, "draft_vocab_size", high=vocab)
-    values = {
-        "vocab_size": vocab if stated else None,
-        "draft_vocab_size": drafted if drafted < vocab else None,
-        "mask_token_id": size(keys, "mask_token_id", 0, vocab - 1),
-        "selector_top_k": min(drafted, _USUAL_CANDIDATES),
-    }
-    if keys["dspark"]:
-        if dflash2:
-            raise DFlashError("DSpark with DFlash 2's convolution or selector is not implemented.")
-        return values | {"markov_rank": size(keys, "markov_rank")}
-    if not dflash2:
-        return values
-    group = size(keys, "conv_group_size")
-    if size(keys, "hidden_size") % group:
-        raise DFlashError(f"conv_group_size ({group}) must divide hidden_size.")
-    return values | {
-        "conv_kernel_size": size(keys, "conv_kernel_size", high=16),
-        "conv_group_size": group,
-        "selector_rank": size(keys, "selector_rank"),
-        "selector_top_k": size(keys, "selector_top_k", high=min(drafted, 256)),
-    }
-
-
-def _windows(keys: Keys) -> tuple[int | None, ...]:
-    layers = size(keys, "num_hidden_layers", high=_MAX_LAYERS)
-    known = ("full_attention", "sliding_attention")
-    kinds = keys.get("layer_types", [known[0]] * layers)
-    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
-        raise DFlashError(f"layer_types must list one of {known} for each of {layers} layers.")
-    sliding = [kind == "sliding_attention" for kind in kinds]
-    if flag("use_swa", keys.get("use_swa", False)) and not any(sliding):
-        sliding = [True] * layers
-    key = "swa_window_size" if "swa_window_size" in keys else "sliding_window"
-    return tuple(size(keys, key, 2, 2**30) if slides else None for slides in sliding)
-
-
-def _layer_ids(keys: Keys) -> tuple[int, ...]:
-    ids = keys.get("target_layer_ids")
-    if not isinstance(ids, list) or not 0 < len(ids) <= _MAX_LAYERS:
-        raise DFlashError(f"target_layer_ids must list 1 to {_MAX_LAYERS} layer numbers.")
-    return tuple(whole_number("target_layer_ids", index, 0, MAX_SIZE) for index in ids)
+def check_fit(config: Config, target: TargetShape, drafter: str, model: str) -> None:
+    if found := mismatches(config, target):
+        listed = "".join(f"\n  {line}" for line in found)
+        raise DFlashError(
+            f"{drafter} does not fit {model}:{listed}\nUse the drafter trained for this model."
+        )

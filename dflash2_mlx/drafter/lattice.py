@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-
-from .packing import split_rows
 
 # Starts the device on some arrays while the host builds the rest of a graph. The cycle passes
 # `mx.async_eval`. By default nothing is started, so a forward is a pure function of its parameters.
@@ -111,3 +110,8 @@ class _Chain:
         candidates, scores, stem, *noise = (mx.concatenate(list(each)) for each in columns)
         after_any = mx.repeat(scores[:, None], scores.shape[1], axis=1)
         return Lattice(candidates, after_any, noise[0] if noise else None, stem)
+
+
+def split_rows(x: mx.array, lengths: Sequence[int], axis: int = 0) -> list[mx.array]:
+    """The pieces of those lengths. A single piece adds nothing to the graph."""
+    return list(mx.split(x, list(accumulate(lengths[:-1])), axis))

@@ -7,14 +7,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels.choice import Kernels
+from .backbone import Layer, PackedBlocks
 from .config import DrafterConfig
 from .context import ContextCache
-from .lattice import Draw, Lattice, StartDevice, stay_lazy
-from .layer import Layer
-from .markov import MarkovHead
+from .heads import MarkovHead, Selector, independent_scores, scaled
+from .lattice import Draw, Lattice, StartDevice, split_rows, stay_lazy
 from .network import DraftNetwork
-from .packing import PackedBlocks, split_rows
-from .selector import Selector, independent_scores, scaled
 
 
 class Drafter(DraftNetwork):

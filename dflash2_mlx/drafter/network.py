@@ -30,7 +30,7 @@ class DraftNetwork(nn.Module):
         return isinstance(module, nn.Linear)
 
     def fuse(self) -> None:
-        """Joins weights that are faster as one. Call it again after they change."""
+        """Joins weights that are faster as one. Any that change run apart again."""
 
     def set_dtype(self, *args: Any, **kwargs: Any) -> None:
         super().set_dtype(*args, **kwargs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..drafter.keys import Kind
+from ..drafter.config import Kind
 from ..system.files import read_json
 from ..system.hub import Repository
 

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..decoding.known_decoders import decoder_for
-from ..drafter.checkpoint import Bits, Checkpoint, check_bits
+from ..drafter.formats.checkpoint import Bits, Checkpoint, check_bits
 from ..drafter.network import DraftNetwork, drafter_dtype
 from ..errors import DFlashError
 from ..images.vision import find_vision

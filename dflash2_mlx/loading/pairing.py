@@ -6,13 +6,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from ..drafter.checkpoint import Checkpoint
-from ..drafter.config import Config
-from ..drafter.fit import TargetShape, check_fit
-from ..drafter.keys import Kind
-from ..drafter.mtp.config import describes_head
-from ..drafter.mtp.files import NoHeadError
-from ..drafter.source import DrafterSource
+from ..drafter.config import Config, Kind, TargetShape, check_fit
+from ..drafter.formats.checkpoint import Checkpoint
+from ..drafter.formats.mtp_config import describes_head
+from ..drafter.formats.mtp_files import NoHeadError
+from ..drafter.formats.source import DrafterSource
 from ..errors import DFlashError, warn
 from ..system.hub import Repository
 from .known_pairs import KnownDrafter, pair_of, stated_sizes

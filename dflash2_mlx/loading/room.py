@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..drafter.checkpoint import Bits, drafter_bytes
 from ..drafter.config import Config
+from ..drafter.formats.checkpoint import Bits, drafter_bytes
 from ..errors import DFlashError
 from ..system.memory import recommended_bytes, weight_bytes
 from ..target.options import CacheOptions, check_cache

@@ -12,7 +12,7 @@ from mlx.utils import tree_map_with_path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
 
-from ..drafter.mtp.config import SIDECAR_TYPE
+from ..drafter.formats.mtp_config import SIDECAR_TYPE
 from ..errors import DFlashError
 from ..images.families import FAMILIES
 from ..images.tower_files import side_files

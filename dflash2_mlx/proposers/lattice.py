@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from ..drafter.lattice import Draw, Lattice
-from ..drafter.packing import split_rows
+from ..drafter.lattice import Draw, Lattice, split_rows
 from ..kernels.choice import Kernels
 from ..sampling.acceptance import Match
 from ..target.block import Block

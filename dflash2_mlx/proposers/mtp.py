@@ -8,10 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache
 
-from ..drafter.lattice import Lattice, StartDevice, draw_chains, stay_lazy
-from ..drafter.mtp.head import MtpHead
+from ..drafter.lattice import Lattice, StartDevice, draw_chains, split_rows, stay_lazy
+from ..drafter.mtp_head import MtpHead
 from ..drafter.network import drafter_dtype
-from ..drafter.packing import split_rows
 from ..errors import DFlashError
 from ..kernels.choice import choose_kernels
 from ..kernels.examples import Shapes

@@ -1,7 +1,7 @@
 """Attention over chains, trees and several sequences.
 
 A layer runs its own code once, on all the rows of a pass. Three things are stood in for: its cache,
-its RoPE, and its call of mlx-lm's attention, which becomes `Attention.attend`.
+its RoPE, and its call of mlx-lm's attention, which becomes `AttentionLayers.attend`.
 """
 
 import copy
@@ -103,7 +103,7 @@ def has_other_rope(model: nn.Module) -> bool:
     return not all(map(rotates_by_position, ropes))
 
 
-class Attention:
+class AttentionLayers:
     """Makes the stand-ins for one model's attention layers, and attends for them."""
 
     def __init__(self, routes: Callable[[AttentionShapes], Routes]) -> None:

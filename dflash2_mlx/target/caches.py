@@ -39,7 +39,7 @@ class CacheFacts(NamedTuple):
     unquantized_rows: int  # how many rows from there on are read before the KV is quantized
 
 
-class Part(NamedTuple):
+class PassPart(NamedTuple):
     """One sequence's part in a pass, as far as its caches must know."""
 
     tree: Tree | None  # None for a chain
@@ -47,7 +47,7 @@ class Part(NamedTuple):
     is_lone_step: bool  # the pass has this one row alone, which mlx-lm's own layers then take
 
 
-class Kind:
+class CacheKind:
     """How to handle a kind of cache. This base class serves one that we do not know.
 
     Refused rows cost such a cache a snapshot and a second pass over the model.
@@ -77,7 +77,7 @@ class Kind:
         cache.state = dump
         return cache
 
-    def for_pass(self, cache: Any, part: Part) -> Any:
+    def for_pass(self, cache: Any, part: PassPart) -> Any:
         """What a layer gets as its cache, in a pass that must equal single steps."""
         if part.tree:
             raise ValueError(f"a {type(cache).__name__} cannot verify a tree")
@@ -89,7 +89,7 @@ class Kind:
         raise NotImplementedError("only for kinds that drop rows")
 
 
-class FullKV(Kind):
+class FullKV(CacheKind):
     """Plain and quantized KV caches, which only grow: an offset is their whole history."""
 
     drops_rows = True
@@ -117,7 +117,7 @@ class FullKV(Kind):
         is_quantized = isinstance(dump[0], list)
         return super().load(QuantizedKVCache() if is_quantized else cache, dump)
 
-    def for_pass(self, cache: Any, part: Part) -> Any:
+    def for_pass(self, cache: Any, part: PassPart) -> Any:
         return SequenceKV(cache, part.tree, part.shift) if part.tree or part.shift else cache
 
     def keep(self, cache: Any, given: Any, kept: Kept) -> None:
@@ -127,12 +127,12 @@ class FullKV(Kind):
             cache.update_and_fetch(*map(kept.moved_of, given.written))
 
 
-class RotatingKV(Kind):
+class RotatingKV(CacheKind):
     """Rotating KV caches, on which mlx-lm's `trim` is wrong once they have wrapped."""
 
     drops_rows = True
 
-    def for_pass(self, cache: Any, part: Part) -> Any:
+    def for_pass(self, cache: Any, part: PassPart) -> Any:
         differs = part.tree or part.shift or cache.keep
         return SequenceKV(cache, part.tree, part.shift) if differs else cache
 
@@ -149,7 +149,7 @@ class RotatingKV(Kind):
         cache._idx = cache.keys.shape[2]
 
 
-class GatedDelta(Kind):
+class GatedDelta(CacheKind):
     """A gated-delta layer's last inputs and its state."""
 
     drops_rows = True
@@ -160,7 +160,7 @@ class GatedDelta(Kind):
     def restore(self, cache: Any, saved: list[Any]) -> None:
         cache.cache = list(saved)
 
-    def for_pass(self, cache: Any, part: Part) -> Any:
+    def for_pass(self, cache: Any, part: PassPart) -> Any:
         return cache if part.is_lone_step else DeltaBlock(part.tree, *cache.cache)
 
     def keep(self, cache: Any, given: DeltaBlock, kept: Kept) -> None:
@@ -177,10 +177,12 @@ class Caches:
         # Layers that share another's keys have no entry, and come last.
         layers = zip(self.entries, model.layers, strict=False)
         self._kinds = [_kind_of(entry, layer) for entry, layer in layers]
-        self._kinds += [Kind()] * (len(self.entries) - len(self._kinds))
+        self._kinds += [CacheKind()] * (len(self.entries) - len(self._kinds))
         self.drops_rows = all(kind.drops_rows for kind in self._kinds)
         if not self.drops_rows:  # then a block is read again, and every layer must read it at once
-            self._kinds = [Kind() if type(kind) is GatedDelta else kind for kind in self._kinds]
+            self._kinds = [
+                CacheKind() if type(kind) is GatedDelta else kind for kind in self._kinds
+            ]
 
         start, unquantized_rows = self.length, 0
         if options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries):
@@ -200,7 +202,7 @@ class Caches:
     def recurrent_states(self) -> list[Any]:
         return [entry.state for kind, entry in self._each() if type(kind) is GatedDelta]
 
-    def for_pass(self, part: Part) -> list[Any]:
+    def for_pass(self, part: PassPart) -> list[Any]:
         return [kind.for_pass(entry, part) for kind, entry in self._each()]
 
     def keep(self, given: list[Any], kept: Kept) -> None:
@@ -244,7 +246,7 @@ class Caches:
                     entry.update_and_fetch(_noise(entry.keys, rows), _noise(entry.values, rows))
             mx.eval(entry.state)  # a layer at a time, so that only one layer's noise is held
 
-    def _each(self) -> list[tuple[Kind, Any]]:
+    def _each(self) -> list[tuple[CacheKind, Any]]:
         return list(zip(self._kinds, self.entries, strict=True))
 
 
@@ -253,7 +255,7 @@ def can_fill_with_noise(model: nn.Module) -> bool:
     return all(type(entry) in known for entry in make_prompt_cache(model))
 
 
-def _kind_of(entry: Any, layer: nn.Module) -> Kind:
+def _kind_of(entry: Any, layer: nn.Module) -> CacheKind:
     # Exact types: a subclass may hold state that we do not know of.
     if type(entry) in (KVCache, QuantizedKVCache):
         return FullKV()
@@ -261,7 +263,7 @@ def _kind_of(entry: Any, layer: nn.Module) -> Kind:
         return RotatingKV()
     if type(entry) is ArraysCache and is_gated_delta(layer.get("linear_attn")):
         return GatedDelta()
-    return Kind()
+    return CacheKind()
 
 
 def _noise(like: mx.array, rows: int) -> mx.array:

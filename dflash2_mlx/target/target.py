@@ -17,7 +17,7 @@ from ..kernels.choice import TargetKernels
 from ..system.memory import array_bytes
 from .attention import PackedKV
 from .block import CacheId, Rows, Verified
-from .caches import CacheFacts, Caches, Part
+from .caches import CacheFacts, Caches, PassPart
 from .image_rows import ImageRows
 from .options import CacheOptions
 from .parts import find_parts
@@ -32,7 +32,7 @@ class _OpenPass(NamedTuple):
     """A sequence's part in a pass whose rows have yet to be kept."""
 
     rows: Rows
-    part: Part
+    part: PassPart
     given: list[Any]  # what the layers got in place of the caches
     before: list[Any]  # the caches before the pass; empty once that is not needed
 
@@ -187,7 +187,7 @@ class Target:
         return handle
 
     def _opened(self, rows: Rows, is_lone_step: bool) -> _OpenPass:
-        caches, part = self._caches[rows.cache], Part(_tree_of(rows), rows.shift, is_lone_step)
+        caches, part = self._caches[rows.cache], PassPart(_tree_of(rows), rows.shift, is_lone_step)
         return _OpenPass(rows, part, caches.for_pass(part), caches.save())
 
     def _may_go_back(self, opened: _OpenPass) -> bool:

@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels.choice import TargetKernels
-from .attention import Attention, RowRope, rotates_by_position
+from .attention import AttentionLayers, RowRope, rotates_by_position
 from .delta import DeltaLayer, is_gated_delta
 from .packing import packed
 from .parts import Adapt, view_of
@@ -75,7 +75,7 @@ class Views:
         self, model: nn.Module, layer_ids: tuple[int, ...], kernels: TargetKernels
     ) -> None:
         self._model, self._layer_ids, self._kernels = model, layer_ids, kernels
-        self._attention = Attention(kernels.attention_routes)
+        self._attention = AttentionLayers(kernels.attention_routes)
         self.starts = {0, *range(1, len(model.layers) - 1, _LAYERS_PER_START)}
 
     def reading_with(self, adapt: Adapt) -> RecordingView:

@@ -4,7 +4,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from dflash2_mlx import DFlashError, load_drafter
-from dflash2_mlx.drafter import checkpoint
+from dflash2_mlx.drafter.formats import checkpoint
 from dflash2_mlx.loading import pairing
 from tests.support import SMALL_DRAFTER
 from tests.support.tiny import save_drafter, tiny_drafter

@@ -10,9 +10,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import initialize_rope
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.drafter.checkpoint import empty_network
-from dflash2_mlx.drafter.config import parse_config
-from dflash2_mlx.drafter.rope import parse_rope
+from dflash2_mlx.drafter.backbone import rope_layer
+from dflash2_mlx.drafter.formats.block_config import parse_rope
+from dflash2_mlx.drafter.formats.checkpoint import empty_network
+from dflash2_mlx.drafter.formats.source import parse_config
 from tests.support import CHECKPOINTS, read_config
 from tests.support.layouts import speculators
 from tests.support.tiny import DRAFTER
@@ -188,5 +189,16 @@ def test_rope_equals_mlx_lms(scaling):
     ours = parse_rope({"rope_theta": 1e5, "rope_scaling": scaling or {}}, 64)
     theirs = initialize_rope(64, 1e5, False, scaling, 8192)
     np.testing.assert_allclose(
-        ours(x, 300) * ours.attention_factor, theirs(x, offset=300), atol=1e-3
+        rope_layer(ours)(x, offset=300) * ours.attention_factor, theirs(x, offset=300), atol=1e-3
     )
+
+
+def test_yarn_that_is_not_truncated_has_a_ramp_between_whole_pairs():
+    """Its ramp runs from pair 7.47 to 17.1 here, and mlx-lm's from 7 to 18."""
+    yarn = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 2950}
+    keys = {"rope_theta": 1e5, "rope_scaling": yarn | {"truncate": False}}
+    x = mx.concatenate([mx.ones((1, 1, 1, 32)), mx.zeros((1, 1, 1, 32))], axis=-1)
+    cos, sin = np.split(np.array(rope_layer(parse_rope(keys, 64))(x, offset=1)).ravel(), 2)
+    slowed = np.arctan2(sin, cos) * 1e5 ** (np.arange(32) / 32)
+    expected = np.interp(range(32), [7.465, 17.098], [1, 1 / 32])
+    np.testing.assert_allclose(slowed, expected, atol=2e-3)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dflash2_mlx import DFlashError, load_drafter
-from dflash2_mlx.drafter.config import parse_config
 from dflash2_mlx.drafter.context import ContextCache
+from dflash2_mlx.drafter.formats.source import parse_config
 from dflash2_mlx.kernels.choice import METAL, TWINS
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support import DATA

@@ -7,7 +7,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from dflash2_mlx import DFlashError, load_drafter
-from dflash2_mlx.drafter.source import DrafterSource
+from dflash2_mlx.drafter.formats.source import DrafterSource
 from tests.support import SMALL_DRAFTER, layouts
 from tests.support.layouts import quantized, write
 from tests.support.soak import sized

@@ -1,6 +1,7 @@
 """What the variants of the architecture compute."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.models import qwen3
@@ -11,6 +12,7 @@ from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.generation import start_alone
 from dflash2_mlx.target.options import CacheOptions
 from tests.support import drafting, layouts
+from tests.support.graphs import primitives
 from tests.support.scripted import assert_same_reply, plain_reply
 from tests.support.soak import combinations
 from tests.support.tiny import (
@@ -47,9 +49,9 @@ def test_dflash1_with_bias_and_yarn_is_qwen3s_layer_over_context_and_block():
     context, block = drafter.hidden_norm(drafter.fc(FEATURES)), BLOCK
     for layer in drafter.layers:
         attention = qwen3.Attention(qwen3.ModelArgs.from_dict(target_config("qwen3", **rope)))
-        attention.update_modules(
-            {k: v for k, v in layer.self_attn.children().items() if k in attention}
-        )
+        attention.update(layer.self_attn.parameters(), strict=False)
+        for name in ("q_proj", "k_proj", "v_proj", "o_proj"):  # mlx-lm's have no bias
+            attention[name] = layer.self_attn[name]
         rows = mx.concatenate([context, layer.input_layernorm(block)])
         block = block + attention(rows[None])[0, len(context) :]
         block = block + layer.mlp(layer.post_attention_layernorm(block))
@@ -70,7 +72,7 @@ def test_dflash1_proposes_each_rows_best_token_even_when_sampling():
     decoder, blocks = Decoder(tiny_target(), tiny_drafter(**as_dflash1())), []
     sequence = start_alone(decoder, [1], Settings(4, sampler=make_sampler(5.0)), CacheOptions())
     decoder.step([sequence])
-    decoder.pick = lambda batch, given: blocks.extend(given) or Decoder.pick(decoder, batch, given)
+    decoder.verify = lambda batch, own: blocks.extend(own) or Decoder.verify(decoder, batch, own)
     decoder.step([sequence])
     assert blocks[0].drafts.tolist() == blocks[0].candidates[:, 0].tolist()
     assert blocks[0].distribution()[1].tolist() == [[1.0]] * 3
@@ -116,3 +118,24 @@ def test_every_variant_generates_the_targets_text(tmp_path, sampler, block_size)
         options = {"sampler": sampler, "block_size": block_size}
         got = stream_generate(model, tiny_tokenizer(), [1, 2], 12, drafter, **options)
         assert_same_reply(list(got), expected)
+
+
+def test_the_forward_is_a_pure_function_of_the_parameters(monkeypatch):
+    drafter = tiny_drafter()
+    drafter.fuse()
+    fused = hidden_of(drafter)
+    monkeypatch.delattr(mx, "async_eval")
+
+    def loss():
+        return (hidden_of(drafter) * BLOCK[1:]).sum()
+
+    value, gradients = nn.value_and_grad(drafter, loss)()
+    np.testing.assert_allclose(value, (fused * BLOCK[1:]).sum(), rtol=1e-4)
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        assert mx.abs(gradients["layers"][0]["mlp"][name]["weight"]).max() > 0
+
+    drafter.fuse()
+    mlp, x = drafter.layers[0].mlp, BLOCK[:1]
+    assert primitives(mlp(x))["Matmul"] == 2
+    mlp.up_proj.weight = mx.zeros_like(mlp.up_proj.weight)
+    assert not mlp(x).any()

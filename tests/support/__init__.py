@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from dflash2_mlx.drafter.config import parse_config
+from dflash2_mlx.drafter.formats.source import parse_config
 
 DATA = Path(__file__).parents[1] / "data"
 CHECKPOINTS = DATA / "checkpoints"

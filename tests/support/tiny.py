@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from dflash2_mlx import load_drafter
-from dflash2_mlx.drafter.checkpoint import empty_network
+from dflash2_mlx.drafter.formats.checkpoint import empty_network
 from tests.support import CHECKPOINTS, read_config
 
 VOCAB = 260  # the bytes, and four markers

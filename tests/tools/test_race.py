@@ -8,7 +8,7 @@ import pytest
 
 from dflash2_mlx import DFlashError
 from dflash2_mlx.cli import bench, bench_loops
-from dflash2_mlx.drafter.checkpoint import Checkpoint
+from dflash2_mlx.drafter.formats.checkpoint import Checkpoint
 from dflash2_mlx.loading import load
 from dflash2_mlx.system.memory import weight_bytes
 from dflash2_mlx.tools.bench import growth, passes

@@ -7,8 +7,8 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3_5
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from ..network import DraftNetwork
 from .config import MtpConfig
+from .network import DraftNetwork
 
 
 class MtpHead(DraftNetwork):

@@ -9,9 +9,9 @@ import mlx.core as mx
 from ...errors import DFlashError
 from ...system.files import read_json
 from ...system.hub import Repository
-from ..keys import Keys, section
-from ..tensors import TensorFiles
-from .config import CONTRACT_KEY
+from .keys import Keys, section
+from .mtp_config import CONTRACT_KEY
+from .tensors import TensorFiles
 
 _OWN_FILES = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors")
 _PREFIX = re.compile(r"((?:model|language_model)\.)*mtp\.")

@@ -1,14 +1,14 @@
 """An MTP head's configuration. It is its target's, whether the head is stored beside it or not."""
 
 import copy
-from dataclasses import dataclass
 from typing import Any
 
 from mlx_lm.models import qwen3_5
 
 from ...checks import MAX_BLOCK_SIZE, flag, number
 from ...errors import DFlashError
-from ..keys import Keys, Kind, merged, refuse_other_values, section, size
+from ..config import MtpConfig
+from .keys import Keys, merged, refuse_other_values, section, size
 
 # The `model_type` of a head in a repository of its own.
 SIDECAR_TYPE = "qwen3_5_mtp"
@@ -25,27 +25,6 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "mtp_use_dedicated_embeddings": (False,),
 }
 _USUAL_BLOCK_SIZE = 3
-
-
-@dataclass(frozen=True)
-class MtpConfig:
-    layer: qwen3_5.TextModelArgs
-    reads_normed: bool  # whether the target's rows pass its final norm first
-    block_size: int  # a usual one, with the anchor; it is no limit
-
-    hidden_size: int
-    num_key_value_heads: int
-    head_dim: int
-    vocab_size: int
-    num_target_layers: int
-
-    kind: Kind = "MTP"
-    windows: tuple[int | None, ...] = (None,)  # with a window, acceptance collapses
-    skipped_tensors: tuple[str, ...] = ()
-
-    @property
-    def target_layer_ids(self) -> tuple[int, ...]:
-        return (self.num_target_layers - 1,)
 
 
 def describes_head(raw: Keys) -> bool:

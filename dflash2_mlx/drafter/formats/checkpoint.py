@@ -8,16 +8,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from ..errors import DFlashError, warn
-from ..kernels.launch import on_metal
-from .config import Config
-from .model import Drafter
-from .mtp.config import MtpConfig
-from .mtp.head import MtpHead
-from .network import DraftNetwork, drafter_dtype
-from .quantization import Matrix, Packing
+from ...errors import DFlashError, warn
+from ...kernels.launch import on_metal
+from ..config import Config, MtpConfig
+from ..model import Drafter
+from ..mtp_head import MtpHead
+from ..network import DraftNetwork, drafter_dtype
 from .source import DrafterSource
-from .tensors import match_tensors
+from .tensors import Matrix, Packing, match_tensors
 
 Bits = Literal[4, 8, "auto"] | None
 Plan = dict[str, Packing | None]  # how each linear layer's weight is to be held

@@ -9,10 +9,10 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from ..checks import whole_number
-from ..errors import DFlashError
-from ..system.files import check_present
-from .dialects import Keys
+from ...checks import whole_number
+from ...errors import DFlashError
+from ...system.files import check_present
+from .keys import Keys
 from .tensors import TensorFiles
 
 _KEYS = {

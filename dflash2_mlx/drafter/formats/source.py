@@ -7,14 +7,16 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from ..errors import DFlashError
-from ..system.files import check_safetensors, read_json, shard_names
-from ..system.hub import Repository
-from .config import Config, parse_config
+from ...errors import DFlashError
+from ...system.files import check_safetensors, read_json, shard_names
+from ...system.hub import Repository
+from ..config import Config, MtpConfig
+from . import mtp_files as mtp
+from .block_config import parse_block_drafter
+from .block_dialects import flatten, is_block_drafter
 from .gguf_file import GgufFile
-from .keys import Keys
-from .mtp import files as mtp
-from .mtp.config import SIDECAR_TYPE, MtpConfig, as_sidecar
+from .keys import Keys, check_format
+from .mtp_config import SIDECAR_TYPE, as_sidecar, describes_head, parse_head
 from .tensors import TensorFiles
 
 # The widest that is not wasted on a drafter held in 4 or 8 bits comes first.
@@ -121,3 +123,13 @@ def _load_lazily(path: Path) -> dict[str, mx.array]:
 def _best_gguf(names: list[str]) -> str | None:
     preferred = (name for kind in _GGUF_PREFERENCE for name in names if kind in name.upper())
     return next(preferred, names[0] if names else None)
+
+
+def parse_config(raw: Keys, path: Path) -> Config:
+    try:
+        check_format(raw)
+        if describes_head(raw) and not is_block_drafter(raw):
+            return parse_head(raw)
+        return parse_block_drafter(flatten(raw))
+    except DFlashError as error:
+        raise DFlashError(f"{path}: {error}") from None

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..checks import flag, whole_number
-from ..errors import DFlashError
+from ...checks import flag, whole_number
+from ...errors import DFlashError
 from .keys import Keys, merged, refuse_other_values, section
 
 # Keys that change the computation, with the values at which they do not. Null always passes.

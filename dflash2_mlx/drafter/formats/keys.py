@@ -1,13 +1,12 @@
 """The reading of a config's keys that all kinds of drafter share."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
-from ..checks import whole_number
-from ..errors import DFlashError
+from ...checks import whole_number
+from ...errors import DFlashError
 
 Keys = dict[str, Any]
-Kind = Literal["DFlash 2", "DSpark", "DFlash 1", "MTP"]  # as a rule, the fastest comes first
 
 # Raised only for a change that older releases would misread; see docs/quantize.md.
 FORMAT_KEY, FORMAT_VERSION = "dflash2_mlx_format", 1

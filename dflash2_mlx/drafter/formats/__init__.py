@@ -1,0 +1,1 @@
+"""Drafters' files: their configs in every dialect, their tensors, and where they are."""
