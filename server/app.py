@@ -13,18 +13,20 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from .ask import Object
-from .dialects import openai_errors
-from .dialects.chat.request import ChatRequest
-from .dialects.chat.wire import ChatChunk, ChatCompletion
-from .dialects.completions.replies import Completion
-from .dialects.completions.request import CompletionRequest
-from .dialects.messages import errors as anthropic_errors
-from .dialects.messages.replies import AssistantMessage, TokenCount
+from .dialects.chat_completions import ChatChunk, ChatCompletion, ChatRequest
+from .dialects.dialect import ErrorReply, openai_envelope
+from .dialects.messages.replies import (
+    AssistantMessage,
+    MessagesError,
+    TokenCount,
+    anthropic_envelope,
+)
 from .dialects.messages.request import MessagesRequest
 from .dialects.models import ModelCard, ModelList, model_card
+from .dialects.responses.replies import DeletedResponse, InputTokens, ModelResponse
 from .dialects.responses.request import ResponsesRequest, ResponsesTurn
 from .dialects.responses.store import Store
-from .dialects.responses.wire import DeletedResponse, InputTokens, ModelResponse
+from .dialects.text_completions import Completion, CompletionRequest
 from .errors import ApiError, unsupported
 from .http.guards import Access, Granting, Guarded
 from .http.log import Logged
@@ -74,8 +76,7 @@ class App:
 
 
 def _envelope(path: str, error: ApiError) -> str:
-    errors = anthropic_errors if path.startswith(_MESSAGES) else openai_errors
-    return errors.envelope(error)
+    return anthropic_envelope(error) if path.startswith(_MESSAGES) else openai_envelope(error)
 
 
 def _routes(served: Served) -> FastAPI:
@@ -86,7 +87,7 @@ def _routes(served: Served) -> FastAPI:
         docs_url=None,  # these two pages load scripts from elsewhere
         redoc_url=None,
         redirect_slashes=False,
-        responses=document.errors(openai_errors.ErrorReply),
+        responses=document.errors(ErrorReply),
     )
     api.add_exception_handler(HTTPException, _pass_on)
     api.add_exception_handler(Exception, _pass_on)
@@ -136,7 +137,7 @@ def _add_responses_routes(api: FastAPI, intake: Intake, document: Document) -> N
 
 
 def _add_messages_routes(api: FastAPI, intake: Intake, document: Document) -> None:
-    route = partial(document.route, MessagesRequest, error=anthropic_errors.MessagesError)
+    route = partial(document.route, MessagesRequest, error=MessagesError)
 
     @api.post(_MESSAGES, **route(AssistantMessage))
     async def messages(http: Request) -> Response:

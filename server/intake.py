@@ -13,14 +13,13 @@ from dflash2_mlx.engine.job import Busy
 
 from . import limits
 from .ask import Ask, Chat, Object
-from .choice import Choice
 from .dialects.dialect import Dialect, Replies
 from .errors import invalid
-from .exchange import Exchange
 from .http.body import parse_object, read_body
 from .http.log import note
 from .http.responding import Responding, leaves
-from .planning import CheckWanted, count_tokens, plan
+from .jobs import CheckWanted, count_tokens, plan
+from .reply import Choice, Exchange
 from .served import Served
 
 _Prepared = TypeVar("_Prepared")

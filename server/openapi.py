@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from .dialects.openai_errors import ErrorReply
+from .dialects.dialect import ErrorReply
 from .http.responding import STREAM_TYPE
 
 _REFERENCE = "#/components/schemas/{model}"

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from ..checks import check_utf8
 from ..errors import DFlashError
-from .reading.arguments import WRITTEN_KEY
+from .reading.output import WRITTEN_KEY
 
 _NO_NAME = "unnamed"
 _NO_RESULT = "[No result was sent for this call.]"

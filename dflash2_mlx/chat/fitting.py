@@ -9,8 +9,8 @@ from copy import deepcopy
 from hashlib import sha256
 from itertools import chain, groupby, pairwise
 
+from .grammars.schemas import properties
 from .messages import REASONING_NAMES, Message
-from .reading.schemas import properties
 from .traits import Traits
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..decoding.settings import Settings
 from .events import Reasoning
-from .reading.format import ReplyFormat
-from .reading.reader import ReplyReader
+from .reading.format import ReplyFormat, ReplyReader
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """One reply as a person reads it in a terminal, and as a message for the history."""
 
-from .events import Event, Reasoning, Text
+from .events import Event, Reasoning, Text, assistant_message
 from .messages import Message
-from .reading.message import assistant_message
-from .reading.reader import ReplyReader
+from .reading.format import ReplyReader
 
 
 class Transcript:

@@ -10,12 +10,10 @@ from pydantic import BaseModel, Field
 
 from .. import limits
 from ..ask import Ask, Chat, Object, RawPrompt
-from ..choice import Piece
 from ..errors import ApiError, invalid, unsupported
-from ..usage import Drafting, Timings, Totals
-from .dialect import data_event
+from ..reply import Drafting, Piece, Timings, Totals
+from .dialect import data_event, openai_envelope
 from .fields import Body, Refusals, Stop, Stops
-from .openai_errors import envelope
 
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _TokenLimit = Annotated[int, Field(ge=-1, description="-1 for what the context has left")]
@@ -167,7 +165,7 @@ class ChoicesReplies(ABC, Generic[_Choice]):
         return data_event("[DONE]")
 
     def failure(self, error: ApiError) -> str:
-        return data_event(envelope(error))
+        return data_event(openai_envelope(error))
 
     def _event(self, step: _Choice, drafting: Drafting | None) -> str:
         chunk = self._chunk(step)

@@ -1,18 +1,26 @@
-"""What the server needs of an API."""
+"""What the server needs of an API, and the events and errors that several APIs write alike."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from ..ask import Ask, Object
-from ..choice import Piece
 from ..errors import ApiError
+from ..reply import Piece, Totals
 from ..served import Served
-from ..usage import Totals
 
 # JSON allows these raw, but clients that read with `splitlines` would cut an event at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 class Replies(Protocol):
@@ -53,3 +61,20 @@ def data_event(json: str) -> str:
 
 def named_event(kind: str, **fields: Any) -> str:
     return f"event: {kind}\n" + data_event(to_json({"type": kind, **fields}).decode())
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(BaseModel):
+    error: ErrorDetail
+
+
+def openai_envelope(error: ApiError) -> str:
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    detail = ErrorDetail(message=str(error), type=kind, param=error.param, code=error.code)
+    return ErrorReply(error=detail).model_dump_json()

@@ -11,8 +11,7 @@ from typing import Literal
 
 from dflash2_mlx.chat.events import Event, Reasoning, Text, ToolCall
 
-from ..choice import Piece
-from ..usage import Totals
+from ..reply import Piece, Totals
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dflash2_mlx.engine.job import Stopping
 
 from ..errors import ApiError, as_api_error
-from ..exchange import Exchange
+from ..reply import Exchange
 
 logger = logging.getLogger("dflash2_mlx.server")
 _NOTE = "dflash2.note"

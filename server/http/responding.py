@@ -9,10 +9,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from .. import limits
-from ..choice import Piece
 from ..dialects.dialect import Replies
 from ..errors import as_api_error
-from ..exchange import Exchange
+from ..reply import Exchange, Piece
 from .log import note_reply
 
 STREAM_TYPE = "text/event-stream"

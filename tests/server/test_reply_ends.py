@@ -6,9 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from dflash2_mlx.engine.job import Decoded
-from dflash2_mlx.server.choice import Choice
 from dflash2_mlx.server.dialects.messages.replies import MessageReplies
-from dflash2_mlx.server.usage import Totals, counts, timings
+from dflash2_mlx.server.reply import Choice, Totals, counts, timings
 from tests.chat.reading.replies import REASONED, reader_of
 
 from .scripted import MAX_CONTEXT, RESPONSES, events_of, scripted_server

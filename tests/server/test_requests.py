@@ -10,7 +10,7 @@ from dflash2_mlx.chat.reasoning import ReasoningRules
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.sampling.processors import process_rows
 from dflash2_mlx.server.defaults import Defaults
-from dflash2_mlx.server.dialects.chat.request import ChatRequest
+from dflash2_mlx.server.dialects.chat_completions import ChatRequest
 
 from .scripted import (
     CHAT,

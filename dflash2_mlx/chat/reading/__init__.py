@@ -1,1 +1,1 @@
-"""A reply's tokens to events, and grammars for replies that read as JSON or as tool calls."""
+"""A reply's tokens to events, in each family's format."""

@@ -12,7 +12,7 @@ from typing import Any
 from mlx_lm import tool_parsers
 
 from ...errors import DFlashError
-from .tags import QWEN
+from ..tags import QWEN
 
 QWEN_TAGS = "qwen3_coder"
 ARGUMENT_KEYS = ("arguments", "parameters")  # the second is the word in a tool's definition

@@ -9,14 +9,22 @@ from functools import partial
 
 from ...errors import DFlashError
 from ...sampling.grammar import Constraint
-from .lark import ANY_TEXT, Lark, either
+from ..grammars.lark import ANY_TEXT, Lark, either, json_arguments
+from ..grammars.schemas import Schema, declared_parameters
+from ..grammars.tagged import tagged_call
+from ..spelling import FLAG, SPACE, Spelling
+from ..tags import ATEM
 from .output import Output
 from .quoting import Quoting
-from .scanner import SPACE, Reading, Scanner, discard
-from .schemas import Schema, declared_parameters
-from .spelling import FLAG, Spelling
+from .scanner import Reading, Scanner, discard
+from .tagged_calls import TaggedCalls
 
 START, MESSAGE, CHANNEL = "<|start|>", "<|message|>", "<|channel|>"
+
+_CALL, _CONSTRAIN = "<|call|>", "<|constrain|>"
+
+_CALLS = TaggedCalls(ATEM)
+_OPENING = f"{ATEM.opening}|{SPACE}{ATEM.any_function}"
 
 
 class Channels(ABC):
@@ -138,3 +146,69 @@ def _open_header(prompt: str) -> str | None:
     """The header of the message that the prompt ends inside, if it does."""
     header, found, _ = prompt.rpartition(START)[2].partition(MESSAGE)
     return header if found else None
+
+
+class Harmony(Channels):
+    call_format = "harmony"
+    end, call_end = "<|end|>", _CALL
+    tokens = frozenset({START, CHANNEL, MESSAGE, end, _CALL})
+    reasoning_header, answer_header = f"{CHANNEL}analysis", f"{CHANNEL}final"
+
+    def __init__(self, spelling: Spelling, end_tokens: set[int]) -> None:
+        super().__init__(spelling)
+        self._call_ends_reply = spelling.added[_CALL] in end_tokens
+
+    def is_reasoning(self, header: str) -> bool:
+        return re.search(rf"{re.escape(CHANNEL)}\s*analysis", header) is not None
+
+    def called(self, header: str, tools: dict[str, Schema]) -> str | None:
+        """The function that a message calls, on any channel: the model strays from `commentary`."""
+        name = recipient(header)
+        if name.startswith("functions."):
+            return name.removeprefix("functions.")
+        return name if name in tools else None
+
+    def calls_rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+        """The grammar's rule for one call, since the model ends its turn with each."""
+        channel = lark.marker(f"{CHANNEL}commentary")
+        content_type = f'(" "? {lark.marker(_CONSTRAIN)} "json" | " json")? {lark.marker(MESSAGE)}'
+        options = []
+        for name, parameters in tools.items():
+            to = lark.marker(f" to=functions.{name}")
+            # The model writes the first order, and its template the second.
+            header = f"({channel} {to} | {to} {channel}) {content_type}"
+            options.append(f"{header} {json_arguments(lark, parameters)}")
+        return either(options) + ("" if self._call_ends_reply else f" {lark.marker(_CALL)}")
+
+
+class Muse(Channels):
+    call_format = "muse"
+    end = "<|eom|>"
+    tokens = frozenset({START, MESSAGE, end})
+    reasoning_header, answer_header = " to=self", " to=user"
+
+    def is_reasoning(self, header: str) -> bool:
+        return recipient(header) == "self"
+
+    def called(self, header: str, tools: dict[str, Schema]) -> str | None:
+        name = recipient(header)
+        return None if name in ("", "self", "user", "commentary") else name
+
+    def read_call(self, scan: Scanner, out: Output, name: str) -> Reading[None]:
+        """Reads one call.
+
+        The header has named the function, so it is a call even without its block.
+        """
+        if not (yield from scan.peek(_OPENING, whole=False)):
+            yield from super().read_call(scan, out, name)
+        while opening := (yield from scan.until(_OPENING, discard)):
+            yield from _CALLS.read(scan, out, opening)
+
+    def calls_rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+        options = [
+            f"{lark.marker(f' to={name}{MESSAGE}')} {lark.marker(ATEM.block)} "
+            + tagged_call(lark, ATEM, name, parameters)
+            for name, parameters in tools.items()
+        ]
+        call = lark.rule(either(options))
+        return f"{call} ({self.next_message(lark)} {call})*" if parallel else call

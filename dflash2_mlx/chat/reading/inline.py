@@ -4,16 +4,15 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...errors import DFlashError
 from ...sampling.grammar import Constraint, Gate
+from ..grammars.lark import ANY_TEXT, Lark, either, json_arguments, literal
+from ..grammars.schemas import Schema
+from ..grammars.tagged import tagged_call
+from ..spelling import SPACE, Spelling
+from ..tags import QWEN
 from .call_format import QWEN_TAGS, CallFormat, JsonFormat
 from .inline_calls import InlineCalls
-from .json_grammar import json_arguments
-from .lark import ANY_TEXT, Lark, either, literal
 from .output import Output
-from .scanner import SPACE, Reading, Scanner, discard
-from .schemas import Schema
-from .spelling import Spelling
-from .tag_grammar import tagged_call
-from .tags import QWEN
+from .scanner import Reading, Scanner, discard
 
 _LINE_BREAKS = r"/\n{1,2}/?"
 _QUOTES = "\"'`\u201c\u2018"

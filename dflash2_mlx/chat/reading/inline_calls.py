@@ -12,15 +12,14 @@ from re import Match
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .blocks import Blocks
+from ..spelling import FLAG, SPACE, Spelling
+from ..tags import ATEM, QWEN
+from .blocks import Blocks, JsonCalls
 from .call_format import QWEN_JSON, QWEN_TAGS, CallFormat, JsonFormat
-from .json_calls import JsonCalls
 from .output import Output
 from .quoting import Quoting
-from .scanner import SPACE, Reading, Scanner, Sink, discard
-from .spelling import FLAG, Spelling
+from .scanner import Reading, Scanner, Sink, discard
 from .tagged_calls import TaggedCalls
-from .tags import ATEM, QWEN
 
 Format = TaggedCalls | Blocks
 Opening = tuple[Format, Match[str]]

@@ -1,11 +1,84 @@
-"""Where parsers write: it numbers the calls, and ends the reply at a stop string or a last call."""
+"""Where parsers write. It numbers the calls, lets a client run only a whole one, and ends the reply
+at a stop string or a last call."""
 
+import json
 from collections.abc import Sequence, Set
 
 from ..events import Event, Reasoning, Text, ToolArguments, ToolCall
-from .arguments import Arguments
-from .schemas import Schema
-from .stops import StopFilter
+from ..grammars.schemas import Schema, declared_parameters, parameter_kinds
+from .values import JsonPrefix
+
+WRITTEN_KEY = "INVALID_JSON"  # has the text of spoiled arguments. The name is Anthropic's
+
+
+class Arguments:
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._json = JsonPrefix(starts="{")
+        self._written: list[str] = []
+        self._sent: list[str] = []
+
+    @property
+    def is_whole(self) -> bool:
+        return self._json.is_whole
+
+    def feed(self, text: str) -> str:
+        """Takes more text, and gives what may be sent: valid JSON, short of the last brace."""
+        self._written.append(text)
+        good = self._json.feed(text)
+        if not self._json.closing:
+            good = good.removesuffix("}")
+        if not self._sent:
+            good = good.lstrip()
+        if good:
+            self._sent.append(good)
+        return good
+
+    def spoiled_ending(self) -> str:
+        """The text that ends an unfinished call. Of a repeated key, parsers keep the last value."""
+        closing = self._json.closing.removesuffix("}") if self._sent else "{"
+        # Numbers stay text, as Python refuses to convert a very long one.
+        given = json.loads("".join(self._sent) + closing + "}", parse_int=str)
+        keys = [*given, *declared_parameters(self._schema)]
+        wrong: dict[str, object] = {key: self._wrong_value(key) for key in keys}
+        members = json.dumps(wrong | {WRITTEN_KEY: "".join(self._written)})[1:-1]
+        return f"{closing}, {members}" if given else closing + members
+
+    def _wrong_value(self, key: str) -> object:
+        """A container, since validators convert one scalar to another."""
+        return [] if "object" in parameter_kinds(self._schema, key) else {}
+
+
+class StopFilter:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.matched: str | None = None
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        """Takes more text, and gives the part that is now safe to show."""
+        text, self._held = self._held + text, ""
+        # The first to end wins, as it would if the text came a character at a time.
+        spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if spans:
+            end, start = min(spans)
+            self.matched = text[start:end]
+            return text[:start]
+        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _possible_start(text: str, stop: str) -> int:
+    at = max(len(text) - len(stop), -1)
+    while (at := text.find(stop[0], at + 1)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+    return len(text)
 
 
 class Output:

@@ -8,15 +8,13 @@ from collections.abc import Callable, Generator
 from re import Match
 from typing import TypeVar
 
-import regex  # type: ignore[import-untyped]  # unlike `re`, it finds partial matches
+import regex
 
-from .spelling import FLAG
+from ..spelling import FLAG
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
-
-SPACE = r"[ \t\r\n]{0,32}"
 
 
 def discard(text: str) -> None:

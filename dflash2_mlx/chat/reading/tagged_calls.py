@@ -20,11 +20,11 @@ from re import Match
 
 import regex  # type: ignore[import-untyped]  # unlike `re`, it finds near misses
 
+from ..grammars.schemas import declared_parameters, parameter_kinds
+from ..spelling import FLAG, SPACE
+from ..tags import ANY_CLOSING, NAME, Tags
 from .output import Output
-from .scanner import SPACE, Reading, Scanner, discard
-from .schemas import declared_parameters, parameter_kinds
-from .spelling import FLAG
-from .tags import ANY_CLOSING, NAME, Tags
+from .scanner import Reading, Scanner, discard
 from .values import ValueWriter
 
 # How a value of each JSON type ends.

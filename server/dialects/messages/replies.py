@@ -1,4 +1,4 @@
-"""Pieces to the wire, for `/v1/messages`."""
+"""Pieces and errors to the wire, for `/v1/messages`."""
 
 from secrets import token_hex
 from typing import Literal
@@ -6,14 +6,13 @@ from typing import Literal
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from dflash2_mlx.chat.reading.arguments import WRITTEN_KEY
+from dflash2_mlx.chat.reading.output import WRITTEN_KEY
 
 from ...ask import Object
-from ...errors import ApiError
-from ...usage import Counts, Timings, Totals
+from ...errors import ApiError, BadMedia, TooLong
+from ...reply import Counts, Timings, Totals
 from ..dialect import named_event
 from ..passages import Kind, Passage, PassageReplies
-from .errors import detail
 
 StopReason = Literal[
     "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
@@ -27,6 +26,20 @@ _DELTAS = {
 }
 # Some clients drop thinking that has no signature. It is never checked.
 _SIGNATURE = "dflash2"
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+# Claude Code keeps a refused turn, and joins the next question to it. On these words it takes the
+# attachment out and tries again.
+_OPENINGS = {"image": "Could not process image.", "file": "Could not process PDF."}
 
 
 class MessageUsage(BaseModel):
@@ -143,3 +156,28 @@ def _usage(counts: Counts) -> MessageUsage:
         output_tokens=counts.written,
         output_tokens_details={"thinking_tokens": counts.reasoning},
     )
+
+
+class MessagesErrorDetail(BaseModel):
+    type: str
+    message: str
+    details: dict[Literal["error_code"], str]
+
+
+class MessagesError(BaseModel):
+    type: Literal["error"] = "error"
+    error: MessagesErrorDetail
+
+
+def detail(error: ApiError) -> MessagesErrorDetail:
+    message = str(error)
+    if isinstance(error, TooLong):  # Claude Code matches these words, and then compacts
+        message = f"prompt is too long: {error.tokens} tokens > {error.max_context - 1} maximum"
+    elif isinstance(error, BadMedia) and error.media in _OPENINGS:
+        message = f"{_OPENINGS[error.media]} {message}"
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    return MessagesErrorDetail(type=kind, message=message, details={"error_code": error.code})
+
+
+def anthropic_envelope(error: ApiError) -> str:
+    return MessagesError(error=detail(error)).model_dump_json()

@@ -9,9 +9,8 @@ from dflash2_mlx.chat.unread import Unread
 from ...ask import Ask, Chat, Object
 from ...errors import ApiError
 from ...served import Served
-from ..fields import Body, Refusals, Stops, Tools, Turns
+from ..fields import Body, ReasoningFields, Refusals, Stops, Tools, Turns
 from ..passages import Kind
-from ..reasoning import ReasoningFields
 from .history import Content, Turn, TurnConfig, messages_of
 from .replies import MessageReplies
 from .tools import MessagesTool, MessagesToolChoice, Toolbox

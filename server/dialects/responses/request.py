@@ -12,8 +12,7 @@ from dflash2_mlx.engine.retention import Retention
 from ...ask import Ask, Chat, Object
 from ...errors import invalid, unsupported
 from ...served import Served
-from ..fields import Body, Items, Refusals, Tools
-from ..reasoning import ReasoningFields, ReasoningOptions
+from ..fields import Body, Items, ReasoningFields, ReasoningOptions, Refusals, Tools
 from .history import messages_of
 from .replies import ResponseReplies
 from .store import Store

@@ -5,8 +5,8 @@ from functools import cache
 
 import jiter
 
+from dflash2_mlx.chat.events import assistant_message
 from dflash2_mlx.chat.reading.format import reply_format
-from dflash2_mlx.chat.reading.message import assistant_message
 from tests.support.formats import family_tokenizer
 
 QUESTION = [{"role": "user", "content": "Hello"}]

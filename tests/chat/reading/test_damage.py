@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from dflash2_mlx.chat.reading.message import assistant_message
+from dflash2_mlx.chat.events import assistant_message
 from tests.support.formats import Family
 from tests.support.soak import sized
 

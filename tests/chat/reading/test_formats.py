@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash2_mlx.chat.events import ToolArguments
-from dflash2_mlx.chat.reading.message import assistant_message
+from dflash2_mlx.chat.events import ToolArguments, assistant_message
+from dflash2_mlx.chat.grammars.schemas import tool_schemas
 from dflash2_mlx.chat.reading.output import Output
 from dflash2_mlx.chat.reading.scanner import Scanner
-from dflash2_mlx.chat.reading.schemas import tool_schemas
 from dflash2_mlx.chat.template import ChatTemplate
 from tests.support.formats import family_tokenizer
 

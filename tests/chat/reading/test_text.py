@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from dflash2_mlx.chat.reading.format import reply_format
-from dflash2_mlx.chat.reading.stops import StopFilter
+from dflash2_mlx.chat.reading.output import StopFilter
 
 from .replies import encode, format_of, run
 

@@ -17,6 +17,8 @@ FLAG = "\ud800"
 
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
+SPACE = r"[ \t\r\n]{0,32}"
+
 
 class Speller:
     """Gives the characters that each token completes. Bytes that form none are dropped."""

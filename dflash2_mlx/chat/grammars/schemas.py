@@ -1,12 +1,33 @@
-"""What a tool's JSON schema says of its parameters. The schema itself may be malformed."""
+"""What a tool's JSON schema says of its parameters, as clients really write it, even malformed."""
 
 import json
+import math
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 from ...errors import DFlashError
-from .standard_schema import standard_schema
+
+_TYPE_NAMES = {
+    **dict.fromkeys(["str", "text"], "string"),
+    **dict.fromkeys(["int", "int32", "int64", "long"], "integer"),
+    **dict.fromkeys(["float", "double"], "number"),
+    **dict.fromkeys(["list", "tuple"], "array"),
+    **dict.fromkeys(["dict", "map"], "object"),
+    **dict.fromkeys(["none", "nonetype"], "null"),
+    "bool": "boolean",
+}
+# Those that llguidance checks. The standard makes any other a mere annotation.
+_FORMATS = (
+    *("date-time", "time", "date", "duration"),
+    *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
+)
+_LOWER_BOUNDS, _UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+# llguidance takes bounds of a size between these two.
+_LEAST_BOUND, _GREATEST_BOUND = 1e-45, 2**63 - 1024
+_NO_BOUND, _NO_LENGTH = 1e308, 2**31  # generators write such limits where there is none
+_DATA = ("const", "enum", "default", "examples", "required")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 Schema = dict[str, Any]
 Case = list[Schema]  # one way to satisfy a schema: all of these hold, their combinators aside
@@ -22,6 +43,51 @@ _KIND_OF = {
 }
 KINDS = frozenset(_KIND_OF.values())
 MAX_STEPS, MAX_DEPTH = 2000, 32
+
+
+def standard_schema(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(standard_schema, schema))
+    if not isinstance(schema, dict):
+        return schema
+    standard = {}
+    for key, value in schema.items():
+        if key in _DATA:
+            standard[key] = value
+        elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            standard[key] = {name: standard_schema(each) for name, each in value.items()}
+        elif key == "type":
+            standard[key] = _type_names(value)
+        elif _asks_for_nothing(key, value):
+            continue
+        elif key in _LOWER_BOUNDS + _UPPER_BOUNDS and isinstance(value, int | float):
+            standard[key] = _enforceable(value, is_lower=key in _LOWER_BOUNDS)
+        else:
+            standard[key] = standard_schema(value)
+    return standard
+
+
+def _asks_for_nothing(key: str, value: Any) -> bool:
+    if not isinstance(value, int | float):
+        return key == "format" and value not in _FORMATS
+    if key in _LOWER_BOUNDS:
+        return value <= -_NO_BOUND
+    if key in _UPPER_BOUNDS:
+        return value >= _NO_BOUND
+    return key == "maxLength" and value >= _NO_LENGTH
+
+
+def _enforceable(bound: float, is_lower: bool) -> float:
+    """The nearest bound that llguidance takes. It is never a looser one."""
+    if 0 < abs(bound) < _LEAST_BOUND:
+        return math.copysign(_LEAST_BOUND, bound) if (bound > 0) == is_lower else 0
+    return max(bound, -_GREATEST_BOUND) if is_lower else min(bound, _GREATEST_BOUND)
+
+
+def _type_names(given: Any) -> Any:
+    if isinstance(given, list):
+        return list(map(_type_names, given))
+    return _TYPE_NAMES.get(given.lower(), given.lower()) if isinstance(given, str) else given
 
 
 def tool_schemas(tools: list[dict[str, Any]] | None) -> dict[str, Schema]:

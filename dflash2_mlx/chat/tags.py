@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .scanner import SPACE
-from .spelling import FLAG
+from .spelling import FLAG, SPACE
 
 NAME = r'(?!=)[^<>"\n]{1,256}'
 # A tag counts whether it is a token of its own or spelled out.

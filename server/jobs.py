@@ -14,8 +14,8 @@ from dflash2_mlx.sampling.grammar import Grammar
 
 from . import limits
 from .ask import Ask, Chat, Object, RawPrompt
-from .choice import Choice
 from .errors import ApiError, invalid, unsupported
+from .reply import Choice
 from .served import Served
 from .tool_use import Tool, ToolUse
 

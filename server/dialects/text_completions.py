@@ -1,17 +1,25 @@
-"""Pieces to the wire, for `/v1/completions`."""
+"""OpenAI's `/v1/completions`: its body to an `Ask`, and pieces to its wire."""
 
 from codecs import getincrementaldecoder
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal, cast
 
 from llguidance import LLTokenizer
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
 from dflash2_mlx.chat.events import Text
 from dflash2_mlx.engine.job import Emitted
 
-from ...choice import FinishReason, Piece
-from ..choices import ChoicesReplies, ChoicesRequest, Reply, finite_logprob
+from .. import limits
+from ..ask import Ask, RawPrompt
+from ..errors import invalid, unsupported
+from ..reply import FinishReason, Piece
+from ..served import Served
+from .choices import ChoicesReplies, ChoicesRequest, Reply, TopLogprobs, finite_logprob
+from .fields import BUDGET_NAMES, Items
+
+TokenIds = Items[Annotated[StrictInt, Field(ge=0)]]
+FalseIsNull = BeforeValidator(lambda value: None if value is False else value)  # and not 0
 
 
 class TextLogprobs(BaseModel):
@@ -105,3 +113,31 @@ class _Scorer:
         start = self._offset
         self._offset += len(self._decoder.decode(self._tokenizer.decode_bytes([token])))
         return start
+
+
+class CompletionRequest(ChoicesRequest):
+    prompt: str | TokenIds | Items[str] | Items[TokenIds]
+    echo: bool | None = None
+    logprobs: Annotated[TopLogprobs | None, FalseIsNull] = None
+
+    def ask(self) -> Ask:
+        if self.echo and self.logprobs is not None:
+            raise unsupported("echo", "The prompt is not scored: drop either `echo` or `logprobs`.")
+        for name in BUDGET_NAMES:
+            if self.sent.get(name) not in (None, -1):
+                raise unsupported(name, "A completion is raw text. Use /v1/chat/completions.")
+        if len(prompts := self._prompts()) > limits.PROMPTS:
+            message = f"A request holds at most {limits.PROMPTS} prompts. Send the rest in another."
+            raise invalid("prompt", message)
+        return self._ask(prompts, self.logprobs)
+
+    def replies(self, served: Served) -> CompletionReplies:
+        texts = [p if isinstance(p, str) else served.tokenizer.decode(p) for p in self._prompts()]
+        by_choice = [text for text in texts for _ in range(self.n or 1)]
+        token_bytes = None if self.logprobs is None else served.grammars.llg_tokenizer
+        return CompletionReplies(served.name, self, by_choice, bool(self.echo), token_bytes)
+
+    def _prompts(self) -> list[RawPrompt]:
+        given = self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        return cast(list[RawPrompt], [given] if is_one else given)

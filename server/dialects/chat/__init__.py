@@ -1,1 +1,0 @@
-"""OpenAI's `/v1/chat/completions`."""
