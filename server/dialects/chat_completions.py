@@ -1,4 +1,7 @@
-"""OpenAI's `/v1/chat/completions`: its body to an `Ask`, and pieces to its wire."""
+"""OpenAI's `/v1/chat/completions`: its body to an `Ask`, and pieces to its wire.
+
+A field of the wire that was not set is left out.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby

@@ -95,7 +95,8 @@ def either(options: list[str]) -> str:
 
 
 def json_arguments(lark: Lark, parameters: Schema) -> str:
-    """The parameters of a plain object come in any order, and no others."""
+    """The grammar of a call's arguments in JSON. The parameters of a plain object come in any
+    order, which llguidance alone would fix, and no others come."""
     listed, required = properties(parameters), parameters.get("required", [])
     if not (
         parameters.keys() <= _PLAIN | _ANNOTATIONS

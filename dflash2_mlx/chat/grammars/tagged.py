@@ -127,6 +127,7 @@ def _regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
+# The regexes in llguidance's Lark have no anchors.
 def anchored_branches(pattern: str) -> list[tuple[bool, str, bool]]:
     """The pattern's alternatives: whether each starts with ^, the rest, and whether it ends in $.
 

@@ -1,12 +1,9 @@
 """Calls that are read as a whole block, and so are not streamed: JSON, and mlx-lm's formats."""
 
-import ast
 import json
 import re
 from re import Match
 from typing import Any
-
-import regex  # type: ignore[import-untyped]
 
 from ..grammars.schemas import declared_parameters
 from ..spelling import FLAG, SPACE, Spelling
@@ -14,13 +11,10 @@ from ..tags import ANY_CLOSING
 from .call_format import JsonFormat, ParsedFormat
 from .output import Output
 from .scanner import Reading, Scanner
+from .shapes import has_shape
 
 Call = tuple[str, str]  # name and arguments
 NAME_WITHIN = 400  # characters from a block's start
-
-_NAME = r"[\w.-]++"
-_QUOTED_NAME = rf"""(?:"[^"<>]++"|'[^'<>]++'|{_NAME})"""
-_JSON = r'(?P<json>[{[](?:"(?:[^"\\]|\\.)*+"|[^][{}"]|(?&json))*+[]}])'
 
 _LABELS = {"name", "id", "type"}
 _BETWEEN_CALLS = re.compile(rf"(?:[\s;,]|{ANY_CLOSING})*")
@@ -30,6 +24,8 @@ _BARE_HEAD = rf'(?:\[{SPACE})?\{{{SPACE}(?:"type": ?"function",{SPACE})?"name": 
 
 
 class Blocks:
+    """Calls that one of mlx-lm's parsers reads."""
+
     def __init__(self, spelling: Spelling, calls: ParsedFormat) -> None:
         self._format = calls
         self.opening = SPACE + spelling.pattern(calls.start)
@@ -109,69 +105,9 @@ def _broken_call(body: str, out: Output) -> Call | None:
     return (found[1], body[found.end() :]) if found else None
 
 
-def _without(*tags: str) -> str:
-    """A pattern for a value, which holds none of these tags."""
-    return f"(?:(?!{'|'.join(map(re.escape, tags))}).)*+"
-
-
-def _keys_and_values(prefix: str) -> str:
-    key, value = f"{prefix}arg_key>", f"{prefix}arg_value>"
-    text = _without(f"<{key}", f"</{key}", f"<{value}", f"</{value}")
-    gap = r"(?:\s|\\n)*+"
-    return rf"{_JSON}|{_NAME}(?:{gap}<{key}[^<>]++</{key}{gap}<{value}{text}</{value})*+"
-
-
-def _elements(tag: str) -> str:
-    value = _without(f"<{tag} name", f"</{tag}>")
-    return rf"(?:\s*<{tag} name={_QUOTED_NAME}>{value}</{tag}>)*+\s*"
-
-
-def _kimi_k3() -> str:
-    def element(name: str, inner: str) -> str:
-        attributes = r'(?: \w+="[^"]*+")*+'
-        return rf"\s*<\|open\|>{name}{attributes}<\|sep\|>{inner}\s*<\|close\|>{name}<\|sep\|>"
-
-    text = _without("<|open|>", "<|close|>", "<|sep|>")
-    arguments = f"(?:{element('json', text)}|(?:{element('argument', text)})*+)"
-    return f"(?:{element('call', arguments)})++"
-
-
-_ESCAPED = f"<escape>{_without('<escape>', '}')}<escape>"  # its parser ends a call at any brace
-_GEMMA_MARK = '<|"|>'
-_GEMMA_STRING = f"{re.escape(_GEMMA_MARK)}{_without(_GEMMA_MARK)}{re.escape(_GEMMA_MARK)}"
-_KIMI_CALL = rf"\s*{_NAME}:\d+\s*<\|tool_call_argument_begin\|>\s*{_JSON}\s*"
-_SHAPES = {
-    "function_gemma": rf"call:\w+\{{(?:[\w.-]+:(?:{_ESCAPED}|[^,{{}}<>]++)(?:,|(?=\}})))*+\}}",
-    "gemma4": rf"(?:\s*call:[\w-]+(?P<map>\{{(?:{_GEMMA_STRING}|[^{{}}<>]|(?&map))*+\}}))++",
-    "glm47": _keys_and_values(""),
-    "kimi_k2": rf"(?:\s*<\|tool_call_begin\|>{_KIMI_CALL}<\|tool_call_end\|>)++",
-    "kimi_k3": _kimi_k3(),
-    "laguna": _keys_and_values(""),
-    "longcat": _keys_and_values("longcat_"),
-    "minicpm5": rf"{_QUOTED_NAME}>{_elements('param')}",
-    "minimax_m2": rf"(?:\s*<invoke name={_QUOTED_NAME}>{_elements('parameter')}</invoke>)++",
-    "mistral": rf"(?:(?:[\w-]+\s*\[ARGS\]\s*)?{_JSON}\s*(?:\[TOOL_CALLS\]\s*|\Z))++",
-}
-
-
-def has_shape(format_name: str, body: str) -> bool:
-    """Whether the text between a block's markers is undamaged. True for a format unknown here."""
-    if format_name == "pythonic":
-        return _is_list_of_calls(body.strip())
-    return regex.fullmatch(_SHAPES.get(format_name, ".*"), body.strip(), regex.DOTALL) is not None
-
-
-def _is_list_of_calls(text: str) -> bool:
-    try:
-        calls = ast.parse(text, mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return isinstance(calls, ast.List) and all(
-        isinstance(call, ast.Call) and not call.args for call in calls.elts
-    )
-
-
 class JsonCalls(Blocks):
+    """Calls that are JSON objects, alone or in a list, even with damaged tags around them."""
+
     def __init__(self, spelling: Spelling, calls: JsonFormat) -> None:
         super().__init__(spelling, ParsedFormat(calls.name, calls.start, calls.end, _parse))
         self._is_bare = not calls.start

@@ -149,6 +149,8 @@ def _open_header(prompt: str) -> str | None:
 
 
 class Harmony(Channels):
+    """gpt-oss: a message has a channel, and a call is JSON sent to `functions.NAME`."""
+
     call_format = "harmony"
     end, call_end = "<|end|>", _CALL
     tokens = frozenset({START, CHANNEL, MESSAGE, end, _CALL})
@@ -182,6 +184,8 @@ class Harmony(Channels):
 
 
 class Muse(Channels):
+    """Muse Glimmer: a message goes to itself, to the user, or to a tool as a block of tags."""
+
     call_format = "muse"
     end = "<|eom|>"
     tokens = frozenset({START, MESSAGE, end})

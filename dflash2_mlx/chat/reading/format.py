@@ -31,6 +31,8 @@ _NO_FORMAT = (
 
 
 class ReplyReader:
+    """Reads one reply, a token at a time."""
+
     def __init__(self, spell: Speller, scanner: Scanner, output: Output) -> None:
         self.reasoning_tokens = 0  # with the markers that open and close the reasoning
         self._spell, self._scanner, self._output = spell, scanner, output

@@ -12,6 +12,13 @@ WRITTEN_KEY = "INVALID_JSON"  # has the text of spoiled arguments. The name is A
 
 
 class Arguments:
+    """Passes on one call's arguments so that a client can run them only once the call is whole.
+
+    What was streamed cannot be taken back, and many clients complete partial JSON by themselves. So
+    the last brace waits for the call's end, and a call that has none is spoiled for both kinds of
+    parser: the brace never comes, and each parameter comes again with a value of the wrong type.
+    """
+
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._json = JsonPrefix(starts="{")
@@ -50,6 +57,8 @@ class Arguments:
 
 
 class StopFilter:
+    """Ends a text before its first stop string, without ever showing a part of one."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from re import Match
 from typing import TypeVar
 
-import regex
+import regex  # type: ignore[import-untyped]  # unlike `re`, it finds partial matches
 
 from ..spelling import FLAG
 

@@ -29,6 +29,8 @@ _PYTHON_ESCAPES = {"\\'": "'", '"': '\\"', "\\x": "\\u00"}
 
 
 class JsonPrefix:
+    """Passes on an array or an object as it comes, while it is the start of valid JSON."""
+
     def __init__(self, starts: str = _VALUE) -> None:
         """`starts` has the marks that the text may begin with."""
         self._held = ""  # an unfinished token, or everything from the first fault on
