@@ -15,11 +15,11 @@ from .checks import whole_number
 from .decoding.decoder import Decoder
 from .decoding.known_decoders import decoder_for
 from .decoding.sequence import Sequence
-from .decoding.settings import BlockSize, ProposalKind, requested_block_size
+from .decoding.settings import BlockSize, ProposalKind, settings_from
 from .decoding.stream import cycles
 from .drafter.network import DraftNetwork
 from .errors import DFlashError
-from .generation import prompt_tokens, settings_for, start_alone, wrapped
+from .generation import prompt_tokens, start_alone, wrapped
 from .sampling.acceptance import SamplerFunction, Token, normalised
 from .sampling.processors import Processor
 from .system.blas import use_openblas
@@ -90,15 +90,13 @@ def batch_generate(
         caches = _one_each("prompt_caches", prompt_caches, len(tokens))
     width = whole_number("completion_batch_size", completion_batch_size)
     whole_number("prefill_batch_size", prefill_batch_size)
-    shared = settings_for(
-        decoder,
-        tokenizer,
-        requested_block_size(block_size, None),
-        proposal,
-        logits_processors,
+    shared = settings_from(
+        block_size=block_size,
+        proposal=proposal,
         sampler=sampler,
+        logits_processors=logits_processors,
         prefill_step_size=prefill_step_size,
-    )
+    ).for_model(tokenizer, bool(decoder.proposer))
     settings, options = [replace(shared, max_tokens=n) for n in limits], CacheOptions(max_kv_size)
     for prompt, cache in zip(tokens, caches, strict=True):  # now, and not after hours of work
         shared.check_vocabulary(prompt, decoder.target.parts.vocab_size)

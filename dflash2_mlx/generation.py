@@ -12,9 +12,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from .checks import check_utf8
 from .decoding.decoder import Decoder
 from .decoding.known_decoders import decoder_for
-from .decoding.prompt import Prompt
+from .decoding.prompt import Prompt, encode_raw
 from .decoding.sequence import Sequence
-from .decoding.settings import BlockSize, ProposalKind, Settings, requested_block_size
+from .decoding.settings import BlockSize, ProposalKind, Settings, settings_from
 from .decoding.stream import GenerationResponse, Progress, responses, summary
 from .drafter.network import DraftNetwork
 from .errors import DFlashError
@@ -77,16 +77,15 @@ def stream_generate(
     tokenizer = wrapped(tokenizer)
     tokens = prompt_tokens(prompt, tokenizer)
     decoder = decoder_for(model, draft_model)
-    settings = settings_for(
-        decoder,
-        tokenizer,
-        requested_block_size(block_size, num_draft_tokens),
-        proposal,
-        logits_processors,
+    settings = settings_from(
+        block_size=block_size,
+        num_draft_tokens=num_draft_tokens,
+        proposal=proposal,
         max_tokens=max_tokens,
         sampler=sampler,
+        logits_processors=logits_processors,
         prefill_step_size=prefill_step_size,
-    )
+    ).for_model(tokenizer, bool(decoder.proposer))
     cache_options = CacheOptions(max_kv_size, kv_bits, kv_group_size, quantized_kv_start)
     whole = with_images(tokens, ImageReader(decoder.vision, max_image_pixels), images)
     sequence = start_alone(decoder, whole, settings, cache_options, prompt_cache)
@@ -162,28 +161,6 @@ def stream_reply(
     yield response
 
 
-def settings_for(
-    decoder: Decoder,
-    tokenizer: TokenizerWrapper,
-    block_size: BlockSize,
-    proposal: ProposalKind | None,
-    logits_processors: Iterable[Processor] | None,
-    **others: Any,
-) -> Settings:
-    """The settings for a public function's arguments. With nothing to draft from, "auto" means
-    plain steps."""
-    if callable(logits_processors):
-        raise DFlashError("logits_processors must be a list. Put the function in one.")
-    if decoder.proposer is None and proposal != "copy":
-        if block_size not in ("auto", 1):
-            raise DFlashError(
-                f'A block of {block_size} needs a drafter. Pass draft_model, or proposal="copy".'
-            )
-        block_size = 1
-    processors, end_tokens = tuple(logits_processors or ()), frozenset(tokenizer.eos_token_ids)
-    return Settings(block_size, proposal, processors=processors, end_tokens=end_tokens, **others)
-
-
 def wrapped(tokenizer: Any) -> TokenizerWrapper:
     return tokenizer if isinstance(tokenizer, TokenizerWrapper) else TokenizerWrapper(tokenizer)
 
@@ -191,8 +168,7 @@ def wrapped(tokenizer: Any) -> TokenizerWrapper:
 def prompt_tokens(prompt: str | list[int] | mx.array, tokenizer: TokenizerWrapper) -> list[int]:
     if isinstance(prompt, str):
         check_utf8("The prompt", prompt)
-        has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-        prompt = tokenizer.encode(prompt, add_special_tokens=not has_start)
+        prompt = encode_raw(tokenizer, prompt)
     try:
         ids = np.asarray(prompt)
     except (ValueError, RuntimeError):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from dflash2_mlx.checks import MAX_BLOCK_SIZE
-from dflash2_mlx.engine.retention import Retention
+from dflash2_mlx.engine.job import Retention
 
 from .errors import invalid
 from .tool_use import ToolUse

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from dflash2_mlx.chat.length import check_text, check_tokens
 from dflash2_mlx.chat.template import ChatPrompt
-from dflash2_mlx.decoding.prompt import Prompt
+from dflash2_mlx.decoding.prompt import Prompt, encode_raw
 from dflash2_mlx.engine.job import Job
 from dflash2_mlx.errors import DFlashError
 from dflash2_mlx.sampling.grammar import Grammar
@@ -108,23 +108,19 @@ def _chat_prompt(
 
 def _raw_prompt(served: Served, prompt: RawPrompt) -> Prompt:
     if isinstance(prompt, str):
-        tokenizer = served.tokenizer
-        check_text(tokenizer, prompt, served.max_context)
-        has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-        prompt = tokenizer.encode(prompt, add_special_tokens=not has_start)
+        check_text(served.tokenizer, prompt, served.max_context)
+        prompt = encode_raw(served.tokenizer, prompt)
     if not prompt:
         raise invalid("prompt", "The prompt is empty. Give at least one token.")
-    return Prompt(cast(list[int], prompt))
+    return Prompt(prompt)
 
 
 def _jobs(served: Served, ask: Ask, prompt: Prompt) -> list[Job]:
     """One for each of the prompt's `n` choices, still without a grammar."""
     check_tokens(prompt.tokens, served.max_context)
     tuning, length = ask.tuning, len(prompt.tokens)
-    if not served.may_draft:
-        if tuning.block_size not in (None, "auto", 1):
-            raise invalid("block_size", "block_size above 1 needs a drafter, and none is loaded.")
-        tuning = tuning.model_copy(update={"block_size": 1})
+    if not served.may_draft and tuning.block_size not in (None, "auto", 1):
+        raise invalid("block_size", "block_size above 1 needs a drafter, and none is loaded.")
     only_reads = ask.max_tokens == 0
     max_tokens = 1 if only_reads else ask.max_tokens
     each = [served.defaults.settings_for(tuning, max_tokens, length, n) for n in range(ask.n)]
@@ -132,7 +128,9 @@ def _jobs(served: Served, ask: Ask, prompt: Prompt) -> list[Job]:
     return [
         Job(
             prompt,
-            settings.within(served.max_context, length),
+            settings.for_model(served.tokenizer, served.may_draft).within(
+                served.max_context, length
+            ),
             ask.top_logprobs,
             retention=ask.retention,
             only_reads=only_reads,

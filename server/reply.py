@@ -45,7 +45,7 @@ class Totals(NamedTuple):
     timings: Timings | None  # None before the first token
 
 
-class Drafting(BaseModel):
+class DraftMark(BaseModel):
     from_draft: bool
     tokens_per_second: float
     acceptance_length: float
@@ -73,9 +73,11 @@ class Tally:
         self.tokens += 1
         self.accepted += token.from_draft
 
-    def drafting(self, from_draft: bool) -> Drafting:
+    def drafting(self, from_draft: bool) -> DraftMark:
         rate, acceptance = _rates([self])
-        return Drafting(from_draft=from_draft, tokens_per_second=rate, acceptance_length=acceptance)
+        return DraftMark(
+            from_draft=from_draft, tokens_per_second=rate, acceptance_length=acceptance
+        )
 
 
 def counts(tallies: list[Tally], n: int) -> Counts:
@@ -126,7 +128,7 @@ class Piece:
     scored: list[Emitted]  # the tokens behind the events, if log-probabilities were asked for
     finish_reason: FinishReason | None
     stop_string: str | None  # that ended the reply
-    drafting: Drafting | None
+    drafting: DraftMark | None
 
 
 class Choice:

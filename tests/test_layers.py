@@ -8,9 +8,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # Each may import those before it.
 LAYERS = [
-    *["errors", "checks", "overlap", "system", "kernels", "drafter", "target", "images"],
+    *["errors", "checks", "config", "overlap", "system", "kernels", "drafter", "target", "images"],
     *["sampling", "proposers", "planning", "decoding", "loading", "generation", "batch", "chat"],
-    *["engine", "server", "tools", "cli", "__main__"],
+    *["loaded", "agents", "engine", "server", "tools", "cli", "__main__"],
 ]
 
 
@@ -41,9 +41,17 @@ def imports():
 def test_no_import_points_down_or_runs_in_a_circle():
     graph = imports()
     del graph["dflash2_mlx.__init__"]
-    assert "dflash2_mlx.cli.serving" in graph["dflash2_mlx.cli.serve"]
+    assert "dflash2_mlx.server.assembly" in graph["dflash2_mlx.cli.serve"]
     for module, imported in graph.items():
         for other in imported:
             own, theirs = (LAYERS.index(name.split(".")[1]) for name in (module, other))
             assert theirs <= own, f"{module} imports {other}"
     TopologicalSorter(graph).prepare()
+
+
+def test_only_the_commands_know_argparse():
+    sources = (
+        path for top in ("dflash2_mlx", "server", "tools") for path in (ROOT / top).rglob("*.py")
+    )
+    users = {path.parent.name for path in sources if "argparse" in path.read_text(encoding="utf-8")}
+    assert users == {"cli"}

@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli import quantize
 from dflash2_mlx.drafter.formats.checkpoint import drafter_bytes
-from dflash2_mlx.loading import known_pairs, room
+from dflash2_mlx.loading import capacity, known_pairs
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
 from dflash2_mlx.loading.pairing import find_drafter
 from dflash2_mlx.loading.target_files import TargetFiles
@@ -160,9 +160,9 @@ def test_a_smaller_drafter_where_the_larger_would_not_fit(
     for index, name in enumerate((DFLASH2, DSPARK, MTP)):
         (folder := tmp_path / str(index)).mkdir()
         hub.repositories[name] = shutil.copy(real_config(name), folder / "config.json").parent
-    monkeypatch.setattr(room, "recommended_bytes", lambda: int(gigabytes * 1e9))
+    monkeypatch.setattr(capacity, "recommended_bytes", lambda: int(gigabytes * 1e9))
     files, said = TargetFiles(QWEN38), []
-    lack = room.Room(files, "auto", CacheOptions(**options)).lack
+    lack = capacity.Room(files, "auto", CacheOptions(**options)).lack
     assert (
         find_drafter(files.repository, files.config, said.append, lack).repository.name == expected
     )
@@ -249,7 +249,7 @@ def test_a_models_own_head_is_found(dflash2, tmp_path):
 
 
 def test_kv_flags_that_the_model_cannot_take_are_refused_on_a_mac(tiny_kinds, dflash2, monkeypatch):
-    monkeypatch.setattr(room, "recommended_bytes", lambda: 10**10)
+    monkeypatch.setattr(capacity, "recommended_bytes", lambda: 10**10)
     flags = ["--kv-bits", 4, "--kv-group-size", 128]
     code, _, err = dflash2("generate", "--model", "x/Tiny-1B", "-p", "hi", *flags)
     assert (code, "--kv-group-size 128 does not divide" in err) == (1, True)
@@ -280,7 +280,7 @@ def test_a_command_chooses_by_the_room_that_its_kv_flags_leave(tiny_kinds, dflas
     def lack(self, config):
         return config.kind != ("DSpark" if self.cache_options.kv_bits else "MTP")
 
-    monkeypatch.setattr(room.Room, "lack", lack)
+    monkeypatch.setattr(capacity.Room, "lack", lack)
     command = ["generate", "--model", "x/Tiny-1B", "-p", "hi", "-m", 1]
     assert "It is MTP" in dflash2(*command)[2]
     assert "It is DSpark" in dflash2(*command, "--kv-bits", 8, "--kv-group-size", 32)[2]

@@ -7,23 +7,26 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import mlx.core as mx
+from huggingface_hub import ModelCardData, metadata_load
 
+from dflash2_mlx.drafter.config import Kind
 from dflash2_mlx.drafter.formats.checkpoint import Checkpoint
 from dflash2_mlx.drafter.formats.keys import FORMAT_KEY, FORMAT_VERSION
 from dflash2_mlx.drafter.formats.source import DrafterSource
 from dflash2_mlx.drafter.formats.tensors import PACKINGS, Matrix, Packing
 from dflash2_mlx.errors import DFlashError
-
-from .model_card import model_card
-from .whole_folder import whole_folder
+from dflash2_mlx.system.files import whole_folder
+from dflash2_mlx.system.hub import Repository
 
 _LICENCE_FILES = ("LICENSE", "NOTICE")
 # The error is measured in float32, so on a slice of a large matrix at a time.
 _VALUES_AT_ONCE = 2**20
 
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+
 
 @dataclass(frozen=True)
-class Report:
+class Quantized:
     bytes_before: int
     bytes_after: int
     errors: dict[str, float]  # of each quantized layer, relative, in the Frobenius norm
@@ -68,7 +71,7 @@ def quantize_drafter(
     packing: Packing,
     force: bool = False,
     progress: Callable[[int, int], None] = lambda *_: None,
-) -> Report:
+) -> Quantized:
     """Writes a quantized copy of a drafter.
 
     `progress` gets the weights converted and their total.
@@ -90,7 +93,7 @@ def quantize_drafter(
             "Check the free space and the permissions."
         ) from None
     after = (destination / "model.safetensors").stat().st_size
-    return Report(checkpoint.stored_bytes, after, errors, skipped)
+    return Quantized(checkpoint.stored_bytes, after, errors, skipped)
 
 
 def _convert(
@@ -149,3 +152,36 @@ def _write(
         Checkpoint(DrafterSource(folder))
     except DFlashError as error:
         raise OSError("the files did not read back whole") from error
+
+
+def model_card(source: Repository, kind: Kind, packing: Packing) -> str:
+    licence = _licence(source)
+    # Of a local source only the last name: the card may be published.
+    name = source.gguf or source.folder.resolve().name if source.folder else source.name
+    header = ModelCardData(
+        base_model=None if source.folder else "/".join(name.partition("@")[0].split("/")[:2]),
+        library_name="mlx",
+        tags=["mlx", kind.split()[0].lower(), "speculative-decoding"],
+    )
+    for key, value in licence.items():
+        header[key] = value
+    stated = licence.get("license_name") or licence.get("license")
+    return (
+        f"---\n{header.to_yaml()}\n---\n\n"
+        f"# A quantized {kind} drafter\n\n"
+        f"- Source: `{name}`\n"
+        f"- Licence: that of the source, {stated or 'whose card does not state one'}\n"
+        f"- Quantization: {packing.bits} bits, {packing.mode}, in groups of {packing.group_size}, "
+        "by `dflash2 quantize`\n\n"
+        "It is no language model by itself. Give it to dflash2-mlx with its target:\n\n"
+        "    dflash2 generate --model TARGET --draft-model THIS --prompt Hello\n"
+    )
+
+
+def _licence(source: Repository) -> dict[str, str]:
+    card = source.find("README.md")
+    try:
+        metadata = (metadata_load(card) if card else None) or {}
+    except Exception:  # a card that does not parse states no licence
+        return {}
+    return {key: metadata[key] for key in _LICENCE_KEYS if metadata.get(key)}

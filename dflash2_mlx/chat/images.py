@@ -8,14 +8,14 @@ in steps, which depend on the earlier images alone: the turns between two steps 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import uuid4
 
 from ..errors import DFlashError
-from ..images.sources import Inline, unusable
+from ..images.sources import SentData, file_bytes, unusable
 from .unread import left_out_line
 
 if TYPE_CHECKING:  # `dflash2 --help` imports this module, and must not wait for MLX
@@ -35,7 +35,7 @@ class SentImage:
     """A part of a message's content."""
 
     place: str  # as its sender would call it
-    data: bytes | Inline
+    data: bytes | SentData
     detail: str = "auto"
 
     @classmethod
@@ -55,8 +55,8 @@ class SentImage:
                 | {"image": data}
                 | {"url": data}
             ):
-                return cls(place, Inline(data), detail)
-        return cls(place, Inline(None))
+                return cls(place, SentData(data), detail)
+        return cls(place, SentData(None))
 
 
 class Standing(NamedTuple):
@@ -208,3 +208,7 @@ class ConversationImages:
             raise unusable(sent.place, cause)
         self._kept.pop(number, None)
         self._left_out[number] = str(unusable(sent.place, cause))
+
+
+def sent_files(paths: Iterable[str]) -> list[SentImage]:
+    return [SentImage(path, file_bytes(path)) for path in paths]

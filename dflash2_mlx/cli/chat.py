@@ -7,44 +7,39 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 
+from ..chat.images import sent_files
 from ..decoding.stream import GenerationResponse
 from ..engine.conversation import Conversation
 from ..errors import DFlashError
+from ..loaded import cache_options, load_model
 from ..system.interrupts import on_interrupt
 from ..system.memory import wired_limit
+from .flags import model_config
 from .keyboard import typed_messages
-from .load import load_from_flags
-from .options import (
-    cache_options,
-    chat_template,
-    check_flags,
-    generation_settings,
-    image_files,
-    reasoning_rules,
-)
-from .output import note, print_reply, prompt_progress
+from .output import note, note_small_pair, print_reply, prompt_progress
 
 _HELP = "q or Ctrl-D quits, r starts over, h shows this. Ctrl-C stops a reply."
 
 
 def run(args: Namespace) -> None:
-    check_flags(args)
-    images = image_files(args)
-    decoder, tokenizer, files = load_from_flags(args, cache_options(args))
-    if not tokenizer.has_chat_template:
+    config, images = model_config(args), sent_files(args.image or ())
+    note_small_pair(args, config)
+    model = load_model(config, partial(note, args))
+    if not model.tokenizer.has_chat_template:
         raise DFlashError(f"{args.model} has no chat template. Use `dflash2 generate` with it.")
-    template = chat_template(args, decoder, tokenizer, files)
+    decoder, template = model.decoder, model.template()
     if images:  # a bad one would otherwise fail every message
         template.prompt([{"role": "user", "content": images}])
+    model.warn_of_idle_flags()
     new_conversation = partial(
         Conversation,
         decoder,
         template,
-        generation_settings(args, decoder, tokenizer, files),
-        cache_options(args),
-        files.context_limit,
+        model.settings(),
+        cache_options(config),
+        model.files.context_limit,
         args.system_prompt,
-        reasoning_rules(args),
+        model.reasoning,
         images,
     )
     conversation = new_conversation()

@@ -3,34 +3,22 @@
 import sys
 from argparse import Namespace
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
-from mlx_lm.tokenizer_utils import TokenizerWrapper
-
-from ..chat.images import SentImage
+from ..chat.images import SentImage, sent_files
 from ..chat.length import check_text
 from ..chat.reading.format import reply_format
 from ..chat.template import opening_messages
 from ..checks import check_utf8
-from ..decoding.decoder import Decoder
-from ..decoding.prompt import Prompt
+from ..config import blaming_flags
+from ..decoding.prompt import Prompt, encode_raw
 from ..errors import DFlashError
 from ..generation import start_alone, stream_reply
-from ..loading.target_files import TargetFiles
+from ..loaded import LoadedModel, cache_options, load_model
 from ..target.options import CacheFile, read_cache_file
-from .load import load_from_flags
-from .options import (
-    cache_options,
-    chat_template,
-    check_flags,
-    generation_settings,
-    image_files,
-    image_reader,
-    reasoning_rules,
-    refuse_typed,
-    spelled_as_flags,
-)
-from .output import print_reply, prompt_progress
+from .flags import model_config, refuse_typed
+from .output import note, note_small_pair, print_reply, prompt_progress
 
 # Several times the longest context of any model.
 _MAX_PROMPT_BYTES = 32 * 2**20
@@ -45,24 +33,24 @@ _NEED_A_TEMPLATE = [
 
 
 def run(args: Namespace) -> None:
-    check_flags(args)
     if args.ignore_chat_template:
         refuse_typed(args, _NEED_A_TEMPLATE, "has no use with --ignore-chat-template")
     text = _prompt_text(args.prompt)
-    cached, images = _cache_file(args), image_files(args)
-    caching = cache_options(args)
-    tokenizer_config = cached.tokenizer_config if cached else None
-    decoder, tokenizer, files = load_from_flags(args, caching, tokenizer_config)
+    cached, images = _cache_file(args), sent_files(args.image or ())
+    config = model_config(args, model=cached.model if cached else args.model)
+    note_small_pair(args, config)
+    model = load_model(config, partial(note, args), cached.tokenizer_config if cached else None)
+    decoder, tokenizer = model.decoder, model.tokenizer
 
-    prompt, rendered = _prompt(args, decoder, tokenizer, files, text, images)
+    prompt, rendered = _prompt(args, model, text, images)
     used = len(prompt.tokens) + (cached.length if cached else 0)
-    settings = generation_settings(args, decoder, tokenizer, files)
-    settings = settings.within(files.context_limit, used)
+    model.warn_of_idle_flags()
+    settings = model.settings().within(model.files.context_limit, used)
     if rendered is not None:
-        settings = reasoning_rules(args).applied_to(settings, reply_format(tokenizer), rendered)
+        settings = model.reasoning.applied_to(settings, reply_format(tokenizer), rendered)
     entries = cached.entries if cached else None
-    with prompt_progress(args) as progress, spelled_as_flags(args):
-        sequence = start_alone(decoder, prompt, settings, caching, entries)
+    with prompt_progress(args) as progress, blaming_flags():
+        sequence = start_alone(decoder, prompt, settings, cache_options(config), entries)
         with closing(stream_reply(decoder, sequence, tokenizer, progress)) as reply:
             print_reply(args, reply)
 
@@ -80,7 +68,6 @@ def _prompt_text(prompt: str) -> str:
 
 
 def _cache_file(args: Namespace) -> CacheFile | None:
-    """Reads `--prompt-cache-file`, and settles `--model`, which the file names."""
     if args.prompt_cache_file is None:
         return None
     refuse_typed(args, ["system_prompt"], "cannot come before a cached prompt")
@@ -90,30 +77,22 @@ def _cache_file(args: Namespace) -> CacheFile | None:
         raise DFlashError(
             f"{args.prompt_cache_file} is for {cached.model}, not {args.model}. Drop --model."
         )
-    args.model = cached.model
     return cached
 
 
 def _prompt(
-    args: Namespace,
-    decoder: Decoder,
-    tokenizer: TokenizerWrapper,
-    files: TargetFiles,
-    text: str,
-    images: list[SentImage],
+    args: Namespace, model: LoadedModel, text: str, images: list[SentImage]
 ) -> tuple[Prompt, str | None]:
     """The prompt to read, and the conversation's text if a template wrote it."""
-    continues = args.prompt_cache_file is not None
+    tokenizer, continues = model.tokenizer, args.prompt_cache_file is not None
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         refuse_typed(args, _NEED_A_TEMPLATE, "needs a chat template, and this model has none")
-        check_text(tokenizer, text, files.context_limit)
-        tokens = tokenizer.encode(text, add_special_tokens=not continues)
+        check_text(tokenizer, text, model.files.context_limit)
+        tokens = encode_raw(tokenizer, text, continues)
         if not images:
             return Prompt(tokens), None
-        reader = image_reader(args, decoder)
-        tokens, placed = reader.placed(
-            tokens, [reader.read(each.place, each.data) for each in images]
-        )
+        read = [model.images.read(each.place, each.data) for each in images]
+        tokens, placed = model.images.placed(tokens, read)
         return Prompt(tokens, images=placed), None
 
     # A cache file ends inside the user's message, so the template's text before that is cut.
@@ -122,7 +101,7 @@ def _prompt(
     messages = [*opening_messages(args.system_prompt), question]
     if args.prefill_response is not None:
         messages.append({"role": "assistant", "content": args.prefill_response})
-    template = chat_template(args, decoder, tokenizer, files)
+    template = model.template()
     prompt = template.prompt(messages)
     tokens = template.encode(prompt.text.partition(marker)[2]) if continues else prompt.tokens
     return Prompt(tokens, images=prompt.images), prompt.text

@@ -11,15 +11,15 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any
 
+from ..agents.finding import running_model
+from ..agents.given import Given, given_to
+from ..agents.process import as_script, exit_code, refuse_old_version, started
+from ..agents.setup import Server, Setup, rows, setup_for
+from ..config import as_flag
 from ..errors import DFlashError
 from ..server.http.listening import listen, url_of
-from .agents.finding import running_model
-from .agents.given import Given, given_to
-from .agents.process import as_script, exit_code, started
-from .agents.setup import Server, Setup, rows, setup_for
-from .agents.version import refuse_old_version
+from .flags import server_config, socket_config
 from .parser import build_parser
-from .server_flags import api_key
 
 # These say where the server is and what to do with it. All other flags are for starting one.
 _OWN_FLAGS = {"host", "port", "api_key", "print", "agent_arguments"}
@@ -36,7 +36,8 @@ def run(args: Namespace) -> int:
         if not shutil.which(args.agent):
             raise DFlashError(f"{args.agent} is not installed. Install it with: {row['install']}")
         refuse_old_version(args.agent, row, inherited)
-    card = running_model(_host(args), args.port, api_key(args)) if args.port else None
+    key = socket_config(args).api_key
+    card = running_model(_host(args), args.port, key, _say) if args.port else None
     if card:
         _refuse_server_flags(args, card["id"])
     if args.print:
@@ -54,12 +55,15 @@ def _run_with_own_server(
     args: Namespace, folder: Path, inherited: Mapping[str, str], given: Given
 ) -> int:
     """The server runs in this process, so its loading shows, and it cannot be left behind."""
+    config = server_config(args)
     with listen(args.host, args.port) as listener, _log_file() as log:
+        from ..server.assembly import loaded_server
         from ..server.dialects.models import model_card
-        from .serving import loaded_server
+        from .output import note_small_pair
 
-        with loaded_server(args, listener, log) as served:
-            print(f"Starting {args.agent}. The server's log is {log.name}", file=sys.stderr)
+        note_small_pair(args, config.model)
+        with loaded_server(config, listener, log, _say) as served:
+            _say(f"Starting {args.agent}. The server's log is {log.name}")
             card, port = model_card(served).model_dump(), listener.getsockname()[1]
             setup = _setup(args, port, card, folder, inherited, given)
             with started(setup, inherited) as agent, redirect_stderr(log):
@@ -90,21 +94,25 @@ def _setup(
 ) -> Setup:
     host, context = _host(args), card["max_context"]
     if context < _LEAST_USEFUL_CONTEXT:
-        print(
+        _say(
             f"dflash2: warning: The context holds {context:,} tokens, and an agent's first prompt "
-            "can have 20,000. Use a larger --model or --max-context.",
-            file=sys.stderr,
+            "can have 20,000. Use a larger --model or --max-context."
         )
     efforts, default = card["reasoning_efforts"], card["default_reasoning_effort"]
     server = Server(
-        host, url_of(host, port), api_key(args), context, efforts, default, card["reads_images"]
+        host,
+        url_of(host, port),
+        socket_config(args).api_key,
+        context,
+        efforts,
+        default,
+        card["reads_images"],
     )
     setup = setup_for(args.agent, server, folder, inherited, given)
     if setup.withheld:
-        print(
+        _say(
             f"dflash2: To keep {args.agent} on this server, it does not get "
-            f"{', '.join(setup.withheld)}.",
-            file=sys.stderr,
+            f"{', '.join(setup.withheld)}."
         )
     return setup
 
@@ -113,10 +121,9 @@ def _print_setup(
     args: Namespace, card: dict[str, Any] | None, inherited: Mapping[str, str], given: Given
 ) -> None:
     if card is None:
-        print(
+        _say(
             f"No server is on port {args.port}, so the context and the efforts are examples. "
-            "Start `dflash2 serve` to see your model's.",
-            file=sys.stderr,
+            "Start `dflash2 serve` to see your model's."
         )
         card = {
             "max_context": args.max_context or _EXAMPLE_CONTEXT,
@@ -135,9 +142,13 @@ def _refuse_server_flags(args: Namespace, served_name: str) -> None:
         if name not in _OWN_FLAGS and value != defaults[name] and not is_served:
             raise DFlashError(
                 f"A server with {served_name} is already running on port {args.port}, so "
-                f"--{name.replace('_', '-')} has no effect. Drop it, or give another --port."
+                f"{as_flag(name)} has no effect. Drop it, or give another --port."
             )
 
 
 def _host(args: Namespace) -> str:
     return _LOOPBACK_OF.get(args.host, args.host)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -8,17 +8,20 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ..errors import DFlashError
-from ..system.residency import keep_weights_resident
 from .parser import parse
 
 # Their model sits idle between one request and the next.
 _WAITING_COMMANDS = ("serve", "chat", "launch")
 
+_PIN_VARIABLE = "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"
+# macOS unpins wired memory after about two idle seconds, and the next pass waits to pin it again.
+_PIN_INTERVAL_MS = 1000
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(list(sys.argv[1:] if argv is None else argv))
     if args.command in _WAITING_COMMANDS:
-        keep_weights_resident()
+        _keep_weights_resident()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -43,3 +46,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"dflash2: warning: {message}", file=sys.stderr)
+
+
+def _keep_weights_resident() -> None:
+    """Has MLX renew its pins while a Mac's GPU is idle, unless the user has set an interval.
+
+    Call it before MLX is imported: MLX reads the variable once, when it makes the device.
+    """
+    if _PIN_VARIABLE not in os.environ:
+        # MLX sees this, but `os.environ` does not, so `dflash2 launch` keeps it from the agent.
+        os.putenv(_PIN_VARIABLE, str(_PIN_INTERVAL_MS))

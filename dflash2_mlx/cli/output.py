@@ -9,15 +9,25 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from ..config import ModelConfig
 from ..decoding import stream
 from ..decoding.stream import GenerationResponse, summary
+from ..loading.pairing import SMALL_MODEL
 
 _LONG_PROMPT = 1000
+_REAL_PAIR = "--model mlx-community/Qwen3.8-27B-4bit --draft-model incoai/Qwen3.8-27B-DFlash2"
 
 
 def note(args: Namespace, text: str) -> None:
     if vars(args).get("verbose", True):
         print(text, file=sys.stderr)
+
+
+def note_small_pair(args: Namespace, config: ModelConfig) -> None:
+    if config.model is None:
+        command = f"dflash2 {args.command} {_REAL_PAIR}"
+        command += " --prompt Hello" if args.command == "generate" else ""
+        note(args, f"Using the small pair, {SMALL_MODEL}. For the real one: {command}")
 
 
 def print_reply(args: Namespace, reply: Iterable[GenerationResponse]) -> None:

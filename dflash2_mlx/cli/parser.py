@@ -6,8 +6,9 @@ from collections.abc import Callable, Container
 from importlib.metadata import version
 from typing import Any
 
+from ..agents.setup import rows
 from ..chat.effort import EFFORTS
-from .agents.setup import rows
+from ..config import ModelConfig
 from .server_flags import add_folder_flag, add_server_flags
 
 Parser = argparse.ArgumentParser
@@ -28,9 +29,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if argv[:1] != ["launch"] or "--" not in argv:
         return build_parser().parse_args(argv)
     end = argv.index("--")  # by hand, as argparse's treatment of it varies with Python's version
-    args = build_parser().parse_args(argv[:end])
-    args.agent_arguments = argv[end + 1 :]
-    return args
+    flags = vars(build_parser().parse_args(argv[:end]))
+    return argparse.Namespace(**flags | {"agent_arguments": argv[end + 1 :]})
 
 
 def build_parser() -> Parser:
@@ -92,8 +92,7 @@ def _add_serve_flags(parser: Parser) -> None:
     add("--chat-template", metavar="JINJA", help="a template, or its file, for the model's own")
     add("--use-default-chat-template", action="store_true", help="insist on the model's template")
     _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES | _REPLY_PENALTIES, ["repetition"])
-    # Other requests wait while one pass reads a prompt.
-    _add_cache_flags(parser, prefill_step_size=512)
+    _add_cache_flags(parser, ModelConfig.prefill_step_size)
     _add_image_flags(parser)
     _add_refused_flags(parser)
 

@@ -16,8 +16,8 @@ from ..loading.pairing import drafter_alone, named_drafter
 from ..loading.target_files import TargetFiles
 from ..tools.bench.arms import GREEDY, our_arm
 from ..tools.bench.prompts import bundled_texts, encode_cases
-from ..tools.quantize_drafter import Report, choose_packing, quantize_drafter
-from .options import refuse_typed
+from ..tools.quantize_drafter import Quantized, choose_packing, quantize_drafter
+from .flags import refuse_typed
 from .output import lazy_progress, note, progress_bar
 
 _MEASURED_TOKENS = 128
@@ -50,7 +50,7 @@ def run(args: Namespace) -> None:
         _compare_acceptance(args, source.repository.name, max_tokens)
 
 
-def _print_report(args: Namespace, report: Report) -> None:
+def _print_report(args: Namespace, report: Quantized) -> None:
     worst = max(report.errors, key=report.errors.__getitem__)
     print(f"Wrote {args.mlx_path}")
     before, after = report.bytes_before / 1e6, report.bytes_after / 1e6

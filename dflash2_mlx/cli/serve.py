@@ -1,13 +1,67 @@
 """`dflash2 serve`: the port and the signals. Importing MLX takes seconds, and comes after both."""
 
+import signal
+import sys
+import threading
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from ..server.http.listening import listen
-from .shutdown import signals_handled
+from .flags import server_config
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run(args: Namespace) -> None:
-    with listen(args.host, args.port) as listener, signals_handled() as shutdown:
-        from .serving import load_and_serve
+    config = server_config(args)
+    with listen(config.socket.host, config.socket.port) as listener, signals_handled() as shutdown:
+        from ..server.assembly import loaded_server
+        from .output import note, note_small_pair
 
-        load_and_serve(args, listener, shutdown)
+        note_small_pair(args, config.model)
+        with loaded_server(config, listener, sys.stderr, partial(note, args)) as served:
+            shutdown.action = served.engine.stop
+            if not shutdown.is_asked:  # a library may have swallowed the interrupt
+                served.engine.run()
+
+
+class _Interrupt(KeyboardInterrupt):
+    """Stops the loading.
+
+    After a plain one inside `exec`, even if caught, Python would end itself with SIGINT.
+    """
+
+
+class Shutdown:
+    """The first signal interrupts loading, or calls `action`. A second one kills the process."""
+
+    def __init__(self) -> None:
+        self.is_asked = False
+        self.action: Callable[[], None] | None = None
+
+    def __call__(self, *_: object) -> None:
+        self.is_asked = True
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        if self.action is None:
+            raise _Interrupt
+        self.action()
+
+
+@contextmanager
+def signals_handled() -> Iterator[Shutdown]:
+    shutdown = Shutdown()
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, shutdown) for number in numbers}
+    try:
+        yield shutdown
+    except BaseException:
+        # An interrupted import or download can turn the interrupt into any other error.
+        if not shutdown.is_asked or shutdown.action:
+            raise
+    finally:
+        if not shutdown.is_asked:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

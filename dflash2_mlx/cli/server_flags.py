@@ -1,25 +1,24 @@
 """The flags that only `dflash2 serve` has."""
 
-import os
 import re
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from ..errors import DFlashError
+from ..config import ModelConfig, SocketConfig
 from ..server.http.listening import host_name
 
-_KEY_VARIABLE = "DFLASH2_API_KEY"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
 def add_server_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--host", default=SocketConfig.host, help="the address to listen on (default: %(default)s)")
     add(
         "--port",
         type=_between(int, 0, 65535),
-        default=8080,
+        default=SocketConfig.port,
         metavar="N",
         help="0 takes a free one (default: %(default)s)",
     )
@@ -75,14 +74,14 @@ def add_server_flags(parser: ArgumentParser) -> None:
         "--max-live",
         "--decode-concurrency",
         type=_between(int, 1, 1024),
-        default=8,
+        default=ModelConfig.max_live,
         metavar="N",
         help="replies that are decoded together (default: %(default)s)",
     )
     add(
         "--max-waiting",
         type=_between(int, 0, 65536),
-        default=64,
+        default=ModelConfig.max_waiting,
         metavar="N",
         help="replies that queue behind those; more get 429 (default: %(default)s)",
     )
@@ -96,7 +95,7 @@ def add_server_flags(parser: ArgumentParser) -> None:
         "--log-level",
         type=str.upper,
         choices=["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
-        default="INFO",
+        default=SocketConfig.log_level,
         help="WARNING logs refusals and faults only, ERROR failed requests (default: INFO)",
     )
     # mlx_lm.server's.
@@ -113,16 +112,6 @@ def add_folder_flag(add: Callable[..., object]) -> None:
     )
 
 
-def api_key(args: Namespace) -> str | None:
-    key = args.api_key if args.api_key is not None else os.environ.get(_KEY_VARIABLE)
-    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
-        raise DFlashError(
-            f"The key in --api-key or {_KEY_VARIABLE} is empty, or has spaces or characters "
-            "beyond ASCII, which a header cannot carry. Choose another."
-        )
-    return key
-
-
 def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not low <= (value := kind(text)) <= high:
@@ -133,9 +122,12 @@ def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[
 
 
 def _gigabytes(text: str) -> float:
-    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([MG])B?)?", text.upper())):
-        raise ArgumentTypeError(f"{text!r} is no size: give bytes, or one like 500MB or 8GB")
-    return float(size[1]) / {None: 1e9, "M": 1e3, "G": 1}[size[2]]
+    from pydantic import ByteSize, TypeAdapter  # here, so that --help does not wait for it
+
+    with suppress(ValueError, OverflowError):
+        if re.fullmatch(r"\d*\.?\d+ ?[A-Za-z]*", text):  # pydantic would read 1,000MB as 1 byte
+            return TypeAdapter(ByteSize).validate_python(text) / 1e9
+    raise ArgumentTypeError(f"{text!r} is no size: give bytes, or one like 500MB or 8GB")
 
 
 def _origins(text: str) -> list[str]:

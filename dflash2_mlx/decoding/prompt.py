@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
 from ..images.layout import PlacedImage, Span, keyed
 
 
@@ -23,3 +25,12 @@ class Prompt:
         It is the token, or in an image's rows that image's own number.
         """
         return keyed(self.tokens, self.spans)
+
+
+def encode_raw(tokenizer: TokenizerWrapper, text: str, continues: bool = False) -> list[int]:
+    """The tokens of text that no template wrote.
+
+    They begin with the start token, unless the text has its own or `continues` earlier tokens.
+    """
+    has_start = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
+    return tokenizer.encode(text, add_special_tokens=not (has_start or continues))

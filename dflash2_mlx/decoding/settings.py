@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from inspect import signature
+from typing import Any, Literal, get_args
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..checks import MAX_BLOCK_SIZE, whole_number
 from ..errors import DFlashError
 from ..sampling.acceptance import SamplerFunction
 from ..sampling.grammar import Grammar
-from ..sampling.processors import Processor, StatelessProcessor
-from ..sampling.sampler import Sampler
+from ..sampling.processors import Processor, StatelessProcessor, make_logits_processors
+from ..sampling.sampler import Sampler, make_sampler
 from ..sampling.steering import Steering
 
 BlockSize = int | Literal["auto"]
@@ -36,7 +39,7 @@ class Settings:
                 f'proposal must be "walk", "tree", "auto" or "copy", not {self.proposal!r}.'
             )
         if self.block_size == 1 and self.proposal == "tree":
-            raise DFlashError("A tree needs a drafter, and a block_size above 1.")
+            raise DFlashError("A tree needs a drafter, and a block size above 1.")
         if self.block_size != "auto" and self.proposal in ("tree", "auto"):
             whole_number("With a tree, block_size", self.block_size, 1, MAX_TREE_ROWS)
         whole_number("prefill_step_size", self.prefill_step_size)
@@ -60,17 +63,24 @@ class Settings:
     def most_drafts(self) -> int:
         return (MAX_TREE_ROWS if self.block_size == "auto" else self.block_size) - 1
 
+    def for_model(self, tokenizer: TokenizerWrapper, has_drafter: bool) -> "Settings":
+        """These settings with a model's end tokens. With nothing to draft from, "auto" means plain
+        steps."""
+        block_size = self.block_size
+        if not has_drafter and self.proposal != "copy":
+            if block_size not in ("auto", 1):
+                raise DFlashError(
+                    f"A block of {block_size} needs a drafter. "
+                    'Pass draft_model, or proposal="copy".'
+                )
+            block_size = 1
+        return replace(self, block_size=block_size, end_tokens=frozenset(tokenizer.eos_token_ids))
+
     def within(self, context_limit: int | None, used: int) -> "Settings":
         """These settings, with `max_tokens` cut to what the context has left after `used`
         tokens."""
-        if context_limit is None:
+        if (left := tokens_left(context_limit, used)) is None:
             return self
-        left = context_limit - used
-        if left < 1:
-            raise DFlashError(
-                f"The prompt has {used:,} tokens, and the model's context holds "
-                f"{context_limit:,}, reply included. Shorten the prompt."
-            )
         return replace(self, max_tokens=left if self.max_tokens < 0 else min(self.max_tokens, left))
 
     def check_vocabulary(self, prompt: list[int], vocab_size: int) -> None:
@@ -81,6 +91,39 @@ class Settings:
         for processor in self.processors:
             if isinstance(processor, StatelessProcessor):
                 _check_ids("logit_bias", processor.named_tokens, vocab_size)
+
+
+def settings_from(**values: Any) -> Settings:
+    """Settings from values that are named as the library's arguments. Others are passed over.
+
+    Without a `sampler` or `logits_processors` among them, those are made from the values too.
+    """
+
+    def among(names: Iterable[str]) -> dict[str, Any]:
+        return {name: values[name] for name in names if name in values}
+
+    def given_or_made(name: str, make: Callable[..., Any]) -> Any:
+        return values[name] if name in values else make(**among(signature(make).parameters))
+
+    processors = given_or_made("logits_processors", make_logits_processors)
+    if callable(processors):
+        raise DFlashError("logits_processors must be a list. Put the function in one.")
+    return Settings(
+        requested_block_size(values.get("block_size"), values.get("num_draft_tokens")),
+        sampler=given_or_made("sampler", make_sampler),
+        processors=tuple(processors or ()),
+        **among(["proposal", "max_tokens", "prefill_step_size"]),
+    )
+
+
+def tokens_left(context_limit: int | None, used: int) -> int | None:
+    """The room for a reply, or None if it has no limit. Refuses a prompt that leaves none."""
+    if context_limit is not None and used >= context_limit:
+        raise DFlashError(
+            f"The prompt has {used:,} tokens, and the model's context holds "
+            f"{context_limit:,}, reply included. Shorten the prompt."
+        )
+    return None if context_limit is None else context_limit - used
 
 
 def requested_block_size(block_size: BlockSize | None, num_draft_tokens: int | None) -> BlockSize:

@@ -20,7 +20,7 @@ from .lattice import split_rows
 
 
 @dataclass(frozen=True)
-class PackedBlocks:
+class JoinedBlocks:
     """What all layers share in one pass. Each list has an item for each sequence."""
 
     lengths: Sequence[int]  # of the blocks, which lie end to end
@@ -47,17 +47,17 @@ class Attention(nn.Module):
         self.scale = config.head_dim**-0.5 * config.rope.attention_factor**2
 
     def __call__(
-        self, x: mx.array, packed: PackedBlocks, caches: Sequence[LayerContext]
+        self, x: mx.array, blocks: JoinedBlocks, caches: Sequence[LayerContext]
     ) -> mx.array:
         """`x` is `[all rows, hidden]`. Each block sees itself and its own sequence's context."""
         # Context and block share their projections, so one pass over the weights serves both.
-        pairs = list(zip(packed.new_contexts, split_rows(x, packed.lengths), strict=True))
+        pairs = list(zip(blocks.new_contexts, split_rows(x, blocks.lengths), strict=True))
         joined = mx.concatenate([rows for pair in pairs for rows in pair])
         lengths = [len(context) + len(block) for context, block in pairs]
         keys, values = (split_rows(each, lengths, axis=2) for each in self._project(joined))
-        queries = split_rows(self.q_norm(self._heads(self.q_proj(x))), packed.lengths, axis=2)
+        queries = split_rows(self.q_norm(self._heads(self.q_proj(x))), blocks.lengths, axis=2)
         mixed = mx.concatenate(
-            list(map(self._attend, queries, keys, values, packed.positions, caches)), axis=2
+            list(map(self._attend, queries, keys, values, blocks.positions, caches)), axis=2
         )
         return self.o_proj(mixed.swapaxes(1, 2).reshape(len(x), -1))
 
@@ -158,7 +158,7 @@ class MLP(qwen3.MLP):
 
 
 def _layout(linear: nn.Module) -> dict[str, tuple]:
-    """A layer's shapes and types, which are equal for two of one size if they pack alike."""
+    """A layer's shapes and types, which are equal for two of one size if quantized alike."""
     return {name: (array.shape, array.dtype) for name, array in linear.items()}
 
 
@@ -202,10 +202,10 @@ class Layer(nn.Module):
         )
 
     def __call__(
-        self, x: mx.array, packed: PackedBlocks, caches: Sequence[LayerContext], kernels: Kernels
+        self, x: mx.array, blocks: JoinedBlocks, caches: Sequence[LayerContext], kernels: Kernels
     ) -> mx.array:
         def attend(rows: mx.array) -> mx.array:
-            return self.self_attn(rows, packed, caches)
+            return self.self_attn(rows, blocks, caches)
 
-        x = self.attention_conv(attend, self.input_layernorm(x), x, packed.depths, kernels)
-        return self.mlp_conv(self.mlp, self.post_attention_layernorm(x), x, packed.depths, kernels)
+        x = self.attention_conv(attend, self.input_layernorm(x), x, blocks.depths, kernels)
+        return self.mlp_conv(self.mlp, self.post_attention_layernorm(x), x, blocks.depths, kernels)

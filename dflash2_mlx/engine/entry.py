@@ -9,7 +9,7 @@ from ..decoding.prefix import Prefix, SavedPoint
 from ..decoding.prompt import Prompt
 from ..decoding.sequence import Sequence
 from ..decoding.settings import Settings
-from .retention import Retention
+from .job import Retention
 
 _MOST_POINTS = 8
 # A later prompt may differ anywhere in a long turn, and most often near its end, as a date does.

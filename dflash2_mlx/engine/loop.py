@@ -11,11 +11,11 @@ import mlx.core as mx
 
 from ..decoding.decoder import Decoder
 from ..errors import DFlashError
+from ..loading.capacity import Capacity
 from ..system.awake import StayAwake
 from ..system.memory import wired_limit
 from ..target.options import CacheOptions
-from .capacity import Capacity
-from .disk.archive import Archive, Reading
+from .disk.archive import Archive, Fetch
 from .entry import Entry
 from .job import Busy, Failed, Job, Started, Stopping
 from .live import LiveJob
@@ -51,7 +51,7 @@ class Engine:
         self._max_live, self.max_jobs = max_live, max_live + max_waiting
         self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options), max_cached, archive)
         self._archive = archive
-        self._reading: Reading | None = None  # its job has been admitted, but is listed as waiting
+        self._fetch: Fetch | None = None  # its job has been admitted, but is listed as waiting
         self._cache_bytes = 0
         self._arrival = threading.Condition()  # guards the two lists
         self._waiting: list[Job] = []
@@ -101,8 +101,8 @@ class Engine:
 
     def _await_work(self) -> None:
         def has_work() -> bool:
-            if self._reading and not self._live:  # later jobs are looked at when this times out
-                return self._reading.result.done()
+            if self._fetch and not self._live:  # later jobs are looked at when this times out
+                return self._fetch.result.done()
             return bool(self._waiting or self._live)
 
         with self._arrival:
@@ -114,12 +114,12 @@ class Engine:
             self._arrival.notify()
 
     def _admit(self) -> None:
-        if self._reading and self._reading.result.done():
-            reading, self._reading = self._reading, None
-            if not reading.job.cancelled:
-                self._start(reading.job, self._find(reading.job), reading)
-        for job in [job for job in self._waiting if job not in self._being_read]:
-            admitted = len(self._live) + len(self._being_read)
+        if self._fetch and self._fetch.result.done():
+            fetch, self._fetch = self._fetch, None
+            if not fetch.job.cancelled:
+                self._start(fetch.job, self._find(fetch.job), fetch)
+        for job in [job for job in self._waiting if job not in self._being_fetched]:
+            admitted = len(self._live) + len(self._being_fetched)
             if admitted == self._max_live or (admitted and not self._fits(self._bytes_for(job))):
                 return  # later jobs wait too, or a long prompt might never start
             found = self._find(job)
@@ -127,17 +127,17 @@ class Engine:
                 continue
             if not (self._archive and (points := self._archive.longer_points(job, found.length))):
                 self._start(job, found)
-            elif not self._reading:  # one at a time, as the next may well share its prefix
-                self._reading = self._archive.read(job, points, self._wake)
+            elif not self._fetch:  # one at a time, as the next may well share its prefix
+                self._fetch = self._archive.fetch(job, points, self._wake)
                 self._trim_cache()
 
     def _find(self, job: Job) -> Found:
         return self._cache.find(job.prompt.key, [live.entry for live in self._live])
 
-    def _start(self, job: Job, found: Found, reading: Reading | None = None) -> None:
+    def _start(self, job: Job, found: Found, fetch: Fetch | None = None) -> None:
         seconds, started = min((live.seconds for live in self._live), default=0.0), []
         with self._failure_reported([job]):
-            entry = (reading and reading.entry(self._cache.new_prefix())) or self._cache.take(found)
+            entry = (fetch and fetch.entry(self._cache.new_prefix())) or self._cache.take(found)
             cached, entry.retention = len(entry.prefix.tokens), job.retention
             sequence = entry.start(self._decoder, job.prompt, job.settings, found.fork)
             started = [LiveJob(job, entry, sequence, seconds)]
@@ -158,7 +158,7 @@ class Engine:
         turn, started = [min(ready, key=lambda live: live.seconds)], perf_counter()
         if turn[0].sequence.is_reading:
             self._report()  # a chunk can take seconds
-            self._read(turn[0])
+            self._prefill(turn[0])
         else:
             turn = [live for live in ready if live.shares_cycles_with(turn[0])]
             self._step(turn)
@@ -166,7 +166,7 @@ class Engine:
             live.seconds += perf_counter() - started
         self._retire_finished()
 
-    def _read(self, live: LiveJob) -> None:
+    def _prefill(self, live: LiveJob) -> None:
         with self._failure_reported([live.job]):
             sequence = live.sequence
             done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
@@ -215,8 +215,8 @@ class Engine:
             self._remove(jobs)
 
     @property
-    def _being_read(self) -> list[Job]:
-        return [self._reading.job] if self._reading else []
+    def _being_fetched(self) -> list[Job]:
+        return [self._fetch.job] if self._fetch else []
 
     def _bytes_for(self, job: Job) -> int:
         return self._capacity.bytes_for(len(job.prompt.tokens), len(job.prompt.save_points) or 1)
@@ -224,7 +224,7 @@ class Engine:
     def _room(self) -> int:
         sizes = ((len(live.sequence.tokens), live.points) for live in self._live)
         live = sum(self._capacity.bytes_for(*size) for size in sizes)
-        return self._capacity.room - live - sum(map(self._bytes_for, self._being_read))
+        return self._capacity.room - live - sum(map(self._bytes_for, self._being_fetched))
 
     def _fits(self, needed: int) -> bool:
         """Whether that many bytes fit beside the live jobs, which give up spare points for it."""

@@ -64,7 +64,7 @@ class PrefixCache:
             return Entry(source.prefix.fork(points[-1]), points, borrowed=found.length)
         del self._idle[source]
         if self._archive:
-            self._archive.is_resumed(source)
+            self._archive.cancel_writes(source)
         source.prefix.restore(points[-1])
         return Entry(source.prefix, points)
 
@@ -74,7 +74,7 @@ class PrefixCache:
             self._requests += 1
             self._idle[entry] = _Idle(entry.prefix.nbytes - end.nbytes, self._requests)
             if self._archive:
-                self._archive.falls_idle(entry)
+                self._archive.write_when_idle(entry)
 
     def drop_deleted(self) -> bool:
         """Drops the conversations that their clients have deleted, and says if there were any."""
@@ -98,12 +98,12 @@ class PrefixCache:
 
     def _evict(self, entry: Entry) -> None:
         if self._archive:
-            self._archive.is_evicted(entry)
+            self._archive.write_before_eviction(entry)
         del self._idle[entry]
 
     def _drop_point(self, entry: Entry) -> None:
         if self._archive and entry.least_point in entry.lasting_points:
-            self._archive.is_evicted(entry)
+            self._archive.write_before_eviction(entry)
         entry.drop_point()
 
     def _next_to_go(self, budget: int) -> Entry:

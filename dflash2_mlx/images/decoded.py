@@ -11,9 +11,9 @@ from PIL import Image
 from ..errors import DFlashError
 from .families import Family, Patches, Size
 from .pixels import rgb
-from .sources import Inline, inline_bytes
+from .sources import SentData, inline_bytes
 
-Source: TypeAlias = bytes | Inline | Image.Image
+Source: TypeAlias = bytes | SentData | Image.Image
 
 _KNOWN_IMAGES = 4096
 _SCALED_BYTES = 128 * 2**20
@@ -26,7 +26,7 @@ class Checked(NamedTuple):
     size: Size  # upright
 
 
-class Decoded:
+class ScaledImages:
     """Any thread may ask it. Only the decoding thread changes it."""
 
     def __init__(self, family: Family) -> None:
@@ -82,11 +82,11 @@ class Decoded:
 
 
 def _opened(source: Source) -> Any:
-    return inline_bytes(source.sent) if isinstance(source, Inline) else source
+    return inline_bytes(source.sent) if isinstance(source, SentData) else source
 
 
 def _digest(source: Source) -> bytes:
-    if isinstance(source, Inline):
+    if isinstance(source, SentData):
         kind, data = type(source.sent).__name__, str(source.sent).encode(errors="replace")
     elif isinstance(source, bytes):
         kind, data = "file", source

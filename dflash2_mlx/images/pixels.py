@@ -4,10 +4,9 @@ from contextlib import suppress
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageChops, UnidentifiedImageError
 
 from ..errors import DFlashError
-from .backdrop import backdrop
 from .metadata import ORIENTATION, orientation, parted
 
 MAX_PIXELS = 80_000_000  # above a 64-megapixel camera's, and below where Pillow warns
@@ -23,6 +22,11 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+_WHITE, _BLACK, _GREYS = 255, 0, (128, 80, 176)
+_ALIKE = 40  # shades this close are hard to tell apart
+_STRAY = 0.005  # a share of the outline that may be lost
+_OPACITIES = (128, 24)  # at which outlines are traced: of solid ink, and of faint ink
 
 
 def rgb(source: bytes | Image.Image) -> Image.Image:
@@ -88,3 +92,26 @@ def _opaque(image: Image.Image) -> Image.Image:
     behind = Image.new("RGB", image.size, (backdrop(image),) * 3)
     behind.paste(image, mask=image)
     return behind
+
+
+def backdrop(image: Image.Image) -> int:
+    """A shade for behind an RGBA image: white, unless that would hide some of its outline.
+
+    Only the outline counts, as white inside a dark shape shows on any backdrop.
+    """
+    shades, alpha = image.convert("L"), image.getchannel("A")
+    outline = [0] * 256
+    for least in _OPACITIES:
+        ink = alpha.point([0] * least + [255] * (256 - least))
+        edge = ImageChops.subtract(ink, ImageChops.offset(ink, 1, 1))
+        outline = [sum(pair) for pair in zip(outline, shades.histogram(edge), strict=True)]
+    if _near(_WHITE, outline) <= _STRAY * sum(outline):
+        return _WHITE
+    # All the ink counts here: black text that was smoothed against white has a light outline.
+    if not _near(_BLACK, shades.histogram(ink)):
+        return _BLACK
+    return min(_GREYS, key=lambda grey: _near(grey, outline))
+
+
+def _near(shade: int, histogram: list[int]) -> int:
+    return sum(histogram[max(shade - _ALIKE, 0) : shade + _ALIKE + 1])

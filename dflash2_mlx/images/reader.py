@@ -12,11 +12,11 @@ from ..checks import whole_number
 from ..errors import DFlashError
 from .families import FAMILIES
 from .layout import Image, PlacedImage, Span
-from .sources import Inline, file_bytes, unusable
+from .sources import SentData, file_bytes, unusable
 from .vision import Vision
 
 if TYPE_CHECKING:  # it needs Pillow
-    from .decoded import Decoded
+    from .decoded import ScaledImages
 
 _DEFAULT_TOKENS, _LOW_TOKENS = 1536, 256  # of one image
 # Keys outlast an upgrade on disk. Raise this whenever the same file comes to give other pixels.
@@ -88,7 +88,7 @@ class ImageReader:
     ) -> Image:
         """Checks an image, and finds its size in tokens. An error names its `place`.
 
-        `source` is a file's bytes, a Pillow image, or a request's inline data as `Inline`.
+        `source` is a file's bytes, a Pillow image, or a request's inline data as `SentData`.
         `check_wanted` is called before it is decoded, and may raise to prevent that.
         """
         try:
@@ -102,7 +102,7 @@ class ImageReader:
         family, max_pixels = self.vision.family, self._pixels_for(detail)
         from .pixels import rgb
 
-        if not isinstance(source, bytes | Inline):
+        if not isinstance(source, bytes | SentData):
             source = rgb(source)  # a copy, which the caller cannot change
         digest, whole = self._decoded.checked(source, max_pixels, check_wanted)
         size = family.scaled_size(whole, max_pixels)
@@ -174,7 +174,7 @@ class ImageReader:
         return f"{version('mlx-vlm')} {_PIXELS_VERSION}"
 
     @cached_property
-    def _decoded(self) -> "Decoded":
-        from .decoded import Decoded
+    def _decoded(self) -> "ScaledImages":
+        from .decoded import ScaledImages
 
-        return Decoded(self.vision.family)
+        return ScaledImages(self.vision.family)

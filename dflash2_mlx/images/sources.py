@@ -12,7 +12,7 @@ DROPPED = "data:,dropped"  # the server puts it in place of data for which it ha
 _MAX_FILE_BYTES = 128 * 2**20
 
 
-class Inline(NamedTuple):
+class SentData(NamedTuple):
     """What a request holds where an image's data belongs."""
 
     sent: object

@@ -20,8 +20,8 @@ from ..system.files import check_present, check_safetensors
 from ..system.memory import warn_if_too_large, weight_bytes
 from ..target.options import CacheOptions
 from ..target.parts import find_parts
+from .capacity import Room
 from .pairing import SMALL_MODEL, drafter_alone, find_drafter, named_drafter
-from .room import Room
 from .target_files import TargetFiles, cast_target, open_target
 
 # A name, None to find one, or False for no drafter.

@@ -12,6 +12,7 @@ from mlx.utils import tree_map_with_path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
 
+from ..decoding.settings import settings_from
 from ..drafter.formats.mtp_config import SIDECAR_TYPE
 from ..errors import DFlashError
 from ..images.families import FAMILIES
@@ -29,6 +30,15 @@ _SMALL_MODEL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+_FROM_GENERATION_CONFIG = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+}
 
 
 class TargetFiles:
@@ -48,6 +58,23 @@ class TargetFiles:
     def _model_type(self) -> str:
         """The whole model's. In `config`, the language model's stands in its place."""
         return str(read_json(self.repository.file("config.json")).get("model_type"))
+
+    def sampling_values(self) -> dict[str, Any]:
+        """Those in `generation_config.json`, checked, and named as the library's arguments."""
+        path = self.fetch() / "generation_config.json"
+        config = read_json(path) if path.exists() else {}
+        values = {
+            name: config[key]
+            for key, name in _FROM_GENERATION_CONFIG.items()
+            if config.get(key) is not None
+        }
+        if config.get("do_sample") is not None:
+            values["temp"] = values.get("temp", 1.0) if config["do_sample"] else 0.0
+        try:
+            settings_from(**values)
+        except DFlashError as error:
+            raise DFlashError(f"{path}: {error}") from None
+        return values
 
     def empty_model(self) -> nn.Module | None:
         """The architecture from its config alone; None if the checkpoint brings its own code."""

@@ -1,8 +1,12 @@
-"""Reading and writing files, with errors that name the file."""
+"""Reading files, with errors that name the file, and writing them whole or not at all."""
 
 import json
 import os
 import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +36,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    staged = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with whole_file(path) as staged:
         staged.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def whole_file(path: Path, staged: Path | None = None) -> Iterator[Path]:
+    """Yields a path to write to, by default a hidden one. On success that file becomes `path`."""
+    staged = staged or path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield staged
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
@@ -80,3 +91,46 @@ def shard_names(names: list[str]) -> list[str]:
             first = 0 if f"{shard[1]}00000{shard[2]}" in names else 1
             implied |= {f"{shard[1]}{first + n:05}{shard[2]}" for n in range(int(shard[3]))}
     return sorted(implied)
+
+
+@contextmanager
+def whole_folder(destination: Path) -> Iterator[Path]:
+    """Yields a hidden folder to fill. On success its files are in `destination`, in place of
+    any with the same names; other files there stay."""
+    stem = f".{destination.name[:100]}.{secrets.token_hex(4)}"
+    parent = destination if destination.exists() else destination.parent
+    staged, replaced = (parent / f"{stem}.{kind}" for kind in ("partial", "old"))
+    new_parents = [folder for folder in staged.parents if not folder.exists()]  # innermost first
+    try:
+        staged.mkdir(parents=True)
+        yield staged
+        for path in staged.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())  # a full disk may show only now
+        if destination.exists():
+            _merge(staged, destination, replaced)
+        else:
+            staged.rename(destination)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+        for folder in new_parents:
+            with suppress(OSError):  # after a success they are not empty
+                folder.rmdir()
+
+
+def _merge(staged: Path, destination: Path, replaced: Path) -> None:
+    names = [path.name for path in staged.iterdir()]
+    present = [name for name in names if os.path.lexists(destination / name)]
+    moves = [(destination / name, replaced / name) for name in present]
+    moves += [(staged / name, destination / name) for name in names]
+    replaced.mkdir()
+    try:
+        for origin, place in moves:
+            origin.rename(place)
+    except BaseException:
+        for origin, place in reversed(moves):
+            if os.path.lexists(place) and not os.path.lexists(origin):
+                place.rename(origin)
+        replaced.rmdir()
+        raise
+    shutil.rmtree(replaced, ignore_errors=True)

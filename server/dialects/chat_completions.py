@@ -50,22 +50,22 @@ class Function(BaseModel):
     arguments: str
 
 
-class Call(BaseModel):
+class ChatCall(BaseModel):
     id: str
     type: Literal["function"]
     function: Function
 
 
-class Message(BaseModel):
+class ChatMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str = ""
-    tool_calls: list[Call] = []
+    tool_calls: list[ChatCall] = []
 
 
 class ChatChoice(BaseModel):
     index: int
-    message: Message
+    message: ChatMessage
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
 
@@ -157,11 +157,11 @@ def _scored(token_bytes: LLTokenizer, token: Emitted) -> TokenLogprob:
     return TokenLogprob(**dict(alternative(token.id, token.logprob)), top_logprobs=others)
 
 
-def _message(events: list[Event]) -> Message:
+def _message(events: list[Event]) -> ChatMessage:
     fields = assistant_message(events)
     for call in fields.get("tool_calls", ()):
         call["id"] = _call_id()
-    return Message.model_validate(fields)
+    return ChatMessage.model_validate(fields)
 
 
 def _deltas(events: list[Event]) -> Iterator[Delta]:
@@ -202,14 +202,14 @@ class FunctionDefinition(BaseModel):
     parameters: Object | None = None
 
 
-class Tool(BaseModel):
+class ChatTool(BaseModel):
     type: Literal["function"] | None = None
     function: FunctionDefinition
 
 
 class AllowedTools(BaseModel):
     mode: Literal["auto", "required"]
-    tools: list[Tool] = Field(min_length=1, max_length=limits.TOOLS)
+    tools: list[ChatTool] = Field(min_length=1, max_length=limits.TOOLS)
 
 
 class AllowedToolsChoice(BaseModel):
@@ -219,8 +219,8 @@ class AllowedToolsChoice(BaseModel):
 
 class ChatRequest(ChoicesRequest, ReasoningFields):
     messages: Turns[SentMessage]
-    tools: Tools[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice | None = None
+    tools: Tools[ChatTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChatTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
@@ -242,7 +242,7 @@ class ChatRequest(ChoicesRequest, ReasoningFields):
     def _tool_use(self) -> ToolUse:
         tools, choice = self.sent.get("tools") or [], self.tool_choice
         parallel = self.parallel_tool_calls is not False
-        if isinstance(choice, Tool):
+        if isinstance(choice, ChatTool):
             return ToolUse.of(tools, "required", [choice.function.name], parallel=False)
         if isinstance(choice, AllowedToolsChoice):
             names = [tool.function.name for tool in choice.allowed_tools.tools]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from .. import limits
 from ..ask import Ask, Chat, Object, RawPrompt
 from ..errors import ApiError, invalid, unsupported
-from ..reply import Drafting, Piece, Timings, Totals
+from ..reply import DraftMark, Piece, Timings, Totals
 from .dialect import data_event, openai_envelope
 from .fields import Body, Refusals, Stop, Stops
 
@@ -20,7 +20,7 @@ _TokenLimit = Annotated[int, Field(ge=-1, description="-1 for what the context h
 _Choice = TypeVar("_Choice")
 
 _TEXT_ONLY = "This server writes text only."
-_NOT_BEGUN = Drafting(from_draft=False, tokens_per_second=0, acceptance_length=0)
+_NOT_BEGUN = DraftMark(from_draft=False, tokens_per_second=0, acceptance_length=0)
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
@@ -119,7 +119,7 @@ class Reply(BaseModel):
     model: str
     usage: Usage | None = None
     timings: Timings | None = None
-    drafting: Drafting | None = None
+    drafting: DraftMark | None = None
 
 
 class ChoicesReplies(ABC, Generic[_Choice]):
@@ -167,7 +167,7 @@ class ChoicesReplies(ABC, Generic[_Choice]):
     def failure(self, error: ApiError) -> str:
         return data_event(openai_envelope(error))
 
-    def _event(self, step: _Choice, drafting: Drafting | None) -> str:
+    def _event(self, step: _Choice, drafting: DraftMark | None) -> str:
         chunk = self._chunk(step)
         if drafting:
             chunk.drafting = drafting

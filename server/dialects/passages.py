@@ -13,13 +13,13 @@ from dflash2_mlx.chat.events import Event, Reasoning, Text, ToolCall
 
 from ..reply import Piece, Totals
 
-Kind = Literal["reasoning", "text", "call"]
+PassageKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class Passage:
     index: int
-    kind: Kind
+    kind: PassageKind
     name: str = ""  # of a call's function
     parts: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     is_cut_off: bool = False
@@ -70,7 +70,7 @@ class PassageReplies(ABC):
                 written.append(self._closed(last))
         return "".join(written)
 
-    def _begin(self, kind: Kind, name: str = "") -> str:
+    def _begin(self, kind: PassageKind, name: str = "") -> str:
         closed = "".join(map(self._closed, self._passages[-1:]))
         self._passages.append(Passage(len(self._passages), kind, name))
         return closed + self._opened(self._passages[-1])
@@ -84,7 +84,7 @@ def rejoined(texts: list[str]) -> str:
     return "\n\n".join(text.removeprefix("\n\n") for text in texts if text)
 
 
-def _passage_of(event: Event) -> tuple[Kind, int]:
+def _passage_of(event: Event) -> tuple[PassageKind, int]:
     match event:
         case Reasoning():
             return "reasoning", 0

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from hmac import compare_digest
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
-from fastapi import Response
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import ApiError
 from .listening import host_name
@@ -27,7 +27,7 @@ class Access:
 
         A page can point its own name at this machine, but its requests still carry that name.
         """
-        if self.on_loopback and not self._is_ours(host):
+        if not self.allows_host(host):
             message = f"The host {host!r:.100} is not allowed. Name it with --allowed-hosts."
             raise ApiError(403, "host_not_allowed", message)
 
@@ -58,6 +58,9 @@ class Access:
                 "Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`.",
             )
 
+    def allows_host(self, host: str) -> bool:
+        return not self.on_loopback or self._is_ours(host)
+
     def grants(self, origin: str) -> bool:
         return "*" in self.origins or origin.lower() in self.origins
 
@@ -81,31 +84,31 @@ class Guarded:
         self._access.check_host(host)
         if origin is not None:
             self._access.check_origin(origin, host)
-            if scope["method"] == "OPTIONS" and self._access.grants(origin):
-                return await _preflight(headers)(scope, receive, send)
         if scope["path"] not in _OPEN_PATHS:
             self._access.check_key(headers)
         return await self._app(scope, receive, send)
 
 
 class Granting:
-    """Lets an allowed origin read every reply, errors included."""
+    """Answers an allowed origin's preflight, and lets it read every reply, errors included."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
+        self._cors = CORSMiddleware(
+            app,
+            allow_origin_regex=".*",  # only allowed origins get this far
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After", LEFT_OUT_HEADER],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        origin = Headers(scope=scope).get("origin")
-
-        async def granted(message: Message) -> None:
-            if message["type"] == "http.response.start" and origin and self._access.grants(origin):
-                headers = MutableHeaders(scope=message)
-                headers["Access-Control-Allow-Origin"] = origin
-                headers["Access-Control-Expose-Headers"] = f"Retry-After, {LEFT_OUT_HEADER}"
-                headers["Vary"] = "Origin"
-            await send(message)
-
-        await self._app(scope, receive, granted)
+        headers = Headers(scope=scope)
+        is_granted = "origin" in headers and self._access.grants(headers["origin"])
+        if is_granted and scope["method"] == "OPTIONS":  # a preflight never reaches the guards
+            is_granted = self._access.allows_host(headers.get("host", "localhost"))
+        await (self._cors if is_granted else self._app)(scope, receive, send)
 
 
 def _address(name: str) -> IPv4Address | IPv6Address | None:
@@ -113,13 +116,3 @@ def _address(name: str) -> IPv4Address | IPv6Address | None:
         return ip_address(name)
     except ValueError:
         return None
-
-
-def _preflight(asked: Headers) -> Response:
-    granted = {
-        "Access-Control-Allow-Methods": "GET, POST, DELETE",
-        "Access-Control-Allow-Headers": asked.get("access-control-request-headers", ""),
-        "Access-Control-Allow-Private-Network": "true",
-        "Access-Control-Max-Age": "600",
-    }
-    return Response(status_code=204, headers=granted)

@@ -1,7 +1,7 @@
 import pytest
 
 from dflash2_mlx.chat.reading.format import reply_format
-from dflash2_mlx.chat.transcript import Transcript
+from dflash2_mlx.engine.conversation import Transcript
 from tests.chat.histories import prompt, said, user
 from tests.support.formats import family_tokenizer
 

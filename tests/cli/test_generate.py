@@ -11,6 +11,8 @@ from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
 from dflash2_mlx.cli import generate as command
+from dflash2_mlx.config import blaming_flags
+from dflash2_mlx.errors import DFlashError
 from dflash2_mlx.target.caches import GatedDelta
 from dflash2_mlx.target.probe import probe
 from tests.support import CHECKPOINTS, edit_json
@@ -25,9 +27,9 @@ def received(monkeypatch):
     """The arguments that the command hands to the library."""
     arguments, real_prompt, real_start = {}, command._prompt, command.start_alone
 
-    def prompt(args, decoder, tokenizer, *others):
-        whole, rendered = real_prompt(args, decoder, tokenizer, *others)
-        arguments["prompt"] = tokenizer.decode(whole.tokens)
+    def prompt(args, model, *others):
+        whole, rendered = real_prompt(args, model, *others)
+        arguments["prompt"] = model.tokenizer.decode(whole.tokens)
         return whole, rendered
 
     def start(decoder, prompt, settings, *caches):
@@ -262,6 +264,11 @@ def test_refused_for_this_model(dflash2, target_folder, flags, message):
     code, _, err = dflash2("generate", "--model", target_folder, "-p", "hi", *flags)
     assert code == 1
     assert message in err
+
+
+def test_a_flags_name_inside_an_error_stays_as_it_is():
+    with pytest.raises(DFlashError, match=r"^--temp is not in /x/temp/top_k\.$"), blaming_flags():
+        raise DFlashError("temp is not in /x/temp/top_k.")
 
 
 def test_the_reasoning_effort_reaches_the_template(dflash2, pair_flags, received):

@@ -15,10 +15,10 @@ from threading import Thread
 import httpx
 import pytest
 
-from dflash2_mlx.cli.agents.arguments import matches
-from dflash2_mlx.cli.agents.setup import rows
-from dflash2_mlx.server.defaults import Defaults
+from dflash2_mlx.agents.given import matches
+from dflash2_mlx.agents.setup import rows
 from dflash2_mlx.server.http.guards import Access
+from dflash2_mlx.server.served import Defaults
 from tests.server.process import wait_until
 from tests.server.scripted import scripted_server
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from dflash2_mlx.cli import load, serving, small_context
-from dflash2_mlx.cli.parser import build_parser
-from dflash2_mlx.engine import capacity
-from dflash2_mlx.engine.capacity import Capacity
+from dflash2_mlx import loaded
+from dflash2_mlx.loading import capacity
+from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system import memory
 from dflash2_mlx.target.options import CacheOptions
+from tests.server.assembled import served_with
 from tests.support import CHECKPOINTS
 from tests.support.tiny import tiny_target
 
@@ -72,14 +72,14 @@ def test_waiting_commands_keep_the_weights_pinned(command, own, expected):
 def test_float16_is_suggested_on_m1_and_m2(
     dflash2, monkeypatch, target_folder, chip, stored, flags, times
 ):
-    load_models = load.load_models
+    load_models = loaded.load_models
 
     def as_stored(*args, **options):  # a CPU would widen the model to float32
         return load_models(*args, **options | {"dtype": str(stored).removeprefix("mlx.core.")})
 
     info = mx.device_info() | {"device_name": chip}
     monkeypatch.setattr(mx, "device_info", lambda: info)
-    monkeypatch.setattr(load, "load_models", as_stored)
+    monkeypatch.setattr(loaded, "load_models", as_stored)
     flags = ["--model", target_folder, "--no-draft", "-m", 1, *flags]
     code, _, err = dflash2("chat", *flags, stdin=b"a\nb\n")
     assert (code, err.count("--dtype float16")) == (0, times)
@@ -96,7 +96,7 @@ def qwen():
 def advice(monkeypatch):
     """Gives the context and the advice on a Mac of 24 GB, with 16 GB of weights."""
     monkeypatch.setattr(capacity, "weight_bytes", lambda *_: 16 * 10**9)
-    for module in (memory, small_context):
+    for module in (memory, capacity):
         monkeypatch.setattr(module, "installed_bytes", lambda: 24 * GIB)
 
     def run(model, working_set, limit=262_144, **options):
@@ -105,7 +105,7 @@ def advice(monkeypatch):
         caching = CacheOptions(**options)
         plan = partial(Capacity.of, model, None, limit, cache_options=caching)
         context = plan().max_context
-        return context, "\n".join(small_context.advice(model, caching, plan, context, limit))
+        return context, "\n".join(capacity.advice(model, caching, plan, context, limit))
 
     return run
 
@@ -134,8 +134,7 @@ def test_the_server_advises_unless_the_context_was_chosen(
     monkeypatch, capsys, target_folder, flags, is_said
 ):
     monkeypatch.setattr(capacity, "recommended_bytes", lambda: 1)
-    flags = ["serve", "--model", str(target_folder), "--prefill-step-size", "100", *flags]
-    served = serving._served(build_parser().parse_args(flags))
+    served = served_with("--model", target_folder, "--prefill-step-size", 100, *flags)
     assert ("limits the context to 4,096 tokens" in capsys.readouterr().err) == is_said
     plan = served.engine._capacity
     assert plan.pass_bytes == plan.pass_size.bytes_for(100, 4096)

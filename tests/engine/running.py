@@ -10,13 +10,13 @@ import mlx.core as mx
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
 from dflash2_mlx.engine.disk.folder import Folder
 from dflash2_mlx.engine.disk.points import StoredPoints
 from dflash2_mlx.engine.job import Decoded, Failed, Job
 from dflash2_mlx.engine.loop import Engine
+from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.target.options import CacheOptions
 from tests.support.tiny import tiny_drafter, tiny_target
 

@@ -7,8 +7,8 @@ from mlx_lm.models import qwen3
 
 from dflash2_mlx import DFlashError
 from dflash2_mlx.drafter.model import Drafter
-from dflash2_mlx.engine import capacity
-from dflash2_mlx.engine.capacity import Capacity
+from dflash2_mlx.loading import capacity
+from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.size import pass_size

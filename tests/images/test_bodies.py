@@ -9,9 +9,9 @@ from dflash2_mlx import load
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.sources import DROPPED
 from dflash2_mlx.images.vision import vision_of
-from dflash2_mlx.server import intake, limits
+from dflash2_mlx.server import app, limits
+from dflash2_mlx.server.app import serve_in_background
 from dflash2_mlx.server.http.attachments import PartedJson
-from dflash2_mlx.server.running import serve_in_background
 from dflash2_mlx.server.served import Served
 from tests.server.process import wait_until
 from tests.server.scripted import (
@@ -123,7 +123,7 @@ def test_only_attachments_are_dropped_wherever_chunks_end(chunk):
 def test_no_image_is_decoded_for_a_client_that_has_left(seeing, monkeypatch, caplog):
     from dflash2_mlx.images import pixels
 
-    opened, leaves, decoded, has_left = pixels._opened, intake.leaves, [], threading.Event()
+    opened, leaves, decoded, has_left = pixels._opened, app.leaves, [], threading.Event()
 
     async def watched(receive):
         await leaves(receive)
@@ -135,7 +135,7 @@ def test_no_image_is_decoded_for_a_client_that_has_left(seeing, monkeypatch, cap
         seeing.http.get("/health")  # the event loop has now passed the news on
         return opened(data)
 
-    monkeypatch.setattr(intake, "leaves", watched)
+    monkeypatch.setattr(app, "leaves", watched)
     monkeypatch.setattr(pixels, "_opened", slow)
     sent = {"messages": [user(*(part(noise(seed)) for seed in range(50, 54)))]}
     with raw_post(seeing.url, CHAT, sent):

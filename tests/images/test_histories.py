@@ -13,11 +13,11 @@ import pytest
 from dflash2_mlx import load
 from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.decoding.decoder import Decoder
-from dflash2_mlx.engine.capacity import Capacity
 from dflash2_mlx.errors import UnusableMedia
 from dflash2_mlx.images.layout import PlacedImage
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.vision import vision_of
+from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 

@@ -12,13 +12,12 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import DFlashError, generate, load
-from dflash2_mlx.cli.agents.setup import Server, setup_for
-from dflash2_mlx.cli.parser import build_parser
-from dflash2_mlx.cli.serving import _served
-from dflash2_mlx.engine.capacity import Capacity
+from dflash2_mlx.agents.setup import Server, setup_for
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.vision import vision_of
+from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.target.options import CacheOptions
+from tests.server.assembled import served_with
 from tests.support import edit_json
 
 from .seeing import FILES, REFERENCE, noise
@@ -118,7 +117,7 @@ def test_serve_plans_for_the_tower(seeing_folder, monkeypatch, probed_once):
         "of",
         lambda *a, **named: reserved.append(named["image_bytes"]) or real(*a, **named),
     )
-    served = _served(build_parser().parse_args(["serve", "--model", str(seeing_folder())]))
+    served = served_with("--model", str(seeing_folder()))
     assert reserved[0] == served.template.images.reserved_bytes > 0
 
 
@@ -145,7 +144,8 @@ def test_agents_are_told_whether_to_send_images(agent, tmp_path):
 def test_text_alone_imports_no_mlx_vlm():
     script = f"""
 import sys
-from dflash2_mlx.cli import main, serving
+from dflash2_mlx.cli import main
+from dflash2_mlx.server import assembly
 assert not main.main(["generate", "--model", {str(REFERENCE / "model")!r}, "-p", "Hi", "-m", "2"])
 assert "mlx_vlm" not in sys.modules
 """

@@ -12,7 +12,7 @@ import openai
 
 from dflash2_mlx.engine.job import Decoded, Emitted, Started
 from dflash2_mlx.engine.loop import Status
-from dflash2_mlx.server.running import serve_in_background
+from dflash2_mlx.server.app import serve_in_background
 from dflash2_mlx.server.served import Served
 from tests.support.formats import family_tokenizer
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.job import Started
-from dflash2_mlx.server.running import serve_in_background
+from dflash2_mlx.server.app import serve_in_background
 from dflash2_mlx.server.served import Served
 from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import running

@@ -3,9 +3,10 @@
 import pytest
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.cli.parser import build_parser
-from dflash2_mlx.cli.serving import _about_tools, _served
+from dflash2_mlx.server.assembly import about_tools
 from tests.support.formats import CHATML
+
+from .assembled import served_with
 
 WITH_TOOLS = "{{ tools }}" + CHATML
 
@@ -13,8 +14,7 @@ WITH_TOOLS = "{{ tools }}" + CHATML
 @pytest.fixture
 def start_up_line(pair_flags):
     def start(*flags):
-        args = ["serve", *map(str, pair_flags), "--prefix-cache-disk-gb", "0", *flags]
-        return _about_tools(_served(build_parser().parse_args(args)))
+        return about_tools(served_with(*pair_flags, "--prefix-cache-disk-gb", 0, *flags))
 
     return start
 

@@ -15,10 +15,11 @@ import pytest
 
 from dflash2_mlx.chat.template import ChatTemplate
 from dflash2_mlx.cli.parser import build_parser
-from dflash2_mlx.cli.serving import _access, _served
+from dflash2_mlx.server.assembly import access_to
 from dflash2_mlx.server.http.listening import listen
 from tests.support.tiny import save_target, tiny_tokenizer
 
+from .assembled import config_from, served_with
 from .process import server_process
 from .scripted import CHAT, COMPLETIONS, HELLO, plain_client, raw_post, refusal_of, strict_client
 
@@ -55,6 +56,7 @@ def test_tokens_are_not_delayed_by_nagles_algorithm():
         (["--chat-template", "nowhere.jinja"], 1, "nowhere.jinja is missing"),
         (["--chat-template", "{% if"], 1, "template refused"),
         (["--prompt-cache-bytes", "lots"], 2, "is no size"),
+        (["--prompt-cache-bytes", "1,000MB"], 2, "is no size"),
         (["--api-key", ""], 1, "is empty"),
         (["--top-p", "2"], 1, "--top-p"),
         (["--max-context", "9000"], 1, "--max-context is 9,000"),
@@ -77,23 +79,16 @@ def test_a_tree_is_refused_at_the_start_for_a_model_without_trees(
 
 
 def test_with_no_drafter_requests_are_drafted_for_from_their_context(target_folder):
-    served = _served(build_parser().parse_args(["serve", "--model", str(target_folder)]))
+    served = served_with("--model", str(target_folder))
     assert (served.may_draft, served.defaults.settings.proposal) == (True, "copy")
 
 
 def test_listening_beyond_loopback_without_a_key_draws_a_warning(monkeypatch):
     monkeypatch.delenv("DFLASH2_API_KEY", raising=False)
-    flags = [
-        "serve",
-        "--allowed-origins",
-        "HTTP://A.test:80/",
-        "--allowed-hosts",
-        "B.test:1",
-        "::2",
-    ]
+    flags = ["--allowed-origins", "HTTP://A.test:80/", "--allowed-hosts", "B.test:1", "::2"]
     everywhere = Namespace(getsockname=lambda: ("0.0.0.0", 8080))
     with pytest.warns(RuntimeWarning, match="--api-key"):
-        access = _access(build_parser().parse_args(flags), everywhere)
+        access = access_to(everywhere, config_from(*flags).socket)
     assert (access.origins, access.hosts[:2]) == (("http://a.test",), ("b.test", "::2"))
 
 
@@ -144,10 +139,8 @@ def test_sigint_while_loading(target_folder):
 
 
 def test_start_up_converts_the_tokenizer_and_warns_of_an_idle_flag(pair_flags):
-    flags = ["serve", *map(str, pair_flags), "--xtc-threshold", "0.2"]
-    args = build_parser().parse_args(flags)
     with pytest.warns(RuntimeWarning, match="--xtc-probability"):
-        served = _served(args)
+        served = served_with(*pair_flags, "--xtc-threshold", 0.2)
     assert served.grammars._converted is not None
 
 

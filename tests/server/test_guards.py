@@ -2,11 +2,10 @@
 
 import pytest
 
-from dflash2_mlx.server.app import App
+from dflash2_mlx.server.app import App, answering
 from dflash2_mlx.server.errors import ApiError
 from dflash2_mlx.server.http.guards import Access
 from dflash2_mlx.server.http.listening import base_url, listen
-from dflash2_mlx.server.running import answering
 
 from .scripted import CHAT, HELLO, plain_client, refusal_of, scripted_server, strict_client
 
@@ -67,9 +66,14 @@ def test_an_allowed_host(guarded):
 def test_an_allowed_origin_may_ask_without_the_key_and_read_errors(guarded):
     asked = guarded.http.options(CHAT, headers={"Origin": FRIEND} | PREFLIGHT)
     refused = guarded.http.post(CHAT, json=BODY, headers={"Origin": FRIEND})
-    assert (asked.status_code, refused.status_code) == (204, 401)
+    assert (asked.status_code, refused.status_code) == (200, 401)
     assert asked.headers["access-control-allow-headers"] == "x-a"
     assert {r.headers["access-control-allow-origin"] for r in (asked, refused)} == {FRIEND}
+
+
+def test_an_allowed_origins_preflight_to_a_foreign_host_is_refused(guarded):
+    asked = guarded.http.options(CHAT, headers={"Origin": FRIEND, "Host": "page.test"} | PREFLIGHT)
+    assert refusal_of(asked) == (403, "host_not_allowed")
 
 
 @pytest.mark.parametrize("given", [b"", b"Bearer", b"Bearer ke", b"Basic key", b"Bearer \xff"])

@@ -4,10 +4,9 @@ import logging
 
 import pytest
 
-from dflash2_mlx.cli.parser import build_parser
-from dflash2_mlx.cli.serving import _served
 from dflash2_mlx.server.ask import Weights
 
+from .assembled import served_with
 from .process import wait_until
 from .scripted import CHAT, COMPLETIONS, MAX_CONTEXT, MESSAGES, RESPONSES, scripted_server
 
@@ -188,7 +187,7 @@ def test_a_request_for_other_weights_is_refused(route):
 
 @pytest.mark.usefixtures("probed_once")
 def test_the_server_knows_its_drafter_by_name(pair_flags, drafter_folder):
-    served = _served(build_parser().parse_args(["serve", *map(str, pair_flags)]))
+    served = served_with(*pair_flags)
     assert served.weights == Weights(None, str(drafter_folder))
 
 

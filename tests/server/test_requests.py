@@ -9,8 +9,8 @@ from dflash2_mlx import make_sampler
 from dflash2_mlx.chat.reasoning import ReasoningRules
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.sampling.processors import process_rows
-from dflash2_mlx.server.defaults import Defaults
 from dflash2_mlx.server.dialects.chat_completions import ChatRequest
+from dflash2_mlx.server.served import Defaults
 
 from .scripted import (
     CHAT,

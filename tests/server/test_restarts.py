@@ -9,13 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from dflash2_mlx import generate, load
-from dflash2_mlx.cli.parser import build_parser
-from dflash2_mlx.cli.serving import _served
 from dflash2_mlx.engine.disk.folder import Folder, Name
 from tests.support import edit_json
 from tests.support.soak import sized
 from tests.support.tiny import random_prompt
 
+from .assembled import served_with
 from .process import server_process, wait_until
 from .scripted import strict_client
 
@@ -60,13 +59,12 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
 def test_the_default_budget_and_what_serve_adds_to_the_fingerprint(target_folder, monkeypatch):
     def stored_with(free):
         monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
-        args = build_parser().parse_args(["serve", "--model", str(target_folder), "--no-draft"])
-        return _served(args).engine._archive._points
+        return served_with("--model", target_folder, "--no-draft").engine._archive._points
 
     first = stored_with(free=10**12)
     edit_json(target_folder / "config.json", rms_norm_eps=0.01)
     edited = stored_with(free=5 * 10**10)
-    monkeypatch.setattr("dflash2_mlx.cli.disk_flags.version", lambda _: "0.0.1")
+    monkeypatch.setattr("dflash2_mlx.server.assembly.version", lambda _: "0.0.1")
     upgraded = stored_with(free=0)
     assert (first._budget, edited._budget) == (20 * 10**9, 5 * 10**9)
     assert len({each._fingerprint for each in (first, edited, upgraded)}) == 3

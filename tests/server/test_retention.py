@@ -8,12 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from dflash2_mlx.cli.disk_flags import prepared_folder
-from dflash2_mlx.cli.parser import build_parser
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.disk import archive, points
 from dflash2_mlx.engine.disk.folder import Folder, Name
-from dflash2_mlx.server.running import serve_in_background
+from dflash2_mlx.server.app import serve_in_background
+from dflash2_mlx.server.assembly import prepared_folder
 from dflash2_mlx.server.served import Served
 from dflash2_mlx.system import backups
 from tests.engine.running import running
@@ -21,6 +20,7 @@ from tests.engine.test_disk import ROOMY, held
 from tests.support.formats import family_tokenizer
 from tests.support.tiny import tiny_target
 
+from .assembled import config_from
 from .process import wait_until
 from .scripted import CHAT, COMPLETIONS, MESSAGES, RESPONSES, plain_client
 
@@ -196,7 +196,7 @@ def ages(folder):
 
 
 def started_with(*flags):
-    return prepared_folder(build_parser().parse_args(["serve", *map(str, flags)]))
+    return prepared_folder(config_from(*flags).model)
 
 
 @pytest.mark.parametrize(

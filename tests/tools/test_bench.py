@@ -5,10 +5,10 @@ from importlib.util import find_spec
 import pytest
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.tools.bench import growth, passes
+from dflash2_mlx.tools.bench import anatomy, passes
 from dflash2_mlx.tools.bench.arms import GREEDY, Arm
 from dflash2_mlx.tools.bench.measure import Run, measure
-from dflash2_mlx.tools.bench.prompts import Case, encode_cases, read_texts
+from dflash2_mlx.tools.bench.prompts import Workload, encode_cases, read_texts
 from dflash2_mlx.tools.bench.summary import Row, summarise
 from tests.support.soak import sized
 from tests.support.tiny import save_target, tiny_tokenizer
@@ -24,13 +24,13 @@ def target_folder(tmp_path):
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(growth, "_ROUNDS", sized(1, soak=growth._ROUNDS))
+    monkeypatch.setattr(anatomy, "_ROUNDS", sized(1, soak=anatomy._ROUNDS))
     monkeypatch.setattr(passes, "_ROWS", sized((1, 4), soak=passes._ROWS))
 
 
 def test_the_arms_are_interleaved_and_take_turns_going_first():
     arms = [Arm(name, lambda *_: iter([({0: [1]}, 0), ({0: [2, 3]}, 1)])) for name in "ab"]
-    runs = list(measure(arms, [Case("code", [[1]])] * 2, [GREEDY], max_tokens=3, repeats=2))
+    runs = list(measure(arms, [Workload("code", [[1]])] * 2, [GREEDY], max_tokens=3, repeats=2))
     assert "".join(run.arm for run in runs) == "abbabaab"
     assert {(tuple(run.tokens), run.cycles) for run in runs} == {((1, 2, 3), 1)}
 
@@ -48,7 +48,7 @@ def test_short_turns_interleave_replies_and_each_has_its_own_clock(monkeypatch):
 
         return Arm(name, run)
 
-    runs = list(measure([arm("a", 1), arm("b", 3)], [Case("code", [[1]])], [GREEDY], 4, 1, 1.5))
+    runs = list(measure([arm("a", 1), arm("b", 3)], [Workload("code", [[1]])], [GREEDY], 4, 1, 1.5))
     assert "".join(order[8:]) == "aabbaabb"  # after the warm-up
     assert [(run.first_token_seconds, run.decode_seconds) for run in runs] == [(1, 3), (3, 9)]
 
@@ -70,7 +70,6 @@ def test_the_summarys_arithmetic():
     ("name", "content"),
     [
         ("mine.txt", "one\r\n\r\ntwö\r\n".encode("utf-8-sig")),
-        ("mine.txt", "one\ntwö".encode("utf-16")),
         ("mine.json", '["one", {"prompt": "twö"}]'.encode()),
         (
             "other.jsonl",
@@ -88,6 +87,12 @@ def test_a_bad_prompt_file_is_named(tmp_path, content):
     (tmp_path / "bad.json").write_bytes(content)
     with pytest.raises(DFlashError, match=r"bad\.json"):
         read_texts(tmp_path / "bad.json")
+
+
+def test_a_prompt_file_must_be_utf8(tmp_path):
+    (tmp_path / "mine.txt").write_text("one", encoding="utf-16")
+    with pytest.raises(DFlashError, match="Save it as UTF-8"):
+        read_texts(tmp_path / "mine.txt")
 
 
 def test_a_bad_json_line_is_named_by_its_number(tmp_path):

@@ -7,11 +7,10 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import RotatingKVCache
 
-from dflash2_mlx.cli import bench
 from dflash2_mlx.target.block import Rows
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
-from dflash2_mlx.tools.bench import passes
+from dflash2_mlx.tools.bench import benchmark, passes
 from tests.support.caches import caches_in
 from tests.support.tiny import CACHE_KINDS, tiny_target
 
@@ -75,6 +74,6 @@ def test_a_bad_flag(dflash2, flags, message):
 
 
 def test_an_unknown_cache_is_refused(dflash2, target_folder, monkeypatch):
-    monkeypatch.setattr(bench, "can_fill_with_noise", lambda model: False)
+    monkeypatch.setattr(benchmark, "can_fill_with_noise", lambda model: False)
     code, _, err = dflash2("bench", "--model", target_folder, "--passes")
     assert (code, "Use --context" in err) == (1, True)

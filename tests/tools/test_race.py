@@ -7,11 +7,10 @@ import mlx.nn as nn
 import pytest
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.cli import bench, bench_loops
 from dflash2_mlx.drafter.formats.checkpoint import Checkpoint
 from dflash2_mlx.loading import load
 from dflash2_mlx.system.memory import weight_bytes
-from dflash2_mlx.tools.bench import growth, passes
+from dflash2_mlx.tools.bench import anatomy, benchmark, loops, passes
 from dflash2_mlx.tools.bench.measure import Run
 from dflash2_mlx.tools.bench.race import find_winners, short_labels
 from dflash2_mlx.tools.bench.report import winner_lines
@@ -27,8 +26,8 @@ DRAFTERS = {"a: walk": "a", "a: auto": "a", "b: auto": "b"}
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(growth, "_ROUNDS", 1)
-    monkeypatch.setattr(growth, "_CONTEXTS", (8, 16))
+    monkeypatch.setattr(anatomy, "_ROUNDS", 1)
+    monkeypatch.setattr(anatomy, "_CONTEXTS", (8, 16))
     monkeypatch.setattr(passes, "_ROWS", (1,))
 
 
@@ -126,8 +125,8 @@ def test_a_folder_is_one_drafter_however_it_is_spelled(tmp_path, monkeypatch):
 
 
 def test_the_race(dflash2, race_flags, tmp_path):
-    loops = ["--loops", "plain", "walk", "auto", "copy"]
-    code, out, _ = dflash2("bench", *race_flags, *BRIEF, *loops, "--json", tmp_path / "out")
+    flags = ["--loops", "plain", "walk", "auto", "copy"]
+    code, out, _ = dflash2("bench", *race_flags, *BRIEF, *flags, "--json", tmp_path / "out")
     saved = json.loads((tmp_path / "out").read_text())
     arms = ["mlx-lm", "a: walk 4", f"{MARKUP}: walk 3", "a: auto", f"{MARKUP}: auto", "copy"]
     assert code == 0
@@ -143,13 +142,14 @@ def test_the_race(dflash2, race_flags, tmp_path):
 
     _, out, _ = dflash2("bench", *race_flags[:-1], *BRIEF, "--json", tmp_path / "out")
     alone = json.loads((tmp_path / "out").read_text())
-    assert saved.keys() == alone.keys() | {"winners", "drafters"}
+    dissection = saved["drafters"][0].keys() - {"label", "arms"}
+    assert saved.keys() | dissection == alone.keys() | {"winners", "drafters"}
     assert ("winners" in alone, "fastest" in out, "a: " in out) == (False, False, False)
-    assert alone["flags"]["draft_model"] == str(race_flags[-2])
+    assert alone["flags"]["draft_model"] == [str(race_flags[-2])]
 
 
 def test_memory_counts_every_drafter_and_the_passes_keep_one(dflash2, race_flags, monkeypatch):
-    warned, loaded, alive, load_networks = [], [], [], bench.load_networks
+    warned, loaded, alive, load_networks = [], [], [], benchmark.load_networks
 
     def watched(*args):
         model, _, drafters, _ = networks = load_networks(*args)
@@ -162,19 +162,19 @@ def test_memory_counts_every_drafter_and_the_passes_keep_one(dflash2, race_flags
         return False
 
     monkeypatch.setattr(load, "warn_if_too_large", warned.append)
-    monkeypatch.setattr(bench, "load_networks", watched)
-    monkeypatch.setattr(bench, "can_fill_with_noise", can_fill)
+    monkeypatch.setattr(benchmark, "load_networks", watched)
+    monkeypatch.setattr(benchmark, "can_fill_with_noise", can_fill)
     assert dflash2("bench", *race_flags, *BRIEF, "--loops", "walk")[0] == 0
     assert alive == [True, False]
 
 
 def test_another_kind_of_drafter_skips_what_is_for_dflash(dflash2, race_flags, monkeypatch):
     def official_arm(decoder, tokenizer, size):
-        return bench_loops.our_arm(decoder, tokenizer, size, "tree")
+        return loops.our_arm(decoder, tokenizer, size, "tree")
 
-    monkeypatch.setattr(bench_loops, "is_dflash", lambda drafter: drafter.config.block_size == 3)
-    monkeypatch.setattr(bench_loops, "find_spec", lambda name: name)
-    monkeypatch.setattr(bench_loops, "official_arm", official_arm)
+    monkeypatch.setattr(loops, "is_dflash", lambda drafter: drafter.config.block_size == 3)
+    monkeypatch.setattr(loops, "find_spec", lambda name: name)
+    monkeypatch.setattr(loops, "official_arm", official_arm)
     code, out, err = dflash2("bench", *race_flags, *BRIEF)
     assert code == 0
     assert "a: The official loop is left out: it runs only DFlash drafters." in err

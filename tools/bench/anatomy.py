@@ -1,4 +1,5 @@
-"""Inside a greedy cycle with the walk: its time by phase, and its drafts by position."""
+"""Inside a greedy cycle with the walk: its time by phase, its drafts by position, and how the
+drafter's time grows with the context."""
 
 import time
 from collections import defaultdict
@@ -15,11 +16,15 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.sequence import Batch
 from dflash2_mlx.decoding.stream import responses
 from dflash2_mlx.drafter.model import Drafter
+from dflash2_mlx.proposers.protocol import DraftRequest, ProposerState
 from dflash2_mlx.sampling.acceptance import Picks, Token
 from dflash2_mlx.target.block import Block
 
 from .arms import GREEDY, start
-from .prompts import Case
+from .prompts import Workload
+
+_CONTEXTS = (400, 4000)
+_ROUNDS, _KEPT_ROWS = 15, 3
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ def dissect(
     model: nn.Module,
     drafter: Drafter,
     tokenizer: TokenizerWrapper,
-    cases: list[Case],
+    cases: list[Workload],
     block_size: int,
     max_tokens: int,
 ) -> Anatomy:
@@ -114,3 +119,28 @@ def dissect(
         phase_seconds={name: median(seconds) for name, seconds in decoder.phases.items()},
         positions=[Position(*np.mean(rows, axis=0).tolist()) for rows in outcomes.values()],
     )
+
+
+def draft_seconds(decoder: Decoder, block_size: int) -> dict[int, float]:
+    """A draft's median time at each length of context, with the lengths taken in turn.
+
+    Values do not change it, so the features are ones.
+    """
+    proposer, parts = decoder.proposer, decoder.target.parts
+    assert proposer is not None
+    width = len(proposer.layer_ids) * parts.hidden_size
+    states = [proposer.new_state() for _ in _CONTEXTS]
+    for context, state in zip(_CONTEXTS, states, strict=True):
+        state.observe([0] * context, mx.ones((context, width), parts.dtype))
+        state.catch_up()
+        mx.eval(state.arrays)
+
+    def one_draft(state: ProposerState) -> float:
+        started = time.perf_counter()
+        state.observe([0] * _KEPT_ROWS, mx.ones((_KEPT_ROWS, width), parts.dtype))
+        (lattice,) = proposer.draft([DraftRequest(state, 0, block_size - 1)])
+        mx.eval(lattice.scores)
+        return time.perf_counter() - started
+
+    rounds = [[*map(one_draft, states)] for _ in range(_ROUNDS)]
+    return dict(zip(_CONTEXTS, map(median, zip(*rounds, strict=True)), strict=True))

@@ -14,10 +14,10 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.sequence import Sequence
-from dflash2_mlx.decoding.settings import BlockSize, ProposalKind
+from dflash2_mlx.decoding.settings import BlockSize, ProposalKind, Settings
 from dflash2_mlx.decoding.stream import cycles
 from dflash2_mlx.drafter.model import Drafter
-from dflash2_mlx.generation import settings_for, start_alone, stream_reply
+from dflash2_mlx.generation import start_alone, stream_reply
 from dflash2_mlx.sampling.sampler import make_sampler
 from dflash2_mlx.target.options import CacheOptions
 
@@ -26,7 +26,7 @@ Prompts = list[list[int]]
 PLAIN = "mlx-lm"  # the name of the arm that decodes plainly
 
 
-class Step(NamedTuple):
+class Yielded(NamedTuple):
     """What a loop gives at once. Its first step has each prompt's first token, and is not timed."""
 
     tokens: dict[int, list[int]]  # by the prompt's index
@@ -48,7 +48,7 @@ SAMPLED = Sampling("sampled", 1.0, 20)
 @dataclass(frozen=True)
 class Arm:
     name: str
-    run: Callable[[Prompts, int, Sampling], Iterator[Step]]  # the number is max_tokens
+    run: Callable[[Prompts, int, Sampling], Iterator[Yielded]]  # the number is max_tokens
 
 
 def is_dflash(drafter: object) -> TypeGuard[Drafter]:
@@ -57,12 +57,12 @@ def is_dflash(drafter: object) -> TypeGuard[Drafter]:
 
 
 def plain_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
-    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
         (prompt,), sampler = prompts, sample_utils.make_sampler(sampling.temp, top_k=sampling.top_k)
         for response in mlx_lm.stream_generate(
             model, tokenizer, prompt, max_tokens, sampler=sampler
         ):
-            yield Step({0: [response.token]}, response.generation_tokens - 1)
+            yield Yielded({0: [response.token]}, response.generation_tokens - 1)
 
     return Arm(PLAIN, run)
 
@@ -73,10 +73,10 @@ def our_arm(
     block_size: BlockSize,
     proposal: ProposalKind | None = None,
 ) -> Arm:
-    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
         (sequence,) = start(decoder, tokenizer, prompts, max_tokens, sampling, block_size, proposal)
         for response in stream_reply(decoder, sequence, tokenizer):
-            yield Step({0: [response.token]}, response.cycles)
+            yield Yielded({0: [response.token]}, response.cycles)
 
     if block_size == "auto":
         return Arm(proposal or "auto", run)
@@ -86,7 +86,7 @@ def our_arm(
 def plain_batch_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
     """The generator that `mlx_lm.batch_generate` drives, with all prompts read at once."""
 
-    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
         generator = BatchGenerator(
             model,
             stop_tokens=[[token] for token in tokenizer.eos_token_ids],
@@ -98,7 +98,7 @@ def plain_batch_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
             steps = -len(prompts)
             while responses := generator.next_generated():
                 steps += len(responses)
-                yield Step({each.uid: [each.token] for each in responses}, steps)
+                yield Yielded({each.uid: [each.token] for each in responses}, steps)
 
     return Arm("mlx-lm batch", run)
 
@@ -106,13 +106,13 @@ def plain_batch_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
 def our_batch_arm(decoder: Decoder, tokenizer: TokenizerWrapper, together: bool) -> Arm:
     """On `auto`, with all replies in each cycle, or else with one after another."""
 
-    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
         sequences = start(decoder, tokenizer, prompts, max_tokens, sampling)
         first = islice(cycles(decoder, sequences, len(sequences)), 1)
         unfinished = (sequence for sequence in sequences if not sequence.finish_reason)
         for emitted in chain(first, cycles(decoder, unfinished, len(sequences) if together else 1)):
             tokens = {sequences.index(s): [token.id for token in own] for s, own in emitted.items()}
-            yield Step(tokens, sum(sequence.cycles for sequence in sequences))
+            yield Yielded(tokens, sum(sequence.cycles for sequence in sequences))
 
     return Arm("batch" if together else "one at a time", run)
 
@@ -127,7 +127,6 @@ def start(
     proposal: ProposalKind | None = None,
 ) -> list[Sequence]:
     sampler = make_sampler(sampling.temp, top_k=sampling.top_k)
-    settings = settings_for(
-        decoder, tokenizer, block_size, proposal, None, max_tokens=max_tokens, sampler=sampler
-    )
+    settings = Settings(block_size, proposal, max_tokens, sampler)
+    settings = settings.for_model(tokenizer, bool(decoder.proposer))
     return [start_alone(decoder, prompt, settings, CacheOptions()) for prompt in prompts]

@@ -10,15 +10,11 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import mlx.core as mx
-from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from dflash2_mlx.decoding.decoder import Decoder
-from dflash2_mlx.engine.capacity import Capacity
-from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.errors import DFlashError
-from dflash2_mlx.server.running import serve_in_background
-from dflash2_mlx.server.served import Served
-from dflash2_mlx.target.options import CacheOptions
+from dflash2_mlx.loaded import LoadedModel
+from dflash2_mlx.server.app import serve_in_background
+from dflash2_mlx.server.assembly import assemble
 
 
 class Timed(NamedTuple):
@@ -29,24 +25,21 @@ class Timed(NamedTuple):
 
 
 @contextmanager
-def local_server(
-    decoder: Decoder, tokenizer: TokenizerWrapper, context_limit: int | None, clients: int
-) -> Iterator[str]:
+def local_server(model: LoadedModel) -> Iterator[str]:
     """Serves on a free port, and gives the URL. This thread may run the model between requests."""
-    capacity = Capacity.of(decoder.model, decoder.drafter, context_limit, CacheOptions())
-    engine = Engine(decoder, CacheOptions(), capacity, clients, clients)
+    served = assemble(model, say=lambda _: None)
 
     def run() -> None:
-        engine.run()
+        served.engine.run()
         mx.clear_streams()  # or the process can abort as it exits
 
     thread = threading.Thread(target=run)
     thread.start()
     try:
-        with serve_in_background(Served(engine, tokenizer, capacity.max_context)) as url:
+        with serve_in_background(served) as url:
             yield url
     finally:
-        engine.stop()
+        served.engine.stop()
         thread.join()
 
 

@@ -10,8 +10,8 @@ from itertools import product
 import mlx.core as mx
 from mlx_lm.generate import generation_stream
 
-from .arms import Arm, Sampling, Step
-from .prompts import Case
+from .arms import Arm, Sampling, Yielded
+from .prompts import Workload
 
 _WARM_UP_TOKENS = 16
 _WARM_UP_PROMPT = 64
@@ -33,7 +33,7 @@ class Run:
 
 def measure(
     arms: list[Arm],
-    cases: list[Case],
+    cases: list[Workload],
     samplings: list[Sampling],
     max_tokens: int,
     repeats: int,
@@ -63,7 +63,7 @@ def measure(
 class _Reply:
     """One arm's run on one case, with a clock that runs only in its own turns."""
 
-    def __init__(self, arm: str, steps: Iterator[Step], seed: int) -> None:
+    def __init__(self, arm: str, steps: Iterator[Yielded], seed: int) -> None:
         self.count = self._first_count = 0  # of tokens
         self._tokens: dict[int, list[int]] = defaultdict(list)
         self._arm, self._steps, self._seed = arm, steps, seed

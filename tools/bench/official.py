@@ -13,7 +13,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.drafter.model import Drafter
 
-from .arms import Arm, Prompts, Sampling, Step, is_dflash
+from .arms import Arm, Prompts, Sampling, Yielded, is_dflash
 
 
 def official_arm(decoder: Decoder, tokenizer: TokenizerWrapper, block_size: int) -> Arm | None:
@@ -29,12 +29,14 @@ def official_arm(decoder: Decoder, tokenizer: TokenizerWrapper, block_size: int)
     drafter = with_our_weights(model_mlx, decoder.drafter)
     model = copy.deepcopy(decoder.model)  # shares the arrays; their loop swaps layers for good
 
-    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Step]:
+    def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
         options = {"temperature": sampling.temp, "top_k": sampling.top_k}
         stream = model_mlx.stream_generate(
             model, drafter, tokenizer, prompts[0], block_size, max_tokens, **options
         )
-        return (Step({0: step.tokens}, cycles) for cycles, step in enumerate(stream) if step.tokens)
+        return (
+            Yielded({0: step.tokens}, cycles) for cycles, step in enumerate(stream) if step.tokens
+        )
 
     return Arm(f"official {block_size}", run)
 

@@ -1,7 +1,6 @@
 """The benchmark's prompts: the user's, or bundled ones that a model wrote for this project."""
 
 import json
-import re
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from dflash2_mlx.chat.template import ChatTemplate
+from dflash2_mlx.decoding.prompt import encode_raw
 from dflash2_mlx.errors import DFlashError
 from dflash2_mlx.system.files import check_present, read_json
 
@@ -19,7 +19,7 @@ _MAX_FILE_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
     """What each loop is timed on: one prompt, or those of several clients."""
 
     task: str
@@ -40,9 +40,8 @@ def read_texts(path: Path) -> Texts:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise DFlashError(f"{path} is over 32 MiB. A benchmark needs only a few prompts.")
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-        lines = re.split(r"\r\n?|\n", text)
+        text = path.read_text(encoding="utf-8-sig")
+        lines = text.split("\n")
         entries: Any = [line for line in lines if line.strip()]
         if path.suffix.lower() == ".jsonl":
             entries = [_json_line(line, index) for index, line in enumerate(lines) if line.strip()]
@@ -70,18 +69,18 @@ def _json_line(line: str, index: int) -> Any:
         raise ValueError(f"{error.msg}: line {index + 1} column {error.colno}") from None
 
 
-def encode_cases(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Case]:
+def encode_cases(texts: Texts, tokenizer: TokenizerWrapper, context: int = 0) -> list[Workload]:
     """A case for each text, padded to `context` tokens with text before the conversation."""
     padding = filler(tokenizer, context)
     encoded = [(task, _encode(tokenizer, text)) for task in texts for text in texts[task]]
-    return [Case(task, [padding[len(tokens) :] + tokens]) for task, tokens in encoded]
+    return [Workload(task, [padding[len(tokens) :] + tokens]) for task, tokens in encoded]
 
 
-def in_crowds(cases: list[Case], clients: int) -> list[Case]:
+def in_crowds(cases: list[Workload], clients: int) -> list[Workload]:
     """The prompts in groups of that size. The last group is filled up from the start."""
     prompts = [prompt for case in cases for prompt in case.prompts]
     endless, task = cycle(prompts), f"{clients} clients"
-    return [Case(task, list(islice(endless, clients))) for _ in range(0, len(prompts), clients)]
+    return [Workload(task, list(islice(endless, clients))) for _ in range(0, len(prompts), clients)]
 
 
 def filler(tokenizer: TokenizerWrapper, length: int) -> list[int]:
@@ -99,5 +98,5 @@ def filler(tokenizer: TokenizerWrapper, length: int) -> list[int]:
 
 def _encode(tokenizer: TokenizerWrapper, text: str) -> list[int]:
     if not tokenizer.has_chat_template:
-        return tokenizer.encode(text)
+        return encode_raw(tokenizer, text)
     return ChatTemplate(tokenizer).prompt([{"role": "user", "content": text}]).tokens

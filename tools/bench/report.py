@@ -1,6 +1,7 @@
 """The benchmark's tables, and the closing lines of a race."""
 
 from collections import defaultdict
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Column, Table
@@ -9,8 +10,14 @@ from .anatomy import Anatomy
 from .arms import PLAIN
 from .passes import PassCost
 from .race import Winner
-from .serving import Comparison
+from .requests import Comparison
 from .summary import Row
+
+
+class Report(NamedTuple):
+    tables: list[Table]
+    results: dict[str, Any]  # the same, for --json
+    closing_lines: tuple[str, ...] = ()
 
 
 def speed_table(rows: list[Row]) -> Table:

@@ -18,7 +18,7 @@ from .source import DrafterSource
 from .tensors import Matrix, Packing, match_tensors
 
 Bits = Literal[4, 8, "auto"] | None
-Plan = dict[str, Packing | None]  # how each linear layer's weight is to be held
+Packings = dict[str, Packing | None]  # how each linear layer's weight is to be held
 
 
 def check_bits(bits: Bits) -> None:
@@ -78,7 +78,7 @@ class Checkpoint:
     def _damaged(self, fault: str) -> DFlashError:
         return DFlashError(f"{self._files.path}: {fault}. Delete it and download it again.")
 
-    def plan(self, bits: Bits) -> Plan:
+    def plan(self, bits: Bits) -> Packings:
         widths = self.linear_widths.items()
         return {name: _packing(self.stored[name].packing, width, bits) for name, width in widths}
 
@@ -125,7 +125,7 @@ def _linear_widths(network: DraftNetwork) -> dict[str, int]:
     }
 
 
-def _bytes(sizes: dict[str, int], plan: Plan, dtype: mx.Dtype) -> int:
+def _bytes(sizes: dict[str, int], plan: Packings, dtype: mx.Dtype) -> int:
     def per_weight(packing: Packing | None) -> float:
         return packing.bits / 8 + 2 * dtype.size / packing.group_size if packing else dtype.size
 

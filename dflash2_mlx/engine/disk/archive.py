@@ -12,8 +12,7 @@ from time import monotonic, time
 
 from ...decoding.prefix import Prefix
 from ..entry import Entry
-from ..job import Job
-from ..retention import Retention
+from ..job import Job, Retention
 from .contents import Contents, Loaded
 from .folder import Name
 from .points import StoredPoints
@@ -40,7 +39,7 @@ class _Write:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Fetch:
     """A job's prefix on its way from the disk."""
 
     job: Job
@@ -73,17 +72,17 @@ class Archive:
         self._writes = [write for write in self._writes if not write.is_over.is_set()]
         return [write.entry for write in self._writes]
 
-    def falls_idle(self, entry: Entry) -> None:
+    def write_when_idle(self, entry: Entry) -> None:
         self._due[entry] = monotonic() + _IDLE_SECONDS
 
-    def is_resumed(self, entry: Entry) -> None:
+    def cancel_writes(self, entry: Entry) -> None:
         """The entry's buffers are about to be written to, so they must be let go."""
         self._due.pop(entry, None)
         for write in [write for write in self._writes if write.entry.prefix is entry.prefix]:
             write.is_cancelled.set()
             self._writes.remove(write)
 
-    def is_evicted(self, entry: Entry) -> None:
+    def write_before_eviction(self, entry: Entry) -> None:
         """The entry, or one of its lasting points, is about to be dropped from memory."""
         if entry not in self._due:
             return
@@ -118,7 +117,7 @@ class Archive:
         """The stored points for the job that are worth reading, when memory has `cached` tokens."""
         return self._points.matching(job.prompt.key, int(cached * (1 + _LEAST_GAIN)) + 1)
 
-    def read(self, job: Job, points: list[Name], when_done: Callable[[], None]) -> Reading:
+    def fetch(self, job: Job, points: list[Name], when_done: Callable[[], None]) -> Fetch:
         """Starts to read the first of `points` that is whole."""
 
         def first_whole() -> tuple[int, Loaded] | None:
@@ -130,7 +129,7 @@ class Archive:
 
         result = self._reader.submit(first_whole)
         result.add_done_callback(lambda _: when_done())
-        return Reading(job, result)
+        return Fetch(job, result)
 
     def _remove(self, names: set[Name]) -> None:
         """Removes files, after any write that is under way, and waits. Any thread may call it."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from ...system.backups import TAG_NAME, exclude_folder, exclude_from_time_machine, remove_tag
+from ...system.files import whole_file
 from ...system.store import cache_folder, expanded
 
 USUAL_DAYS = 7
@@ -92,10 +93,10 @@ class Folder:
         staging = self.path / f".dflash2-writing-{os.getpid()}"
         staging.mkdir(mode=0o700, exist_ok=True)
         try:
-            yield (path := staging / str(name))
-            path.chmod(0o600)
-            exclude_from_time_machine(path)  # for a folder that is not all ours
-            path.replace(self.path_of(name))
+            with whole_file(self.path_of(name), staging / str(name)) as path:
+                yield path
+                path.chmod(0o600)
+                exclude_from_time_machine(path)  # for a folder that is not all ours
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 

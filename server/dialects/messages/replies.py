@@ -12,7 +12,7 @@ from ...ask import Object
 from ...errors import ApiError, BadMedia, TooLong
 from ...reply import Counts, Timings, Totals
 from ..dialect import named_event
-from ..passages import Kind, Passage, PassageReplies
+from ..passages import Passage, PassageKind, PassageReplies
 
 StopReason = Literal[
     "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
@@ -67,7 +67,7 @@ class TokenCount(BaseModel):
 
 
 class MessageReplies(PassageReplies):
-    def __init__(self, model: str, first: Kind, max_context: int) -> None:
+    def __init__(self, model: str, first: PassageKind, max_context: int) -> None:
         """`first` is the kind of passage that the reply is expected to begin with."""
         super().__init__()
         self._key, self._model, self._first = token_hex(12), model, first

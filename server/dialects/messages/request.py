@@ -10,7 +10,7 @@ from ...ask import Ask, Chat, Object
 from ...errors import ApiError
 from ...served import Served
 from ..fields import Body, ReasoningFields, Refusals, Stops, Tools, Turns
-from ..passages import Kind
+from ..passages import PassageKind
 from .history import Content, Turn, TurnConfig, messages_of
 from .replies import MessageReplies
 from .tools import MessagesTool, MessagesToolChoice, Toolbox
@@ -77,5 +77,5 @@ class MessagesRequest(Body, ReasoningFields):
     def replies(self, served: Served) -> MessageReplies:
         is_prefilled = self.messages[-1].role == "assistant"
         reasons_first = bool(self.thinks) and not is_prefilled
-        first: Kind = "reasoning" if reasons_first else "text"
+        first: PassageKind = "reasoning" if reasons_first else "text"
         return MessageReplies(served.name, first, served.max_context)

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel, Field
 
 from dflash2_mlx.chat.unread import Unread
-from dflash2_mlx.engine.retention import Retention
+from dflash2_mlx.engine.job import Retention
 
 from ...ask import Ask, Chat, Object
 from ...errors import invalid, unsupported

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from dflash2_mlx.engine.retention import Retention
+from dflash2_mlx.engine.job import Retention
 
 from ... import limits
 from ...ask import Object

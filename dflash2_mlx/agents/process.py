@@ -1,12 +1,17 @@
-"""An agent's process, which has the terminal while it runs."""
+"""An agent's process: the check of its version, and its run, during which it has the terminal."""
 
+import re
 import shlex
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
+from ..errors import DFlashError
 from .setup import Setup
+
+_ANSWER_SECONDS = 60
 
 
 @contextmanager
@@ -56,3 +61,37 @@ def _signals_left_to(process: subprocess.Popen) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def refuse_old_version(agent: str, row: dict[str, Any], inherited: Mapping[str, str]) -> None:
+    """Refuses a version that is known to leave our server."""
+    if "oldest" not in row:
+        return
+    oldest, remedy = row["oldest"], f"Install a newer one with: {row['install']}"
+    try:
+        answer = subprocess.run(
+            [agent, "--version"],
+            env=inherited,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+        ).stdout
+    except subprocess.TimeoutExpired:
+        answer = ""
+    found = re.search(r"\d+\.\d+\.\d+", answer)
+    if not found:
+        raise DFlashError(
+            f"`{agent} --version` gives no version, and those before {oldest['version']} "
+            f"{oldest['fault']}. {remedy}"
+        )
+    if _numbers(found[0]) < _numbers(oldest["version"]):
+        raise DFlashError(
+            f"{agent} {found[0]} is refused: versions before {oldest['version']} "
+            f"{oldest['fault']}. {remedy}"
+        )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(each) for each in version.split(".")]

@@ -1,21 +1,21 @@
 """Asking a port whether our server is there, and what it has loaded."""
 
 import json
-import sys
 import time
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from typing import Any
 
-from ...errors import DFlashError
+from ..config import Say
+from ..errors import DFlashError
 
 _ANSWER_SECONDS, _POLL_SECONDS = 30, 0.5
 
 
-def running_model(host: str, port: int, key: str | None) -> dict[str, Any] | None:
+def running_model(host: str, port: int, key: str | None, say: Say) -> dict[str, Any] | None:
     """The card of the server's model, once that is loaded. None if nothing listens there."""
     try:
-        _await_health(host, port)  # first, so that no other program is sent the key
+        _await_health(host, port, say)  # first, so that no other program is sent the key
         match _get(host, port, "/v1/models", key):
             case {"data": [{"reasoning_efforts": list(), "reads_images": bool()} as card]}:
                 return card
@@ -34,7 +34,7 @@ def running_model(host: str, port: int, key: str | None) -> dict[str, Any] | Non
     raise DFlashError(f"The server on port {port} is too old. Restart it, or give another --port.")
 
 
-def _await_health(host: str, port: int) -> None:
+def _await_health(host: str, port: int, say: Say) -> None:
     has_waited = False
     while True:
         match _get(host, port, "/health"):
@@ -42,7 +42,7 @@ def _await_health(host: str, port: int) -> None:
                 return
             case {"error": {"code": "loading"}}:
                 if not has_waited:
-                    print(f"Waiting for the server on port {port} to load.", file=sys.stderr)
+                    say(f"Waiting for the server on port {port} to load.")
                 has_waited = True
                 time.sleep(_POLL_SECONDS)
             case {"error": {"code": "not_running"}} if has_waited:

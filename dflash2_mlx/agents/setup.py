@@ -9,10 +9,9 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
-from ...chat.effort import EFFORTS
-from ...errors import DFlashError
-from .arguments import MODEL, matches
-from .given import NOTHING, Given
+from ..chat.effort import EFFORTS
+from ..errors import DFlashError
+from .given import MODEL, NOTHING, Given, matches
 
 _PATIENCE_SECONDS = 3600  # a long prompt can take many minutes to read
 _LONGEST_REPLY = 32_000  # tokens; agents keep this much of the context free

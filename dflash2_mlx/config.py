@@ -1,0 +1,159 @@
+"""What a command or a server is asked to do. Nothing here imports MLX.
+
+A field is named as its long flag. None leaves the choice to the model or to the machine.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from .checks import whole_number
+from .errors import DFlashError
+
+KEY_VARIABLE = "DFLASH2_API_KEY"
+
+Say = Callable[[str], None]  # tells the user one line on what was chosen or is going on
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """One model: its weights, the defaults of its replies, and its share of a server."""
+
+    model: str | None = None  # None for the small pair
+    draft_model: str | None = None
+    draft_bits: Literal["4", "8", "none"] | None = None
+    dtype: str | None = None
+    adapter_path: str | None = None
+    trust_remote_code: bool = False
+    quantize_activations: bool = False
+
+    proposal: Literal["walk", "tree", "auto", "copy"] | None = None
+    block_size: int | Literal["auto"] | None = None
+    num_draft_tokens: int | None = None
+    no_draft: bool = False
+
+    chat_template: str | None = None  # its text, or its file
+    use_default_chat_template: bool = False
+    chat_template_config: dict[str, Any] | None = None
+    tool_call_format: str | None = None
+    max_image_pixels: int | None = None
+
+    max_tokens: int = -1
+    extra_eos_token: Sequence[str] = ()
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    allow_end_in_reasoning: bool = False
+
+    temp: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    min_tokens_to_keep: int | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    repetition_context_size: int | None = None
+    presence_penalty: float | None = None
+    presence_context_size: int | None = None
+    frequency_penalty: float | None = None
+    frequency_context_size: int | None = None
+
+    prefill_step_size: int = 512  # a server's other requests wait while one pass reads a prompt
+    max_kv_size: int | None = None
+    kv_bits: int | None = None
+    kv_group_size: int | None = None
+    quantized_kv_start: int | None = None
+
+    max_context: int | None = None
+    max_live: int = 8
+    max_waiting: int = 64
+    prompt_cache_size: int | None = None
+    prefix_cache_gb: float | None = None
+    prefix_cache_disk_gb: float | None = None
+    prefix_cache_dir: Path | None = None
+    prefix_cache_days: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.kv_bits is None:
+            self.refuse(["kv_group_size", "quantized_kv_start"], "needs --kv-bits")
+        if self.no_draft:
+            self.refuse(["draft_bits", "proposal"], "has no use with --no-draft")
+        if self.proposal == "copy":
+            self.refuse(["draft_model", "draft_bits"], "has no use with --proposal copy")
+        if self.chat_template:
+            self.refuse(["use_default_chat_template"], "has no use with --chat-template")
+        if self.prefix_cache_disk_gb == 0:
+            self.refuse(["prefix_cache_dir"], "has no use with --prefix-cache-disk-gb 0")
+        if self.reasoning_budget not in (None, -1):
+            whole_number("--reasoning-budget, unless -1 for no limit,", self.reasoning_budget, 0)
+        if self.max_image_pixels is not None:
+            whole_number("--max-image-pixels", self.max_image_pixels, 0)
+
+    @property
+    def wants_drafter(self) -> bool:
+        return not self.no_draft and self.proposal != "copy"
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The fields that are not left open."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return (self.chat_template_config or {}) | effort
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        refuse_given(vars(self), names, reason)
+
+
+@dataclass(frozen=True)
+class SocketConfig:
+    """Where a server listens, who may use it, and what it logs."""
+
+    host: str = "127.0.0.1"
+    port: int = 8080
+    api_key: str | None = field(default=None, repr=False)
+    allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+    log_level: str = "INFO"
+
+    def __post_init__(self) -> None:
+        key = self.api_key
+        if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+            raise DFlashError(
+                f"The key in --api-key or {KEY_VARIABLE} is empty, or has spaces or characters "
+                "beyond ASCII, which a header cannot carry. Choose another."
+            )
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    socket: SocketConfig
+    model: ModelConfig
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def refuse_given(values: Mapping[str, Any], names: Iterable[str], reason: str) -> None:
+    """Refuses the first of these flags that has been given."""
+    for name in names:
+        if (value := values.get(name)) is not None and value is not False:
+            raise DFlashError(f"{as_flag(name)} {reason}. Drop it.")
+
+
+@contextmanager
+def blaming_flags() -> Iterator[None]:
+    """Names the flag in place of the library's argument, with which its refusal begins."""
+    try:
+        yield
+    except DFlashError as error:
+        subject, _, problem = str(error).partition(" ")
+        if subject.rstrip(",") not in ModelConfig.__dataclass_fields__:
+            raise
+        raise DFlashError(f"{as_flag(subject)} {problem}") from None

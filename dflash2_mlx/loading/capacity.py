@@ -1,0 +1,251 @@
+"""How memory is shared among the weights, the context, the prefix cache and a pass."""
+
+import math
+import sys
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..decoding.settings import MAX_TREE_ROWS, Settings
+from ..drafter.config import Config
+from ..drafter.formats.checkpoint import Bits, drafter_bytes
+from ..drafter.network import DraftNetwork
+from ..errors import DFlashError, warn
+from ..system.memory import installed_bytes, raised_working_set, recommended_bytes, weight_bytes
+from ..target.options import CacheOptions, check_cache
+from ..target.size import CacheSize, PassSize, Window, cache_size, pass_size
+from .target_files import TargetFiles
+
+AGENT_CONTEXT = 32_768
+# A chunk's attention scores grow with the context: at Qwen3.8's shapes, those of 2,048 rows outgrow
+# the KV. So chunks shrink, as far as this. Every chunk reads all the weights, however few its rows.
+SHRUNK_CHUNK = 256
+# A live conversation's two, and those of the points that its prompt names.
+_STATES_PER_CONVERSATION = 4
+
+# Where the device recommends no working set.
+_SHARE_OF_MEMORY = 0.75
+_CHUNK_TILE = 32  # on Metal, a part of a tile of rows costs as much as a whole one
+_LEAST_CONTEXT = 4096
+_LONGEST_CONTEXT = 2**20  # for a model that states none
+# By default the prefix cache holds the longest conversation and some side requests.
+_CACHED_CONTEXTS, _LEAST_CACHE = 1.5, 2 * 10**9
+
+_SMALL_CONTEXT = 32_000  # a coding agent's first prompt alone can have 20,000 tokens
+_WORTHWHILE_GAIN = 1.1
+
+
+@dataclass
+class Room:
+    """What a Mac has left beside a model and `AGENT_CONTEXT` tokens of one conversation.
+
+    It is told from the configs alone, so that a drafter can be chosen before any download.
+    """
+
+    files: TargetFiles
+    draft_bits: Bits
+    cache_options: CacheOptions
+
+    def lack(self, config: Config) -> int:
+        """The bytes that would be missing with such a drafter; 0 if it fits."""
+        if (free := self._free) is None:
+            return 0
+        size = _with_drafter(CacheSize(0, 0), config, mx.bfloat16)
+        context = _conversation_bytes(size, AGENT_CONTEXT)
+        return max(drafter_bytes(config, self.draft_bits) + context - free, 0)
+
+    @cached_property
+    def _free(self) -> int | None:
+        limit = recommended_bytes()
+        if limit is None or (model := self.files.empty_model()) is None:
+            return None
+        try:
+            check_cache(model, self.cache_options)
+        except DFlashError:
+            return None  # the caller refuses these options, by the names that the user knows
+        _quantize_as_stated(model, self.files.config.get("quantization"))
+        context = _conversation_bytes(cache_size(model, self.cache_options), AGENT_CONTEXT)
+        chunk = pass_size(model, self.cache_options).bytes_for(SHRUNK_CHUNK, AGENT_CONTEXT)
+        return limit - weight_bytes(model) - context - chunk
+
+
+def _with_drafter(size: CacheSize, config: Config, dtype: mx.Dtype) -> CacheSize:
+    """A target's caches, and those of a drafter that computes in `dtype`."""
+    row = 2 * config.num_key_value_heads * config.head_dim * dtype.size
+    # Each saved point copies all of a drafter's rows, so full attention is an endless window here.
+    windows = [Window(row, rows or sys.maxsize) for rows in config.windows]
+    return size._replace(windows=(*size.windows, *windows))
+
+
+def _conversation_bytes(size: CacheSize, tokens: int, least_kv: int = 0) -> int:
+    """The memory of one live conversation, whose KV takes `least_kv` bytes at least."""
+    states = _STATES_PER_CONVERSATION * size.state_bytes(tokens)
+    return max(tokens * size.per_token, least_kv) + states
+
+
+def _quantize_as_stated(model: nn.Module, quantization: Any) -> None:
+    """Gives an empty model's arrays the sizes that its checkpoint's have. Nothing is evaluated."""
+
+    def packing_of(path: str, module: nn.Module) -> dict[str, Any] | bool:
+        own = quantization.get(path, quantization)
+        match own if isinstance(own, dict) or own is False else quantization:
+            case {"bits": 2 | 3 | 4 | 5 | 6 | 8 as bits, "group_size": int(group)}:
+                group = group if group in (32, 64, 128) else 64  # nvfp4's costs the same
+                return _divides(module, group) and {"bits": bits, "group_size": group}
+        return False
+
+    if isinstance(quantization, dict):
+        nn.quantize(model, class_predicate=packing_of)
+    model.set_dtype(mx.bfloat16)
+
+
+def _divides(module: nn.Module, group_size: int) -> bool:
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % group_size == 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How much context, how many saved prefixes and how large a chunk fit in memory."""
+
+    max_context: int
+    cache_bytes: int  # for prefixes that no request is using
+    room: int  # for those and the live requests together
+    size: CacheSize  # of target and drafter
+    pass_bytes: int  # set aside for the pass that is running
+    pass_size: PassSize
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        drafter: DraftNetwork | None,
+        context_limit: int | None,
+        cache_options: CacheOptions,
+        max_context: int | None = None,
+        cache_bytes: int | None = None,
+        *,
+        prefill_step_size: int = Settings.prefill_step_size,
+        working_set: int | None = None,
+        image_bytes: int = 0,
+    ) -> "Capacity":
+        """Works out the limits. `max_context` and `cache_bytes` are by default what memory allows,
+        and `working_set` is by default this machine's. `image_bytes` are set aside for the tower.
+
+        Memory goes first to the context, with room for a shrunk chunk at its end. Then comes the
+        prefix cache, and what is left keeps the chunks at `prefill_step_size` for longer.
+        """
+        size = cache_size(model, cache_options)
+        if drafter is not None:
+            size = _with_drafter(size, drafter.config, drafter.dtype)
+        unquantized = cache_size(model, replace(cache_options, kv_bits=None))
+        passes = pass_size(model, cache_options)
+        left = (working_set or _working_set()) - weight_bytes(model, drafter) - image_bytes
+
+        def conversation(tokens: int) -> int:
+            # A cache that is to be quantized takes its full size until then.
+            early = min(tokens, cache_options.quantized_kv_start) * unquantized.per_token
+            return _conversation_bytes(size, tokens, early)
+
+        least_rows = max(min(prefill_step_size, SHRUNK_CHUNK), MAX_TREE_ROWS)
+
+        def least_pass(tokens: int) -> int:
+            return passes.bytes_for(least_rows, tokens)
+
+        lengths = range(1, 2**31)
+        fits = bisect(lengths, left, key=lambda tokens: conversation(tokens) + least_pass(tokens))
+        context = _context(max_context, context_limit, max(fits, _LEAST_CONTEXT))
+        longest = conversation(context)
+        wanted = max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)
+        spare = left - longest - (wanted if cache_bytes is None else cache_bytes)
+        whole_chunks = passes.bytes_for(prefill_step_size, context)
+        pass_bytes = max(least_pass(context), min(whole_chunks, spare))
+        room = max(left - pass_bytes, 0)
+        if cache_bytes is None:
+            cache_bytes = min(wanted, max(room, longest))
+        elif cache_bytes > room:
+            warn(f"Only {room / 1e9:.1f} GB are free for the prefix cache. More may swap.")
+        return cls(context, cache_bytes, max(room, longest, cache_bytes), size, pass_bytes, passes)
+
+    @property
+    def spare_bytes(self) -> int:
+        """What a vision tower may borrow: the memory of a pass, as it runs between two, and what
+        neither the prefix cache nor the longest conversation needs."""
+        unclaimed = self.room - self.cache_bytes - self.bytes_for(self.max_context, 1)
+        return self.pass_bytes + max(unclaimed, 0)
+
+    def chunk_after(self, tokens: int, most: int) -> int:
+        """The size of the chunk after `tokens` tokens: `most`, or less if memory is short."""
+
+        def needed(rows: int) -> int:
+            return self.pass_size.bytes_for(rows, min(tokens + rows, self.max_context))
+
+        most = min(most, self.max_context)
+        fits = bisect(range(1, most + 1), self.pass_bytes, key=needed)
+        return most if fits == most else max(fits - fits % _CHUNK_TILE, 1)
+
+    def bytes_for(self, tokens: int, points: int) -> int:
+        """The memory of a live request. Inside a block it holds the state before it too."""
+        return (2 + points) * self.size.state_bytes(tokens) + tokens * self.size.per_token
+
+
+def _context(asked: int | None, model_limit: int | None, fits: int) -> int:
+    if asked is None:
+        return min(model_limit or _LONGEST_CONTEXT, fits)
+    if model_limit is not None and asked > model_limit:
+        raise DFlashError(
+            f"max_context is {asked:,}, but the model's context holds {model_limit:,}. Lower it."
+        )
+    if asked > fits:
+        warn(f"About {fits:,} tokens fit in memory. A longer context may swap; see --kv-bits.")
+    return asked
+
+
+def _working_set() -> int:
+    return recommended_bytes() or int(_SHARE_OF_MEMORY * installed_bytes())
+
+
+def advice(
+    model: nn.Module,
+    caching: CacheOptions,
+    plan: Callable[..., Capacity],
+    context: int,
+    context_limit: int | None,
+) -> Iterator[str]:
+    """Lines that say how to get a longer context; none if it is long, or the model's own limit.
+
+    `plan` is `Capacity.of` with the server's arguments. Each figure is its result after one change.
+    """
+    if context >= min(_SMALL_CONTEXT, context_limit or math.inf):
+        return
+
+    def gain(**change: Any) -> str | None:
+        tokens = plan(**change).max_context
+        return f"gives about {tokens:,} tokens" if tokens > _WORTHWHILE_GAIN * context else None
+
+    yield f"Memory limits the context to {context:,} tokens. To raise it:"
+    if (raised := raised_working_set()) and (gives := gain(working_set=raised)):
+        yield (
+            f"  - `sudo sysctl iogpu.wired_limit_mb={raised // 2**20}` {gives}, once you start the "
+            f"server again. It leaves {(installed_bytes() - raised) / 2**30:g} GB for macOS and "
+            "other programs, and lasts until the Mac restarts."
+        )
+    quantized = replace(caching, kv_bits=8)
+    if caching.kv_bits is None and _can_use(model, quantized):
+        gives = gain(cache_options=quantized) or "gains little until more memory is free"
+        yield f"  - --kv-bits 8 {gives}. It costs speed, as MLX has no fused attention for it."
+    if gives := gain(image_bytes=0):
+        yield f"  - --max-image-pixels 0 {gives}. The server then takes no images."
+    yield "  - A smaller model, or one in fewer bits, leaves more memory for the context."
+
+
+def _can_use(model: nn.Module, caching: CacheOptions) -> bool:
+    try:
+        check_cache(model, caching)
+    except DFlashError:
+        return False
+    return True

@@ -1,0 +1,220 @@
+"""From a config to a running server."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import TextIO, cast
+
+from rich.filesize import decimal as size
+
+from dflash2_mlx.chat.reading.call_format import CallFormat, named_format
+from dflash2_mlx.config import ModelConfig, Say, ServerConfig, SocketConfig, blaming_flags
+from dflash2_mlx.engine.disk.archive import Archive
+from dflash2_mlx.engine.disk.fingerprint import fingerprint
+from dflash2_mlx.engine.disk.folder import USUAL_DAYS, Folder
+from dflash2_mlx.engine.disk.points import StoredPoints
+from dflash2_mlx.engine.loop import Engine
+from dflash2_mlx.errors import DFlashError, warn
+from dflash2_mlx.loaded import LoadedModel, cache_options, load_model
+from dflash2_mlx.loading.capacity import Capacity, advice
+from dflash2_mlx.loading.pairing import SMALL_MODEL
+from dflash2_mlx.sampling.sampler import Sampler
+from dflash2_mlx.system.files import read_json
+
+from .app import App, answering
+from .ask import Weights
+from .http.guards import Access
+from .http.listening import base_url, is_loopback
+from .served import Defaults, Served
+
+_NEED_A_TEMPLATE = [
+    "reasoning_effort",
+    "reasoning_budget",
+    "chat_template_config",
+    "use_default_chat_template",
+    "tool_call_format",
+]
+_PENALTIES = [
+    "repetition_penalty",
+    "repetition_context_size",
+    "presence_penalty",
+    "frequency_penalty",
+]
+_USUAL_DISK_BYTES, _SHARE_OF_FREE_SPACE = 20 * 10**9, 0.1
+
+
+@contextmanager
+def loaded_server(
+    config: ServerConfig, listener: socket.socket, log: TextIO, say: Say
+) -> Iterator[Served]:
+    """Answers on the listener, with 503 until the caller runs the engine."""
+    app, url = App(access_to(listener, config.socket)), base_url(listener)
+    with _logged_to(log, config.socket.log_level), answering(app, listener):
+        say(f"Listening on {url}. Loading the model.")
+        app.serve(served := load_served(config.model, say))
+        # Before the next line, after which a client may call at once.
+        effort = served.tokenizer.has_chat_template and served.template.default_effort
+        context = f"a context of {served.max_context:,} tokens"
+        say(f"Serving {served.name} at {url}/v1, with {context}. To chat, open {url}/")
+        if effort:
+            say(f"The default reasoning effort is {effort}. --reasoning-effort sets another.")
+        if served.tokenizer.has_chat_template:
+            say(about_tools(served))
+        yield served
+
+
+def access_to(listener: socket.socket, config: SocketConfig) -> Access:
+    if config.api_key is None and not is_loopback(listener):
+        warn(f"Anyone who can reach {base_url(listener)} can use the model. Set --api-key.")
+    hosts = (*config.allowed_hosts, config.host.lower())
+    return Access(config.api_key, tuple(config.allowed_origins), hosts, is_loopback(listener))
+
+
+def about_tools(served: Served) -> str:
+    if fault := served.format.tools_fault:
+        return f"Tools do not work. {fault}"
+    return f"Tools work. The format of calls is {served.format.layout.call_format}."
+
+
+def load_served(config: ModelConfig, say: Say) -> Served:
+    """Loads one model, and gives it an engine that is not yet running."""
+    # These two may refuse, so they come before the weights.
+    calls = None if config.tool_call_format is None else named_format(config.tool_call_format)
+    folder = prepared_folder(config)
+    return assemble(load_model(config, say), say, folder, calls)
+
+
+def assemble(
+    model: LoadedModel, say: Say, folder: Folder | None = None, calls: CallFormat | None = None
+) -> Served:
+    """Gives a loaded model an engine, which saves prompts in `folder` if there is one."""
+    config, decoder, defaults = model.config, model.decoder, _defaults(model)
+    if config.max_live > 1 and not decoder.target.verdicts.packs:
+        say("This model cannot decode several replies in one pass, so they take turns.")
+    if model.images.fault and config.max_image_pixels:
+        warn(f"--max-image-pixels has no effect. {model.images.fault}")
+    capacity = _capacity(model, say)
+    model.images.limit_detail(capacity.spare_bytes)
+    archive = _archive(model, folder, say) if folder else None
+    limits = config.max_live, config.max_waiting, config.prompt_cache_size
+    engine = Engine(decoder, cache_options(config), capacity, *limits, archive)
+    name = os.fsencode(config.model or SMALL_MODEL).decode(errors="replace")
+    weights = Weights(config.adapter_path, decoder.drafter.origin if decoder.drafter else None)
+    served = Served(
+        engine, model.tokenizer, capacity.max_context, name, defaults, model.images, calls, weights
+    )
+    _check_template(model, served)
+    served.grammars.prepare()
+    return served
+
+
+def prepared_folder(config: ModelConfig) -> Folder | None:
+    """The folder of saved prompts, if it is wanted and can be had."""
+    folder = Folder(config.prefix_cache_dir, config.prefix_cache_days or USUAL_DAYS)
+    is_asked_for = config.prefix_cache_dir or config.prefix_cache_disk_gb
+    # A size of 0 is mlx-lm's way to keep none.
+    if config.prefix_cache_disk_gb == 0 or (config.prompt_cache_size == 0 and not is_asked_for):
+        with suppress(OSError):
+            folder.expire()  # or what earlier runs saved would stay for ever
+        return None
+    try:
+        folder.prepare()
+    except OSError as error:
+        problem = f"{folder.path} cannot hold saved prompts ({error.strerror})."
+        if config.prefix_cache_dir:
+            raise DFlashError(f"{problem} Name another --prefix-cache-dir.") from None
+        warn(f"{problem} None will outlast this run, unless --prefix-cache-dir names a folder.")
+        return None
+    if not folder.is_all_ours:
+        warn(
+            f"{folder.path} holds other files too, so it is not marked for backups to skip. "
+            "Give --prefix-cache-dir a folder of its own."
+        )
+    return folder
+
+
+def _defaults(model: LoadedModel) -> Defaults:
+    settings = model.settings()
+    model.warn_of_idle_flags(among=["xtc_threshold"])  # a request can wake any other
+    return Defaults(
+        settings,
+        cast(Sampler, settings.sampler),
+        template_variables=model.config.template_variables,
+        reasoning=model.reasoning,
+        **{name: model.values[name] for name in _PENALTIES if name in model.values},
+    )
+
+
+def _capacity(model: LoadedModel, say: Say) -> Capacity:
+    config, network, limit = model.config, model.decoder.model, model.files.context_limit
+    caching = cache_options(config)
+    cache_bytes = None if config.prefix_cache_gb is None else int(config.prefix_cache_gb * 1e9)
+    plan = partial(
+        Capacity.of,
+        network,
+        model.decoder.drafter,
+        limit,
+        cache_options=caching,
+        prefill_step_size=config.prefill_step_size,
+        image_bytes=model.images.reserved_bytes,
+    )
+    with blaming_flags():
+        capacity = plan(max_context=config.max_context, cache_bytes=cache_bytes)
+    if config.max_context is None:
+        for line in advice(network, caching, plan, capacity.max_context, limit):
+            say(line)
+    return capacity
+
+
+def _archive(model: LoadedModel, folder: Folder, say: Say) -> Archive:
+    config = model.config
+    if config.prefix_cache_disk_gb is None:
+        # What we hold counts as free, or the budget would shrink with each start.
+        budget = min(_USUAL_DISK_BYTES, int(_SHARE_OF_FREE_SPACE * folder.possible_bytes()))
+    else:
+        budget = int(config.prefix_cache_disk_gb * 1e9)
+    with suppress(OSError):  # a folder that we may only read still serves
+        folder.shrink(budget)  # an earlier run may have had a larger one
+    adapter = config.adapter_path and read_json(Path(config.adapter_path, "adapter_config.json"))
+    settings = [model.files.config, adapter, config.quantize_activations, version("mlx-lm")]
+    own = fingerprint(model.decoder, cache_options(config), settings)
+    say(
+        f"Prompts are saved in {folder.path}, up to {size(budget)} and for {folder.days:g} days. "
+        "--prefix-cache-disk-gb 0 turns that off."
+    )
+    points = [name for name in folder.names() if name.kind == "point"]
+    if foreign := sum(name.fingerprint != own for name in points):
+        say(f"Of its {len(points)} saved points, {foreign} are for other models or flags.")
+    return Archive(StoredPoints(folder, budget, own, model.files.repository.name))
+
+
+def _check_template(model: LoadedModel, served: Served) -> None:
+    """Tries the template now, or a bad flag would fail every request."""
+    if not served.tokenizer.has_chat_template:
+        model.config.refuse(_NEED_A_TEMPLATE, "needs a chat template")
+        warn("This model has no chat template, so only /v1/completions will work.")
+    elif served.template.variables or model.config.chat_template:
+        served.template.prompt([{"role": "user", "content": "Hello"}])
+        model.check_effort(served.template)
+    if served.format.tools_fault:
+        model.config.refuse(["tool_call_format"], "needs a --chat-template that shows tools")
+
+
+@contextmanager
+def _logged_to(log: TextIO, level: str) -> Iterator[None]:
+    handler = logging.StreamHandler(log)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("dflash2_mlx")  # the engine's lines, and the requests' below it
+    earlier_level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(earlier_level)

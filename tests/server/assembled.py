@@ -1,0 +1,16 @@
+"""A served model from `serve`'s flags, with no socket and no running engine."""
+
+import sys
+from functools import partial
+
+from dflash2_mlx.cli.flags import server_config
+from dflash2_mlx.cli.parser import parse
+from dflash2_mlx.server.assembly import load_served
+
+
+def config_from(*flags):
+    return server_config(parse(["serve", *map(str, flags)]))
+
+
+def served_with(*flags):
+    return load_served(config_from(*flags).model, partial(print, file=sys.stderr))
