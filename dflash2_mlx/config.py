@@ -12,6 +12,7 @@ from typing import Any, Literal
 from .checks import whole_number
 from .errors import DFlashError
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 KEY_VARIABLE = "DFLASH2_API_KEY"
 
 Say = Callable[[str], None]  # tells the user one line on what was chosen or is going on

@@ -32,10 +32,10 @@ from .dialects.messages.replies import (
     anthropic_envelope,
 )
 from .dialects.messages.request import MessagesRequest
-from .dialects.models import ModelCard, ModelList, model_card
+from .dialects.model_cards import ModelCard, ModelList, model_card
 from .dialects.responses.replies import DeletedResponse, InputTokens, ModelResponse
 from .dialects.responses.request import ResponsesRequest, ResponsesTurn
-from .dialects.responses.store import Store
+from .dialects.responses.stored import Store
 from .dialects.text_completions import Completion, CompletionRequest
 from .errors import ApiError, invalid, unsupported
 from .http.body import parse_object, read_body

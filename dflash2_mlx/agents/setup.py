@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
-from ..chat.effort import EFFORTS
+from ..config import EFFORTS
 from ..errors import DFlashError
 from .given import MODEL, NOTHING, Given, matches
 

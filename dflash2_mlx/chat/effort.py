@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..checks import flag
+from ..config import EFFORTS
 from ..errors import DFlashError
 from .traits import MARK, QUESTION, Probe
-
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _SWITCHES = ("enable_thinking", "thinking")
 # A template that writes out any level it is given does not tell which ones its model knows.

@@ -15,7 +15,7 @@ from ..tools.bench.benchmark import Benchmark
 from ..tools.bench.config import BenchConfig
 from ..tools.bench.measure import Run
 from .flags import config_of
-from .output import note, note_small_pair, progress_bar
+from .printing import note, note_small_pair, progress_bar
 
 
 def run(args: Namespace) -> None:

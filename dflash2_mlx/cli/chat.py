@@ -16,7 +16,7 @@ from ..system.interrupts import on_interrupt
 from ..system.memory import wired_limit
 from .flags import model_config
 from .keyboard import typed_messages
-from .output import note, note_small_pair, print_reply, prompt_progress
+from .printing import note, note_small_pair, print_reply, prompt_progress
 
 _HELP = "q or Ctrl-D quits, r starts over, h shows this. Ctrl-C stops a reply."
 

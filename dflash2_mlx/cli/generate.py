@@ -18,7 +18,7 @@ from ..generation import start_alone, stream_reply
 from ..loaded import LoadedModel, cache_options, load_model
 from ..target.options import CacheFile, read_cache_file
 from .flags import model_config, refuse_typed
-from .output import note, note_small_pair, print_reply, prompt_progress
+from .printing import note, note_small_pair, print_reply, prompt_progress
 
 # Several times the longest context of any model.
 _MAX_PROMPT_BYTES = 32 * 2**20

@@ -58,8 +58,8 @@ def _run_with_own_server(
     config = server_config(args)
     with listen(args.host, args.port) as listener, _log_file() as log:
         from ..server.assembly import loaded_server
-        from ..server.dialects.models import model_card
-        from .output import note_small_pair
+        from ..server.dialects.model_cards import model_card
+        from .printing import note_small_pair
 
         note_small_pair(args, config.model)
         with loaded_server(config, listener, log, _say) as served:

@@ -7,8 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ..agents.setup import rows
-from ..chat.effort import EFFORTS
-from ..config import ModelConfig
+from ..config import EFFORTS, ModelConfig
 from .server_flags import add_folder_flag, add_server_flags
 
 Parser = argparse.ArgumentParser

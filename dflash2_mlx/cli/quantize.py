@@ -18,7 +18,7 @@ from ..tools.bench.arms import GREEDY, our_arm
 from ..tools.bench.prompts import bundled_texts, encode_cases
 from ..tools.quantize_drafter import Quantized, choose_packing, quantize_drafter
 from .flags import refuse_typed
-from .output import lazy_progress, note, progress_bar
+from .printing import lazy_progress, note, progress_bar
 
 _MEASURED_TOKENS = 128
 

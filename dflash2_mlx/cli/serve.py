@@ -18,7 +18,7 @@ def run(args: Namespace) -> None:
     config = server_config(args)
     with listen(config.socket.host, config.socket.port) as listener, signals_handled() as shutdown:
         from ..server.assembly import loaded_server
-        from .output import note, note_small_pair
+        from .printing import note, note_small_pair
 
         note_small_pair(args, config.model)
         with loaded_server(config, listener, sys.stderr, partial(note, args)) as served:

@@ -53,7 +53,7 @@ class Drafter(DraftNetwork):
         `blocks` is the embedded blocks end to end. Gives `[all drafts, hidden]`, in that order.
         """
         new_rows = list(map(len, features))
-        blocks = JoinedBlocks(
+        joined = JoinedBlocks(
             lengths,
             depths=mx.array([depth for length in lengths for depth in range(length)], mx.int32),
             new_contexts=split_rows(self._project(mx.concatenate(list(features))), new_rows),
@@ -61,8 +61,8 @@ class Drafter(DraftNetwork):
         )
         x = blocks.astype(self.dtype)
         for index, layer in enumerate(self.layers):
-            start_device(x, blocks.new_contexts)  # or the device idles until all are built
-            x = layer(x, blocks, [context.layers[index] for context in contexts], kernels)
+            start_device(x, joined.new_contexts)  # or the device idles until all are built
+            x = layer(x, joined, [context.layers[index] for context in contexts], kernels)
         for context, rows in zip(contexts, new_rows, strict=True):
             context.position += rows
         if not self.config.sample_from_anchor:

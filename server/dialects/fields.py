@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
-from dflash2_mlx.chat.effort import EFFORTS
+from dflash2_mlx.config import EFFORTS
 
 from .. import limits
 from ..ask import Ask, Chat, Object, RawPrompt, Tuning, Weights

@@ -1,8 +1,8 @@
 import pytest
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.chat.effort import EFFORTS
 from dflash2_mlx.chat.template import ChatTemplate
+from dflash2_mlx.config import EFFORTS
 from tests.chat.histories import prompt, template_of, user
 from tests.support.formats import family_tokenizer
 

@@ -20,14 +20,13 @@ from dflash2_mlx.system.memory import wired_limit
 from dflash2_mlx.target.caches import can_fill_with_noise
 from dflash2_mlx.target.options import CacheOptions
 
-from .client import local_server
 from .config import BenchConfig
 from .loops import Entrant, Loops, Track
+from .over_http import CLIENTS, ServerBench, local_server
 from .passes import CONTEXTS, fitting_contexts, pass_costs
 from .prompts import encode_cases
 from .race import short_labels
 from .report import Report, pass_table, server_table
-from .requests import CLIENTS, ServerBench
 
 _CHAT_TOKENS = 4000
 

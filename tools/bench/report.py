@@ -8,9 +8,9 @@ from rich.table import Column, Table
 
 from .anatomy import Anatomy
 from .arms import PLAIN
+from .over_http import Comparison
 from .passes import PassCost
 from .race import Winner
-from .requests import Comparison
 from .summary import Row
 
 

@@ -12,7 +12,7 @@ from ...errors import ApiError
 from ...reply import Counts, Timings, Totals
 from ..dialect import named_event
 from ..passages import Passage, PassageReplies
-from .store import Save, item_id
+from .stored import Save, item_id
 from .tools import Functions
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}

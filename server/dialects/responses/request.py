@@ -15,7 +15,7 @@ from ...served import Served
 from ..fields import Body, Items, ReasoningFields, ReasoningOptions, Refusals, Tools
 from .history import messages_of
 from .replies import ResponseReplies
-from .store import Store
+from .stored import Store
 from .tools import Functions, SentTool, ToolChoice, for_known_models_only
 
 _NO_LOGPROBS = "Only /v1/chat/completions and /v1/completions give log-probabilities."
