@@ -14,6 +14,10 @@ from .errors import DFlashError
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 KEY_VARIABLE = "DFLASH2_API_KEY"
+NEED_A_TEMPLATE = [
+    *["system_prompt", "prefill_response", "chat_template_config", "use_default_chat_template"],
+    *["reasoning_effort", "reasoning_budget", "tool_call_format"],
+]
 
 Say = Callable[[str], None]  # tells the user one line on what was chosen or is going on
 

@@ -13,7 +13,14 @@ from typing import TextIO, cast
 from rich.filesize import decimal as size
 
 from dflash2_mlx.chat.reading.call_format import CallFormat, named_format
-from dflash2_mlx.config import ModelConfig, Say, ServerConfig, SocketConfig, blaming_flags
+from dflash2_mlx.config import (
+    NEED_A_TEMPLATE,
+    ModelConfig,
+    Say,
+    ServerConfig,
+    SocketConfig,
+    blaming_flags,
+)
 from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
 from dflash2_mlx.engine.disk.folder import USUAL_DAYS, Folder
@@ -32,13 +39,6 @@ from .http.guards import Access
 from .http.listening import base_url, is_loopback
 from .served import Defaults, Served
 
-_NEED_A_TEMPLATE = [
-    "reasoning_effort",
-    "reasoning_budget",
-    "chat_template_config",
-    "use_default_chat_template",
-    "tool_call_format",
-]
 _PENALTIES = [
     "repetition_penalty",
     "repetition_context_size",
@@ -196,7 +196,7 @@ def _archive(model: LoadedModel, folder: Folder, say: Say) -> Archive:
 def _check_template(model: LoadedModel, served: Served) -> None:
     """Tries the template now, or a bad flag would fail every request."""
     if not served.tokenizer.has_chat_template:
-        model.config.refuse(_NEED_A_TEMPLATE, "needs a chat template")
+        model.config.refuse(NEED_A_TEMPLATE, "needs a chat template")
         warn("This model has no chat template, so only /v1/completions will work.")
     elif served.template.variables or model.config.chat_template:
         served.template.prompt([{"role": "user", "content": "Hello"}])

@@ -5,10 +5,11 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ..errors import DFlashError
+from ..system.interrupts import handling
 from .setup import Setup
 
 _ANSWER_SECONDS = 60
@@ -48,19 +49,11 @@ def as_script(setup: Setup) -> str:
     return "\n".join(["(", *lines, command, ")"])
 
 
-@contextmanager
-def _signals_left_to(process: subprocess.Popen) -> Iterator[None]:
+def _signals_left_to(process: subprocess.Popen) -> AbstractContextManager[None]:
     """The terminal sends the agent its Ctrl-C too, and there it may only stop a reply."""
-    handlers = {
-        **dict.fromkeys([signal.SIGINT, signal.SIGQUIT], lambda *_: None),
-        **dict.fromkeys([signal.SIGTERM, signal.SIGHUP], lambda n, _: process.send_signal(n)),
-    }
-    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    ignored = dict.fromkeys([signal.SIGINT, signal.SIGQUIT], lambda *_: None)
+    passed_on = dict.fromkeys([signal.SIGTERM, signal.SIGHUP], lambda n, _: process.send_signal(n))
+    return handling({**ignored, **passed_on})
 
 
 def refuse_old_version(agent: str, row: dict[str, Any], inherited: Mapping[str, str]) -> None:

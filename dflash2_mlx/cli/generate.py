@@ -11,7 +11,7 @@ from ..chat.length import check_text
 from ..chat.reading.format import reply_format
 from ..chat.template import opening_messages
 from ..checks import check_utf8
-from ..config import blaming_flags
+from ..config import NEED_A_TEMPLATE, blaming_flags
 from ..decoding.prompt import Prompt, encode_raw
 from ..errors import DFlashError
 from ..generation import start_alone, stream_reply
@@ -22,19 +22,11 @@ from .printing import note, note_small_pair, print_reply, prompt_progress
 
 # Several times the longest context of any model.
 _MAX_PROMPT_BYTES = 32 * 2**20
-_NEED_A_TEMPLATE = [
-    "system_prompt",
-    "prefill_response",
-    "chat_template_config",
-    "use_default_chat_template",
-    "reasoning_effort",
-    "reasoning_budget",
-]
 
 
 def run(args: Namespace) -> None:
     if args.ignore_chat_template:
-        refuse_typed(args, _NEED_A_TEMPLATE, "has no use with --ignore-chat-template")
+        refuse_typed(args, NEED_A_TEMPLATE, "has no use with --ignore-chat-template")
     text = _prompt_text(args.prompt)
     cached, images = _cache_file(args), sent_files(args.image or ())
     config = model_config(args, model=cached.model if cached else args.model)
@@ -86,7 +78,7 @@ def _prompt(
     """The prompt to read, and the conversation's text if a template wrote it."""
     tokenizer, continues = model.tokenizer, args.prompt_cache_file is not None
     if args.ignore_chat_template or not tokenizer.has_chat_template:
-        refuse_typed(args, _NEED_A_TEMPLATE, "needs a chat template, and this model has none")
+        refuse_typed(args, NEED_A_TEMPLATE, "needs a chat template, and this model has none")
         check_text(tokenizer, text, model.files.context_limit)
         tokens = encode_raw(tokenizer, text, continues)
         if not images:

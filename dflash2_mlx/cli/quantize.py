@@ -14,6 +14,7 @@ from ..kernels.launch import on_metal
 from ..loading.load import load_drafter, load_models
 from ..loading.pairing import drafter_alone, named_drafter
 from ..loading.target_files import TargetFiles
+from ..system.interrupts import handling
 from ..tools.bench.arms import GREEDY, our_arm
 from ..tools.bench.prompts import bundled_texts, encode_cases
 from ..tools.quantize_drafter import Quantized, choose_packing, quantize_drafter
@@ -35,15 +36,9 @@ def run(args: Namespace) -> None:
     whole_number("--max-tokens", max_tokens, 2)
 
     # Being terminated unwinds as Ctrl-C does, which removes the unfinished folder.
-    previous = {
-        s: signal.signal(s, signal.default_int_handler) for s in (signal.SIGTERM, signal.SIGHUP)
-    }
-    try:
-        with lazy_progress("Quantizing") as progress:
-            report = quantize_drafter(source, Path(args.mlx_path), packing, args.force, progress)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    endings = dict.fromkeys([signal.SIGTERM, signal.SIGHUP], signal.default_int_handler)
+    with handling(endings), lazy_progress("Quantizing") as progress:
+        report = quantize_drafter(source, Path(args.mlx_path), packing, args.force, progress)
     _print_report(args, report)
     if args.model is not None:
         # Not by a word such as `mtp`, which the new folder may have taken for its name.

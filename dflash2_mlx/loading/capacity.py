@@ -24,7 +24,7 @@ from .target_files import TargetFiles
 AGENT_CONTEXT = 32_768
 # A chunk's attention scores grow with the context: at Qwen3.8's shapes, those of 2,048 rows outgrow
 # the KV. So chunks shrink, as far as this. Every chunk reads all the weights, however few its rows.
-SHRUNK_CHUNK = 256
+_SHRUNK_CHUNK = 256
 # A live conversation's two, and those of the points that its prompt names.
 _STATES_PER_CONVERSATION = 4
 
@@ -70,7 +70,7 @@ class Room:
             return None  # the caller refuses these options, by the names that the user knows
         _quantize_as_stated(model, self.files.config.get("quantization"))
         context = _conversation_bytes(cache_size(model, self.cache_options), AGENT_CONTEXT)
-        chunk = pass_size(model, self.cache_options).bytes_for(SHRUNK_CHUNK, AGENT_CONTEXT)
+        chunk = pass_size(model, self.cache_options).bytes_for(_SHRUNK_CHUNK, AGENT_CONTEXT)
         return limit - weight_bytes(model) - context - chunk
 
 
@@ -151,7 +151,7 @@ class Capacity:
             early = min(tokens, cache_options.quantized_kv_start) * unquantized.per_token
             return _conversation_bytes(size, tokens, early)
 
-        least_rows = max(min(prefill_step_size, SHRUNK_CHUNK), MAX_TREE_ROWS)
+        least_rows = max(min(prefill_step_size, _SHRUNK_CHUNK), MAX_TREE_ROWS)
 
         def least_pass(tokens: int) -> int:
             return passes.bytes_for(least_rows, tokens)
