@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from time import perf_counter
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -35,17 +36,21 @@ class Decoder:
         model: nn.Module,
         drafter: DraftNetwork | LatticeProposer | None = None,
         vision: Vision | None = None,
+        *,
+        target: Target | None = None,
+        clock: Callable[[], float] = perf_counter,
     ) -> None:
-        """`vision` is by default what `load` found for this model."""
+        """`vision` is by default what `load` found for this model, and `target` runs the model in
+        this process. The planner learns its costs by `clock`, in seconds."""
         self.model = model
         self.drafter = drafter if isinstance(drafter, DraftNetwork) else None
         self.proposer = proposer_for(model, drafter)  # None without a drafter
         self.vision = vision or vision_of(model)
-        self.target = Target(model, self.proposer.layer_ids if self.proposer else ())
+        self.target = target or Target(model, self.proposer.layer_ids if self.proposer else ())
         if self.proposer:
             self._check_drafts()
         placeholder = self.vision.placeholder if self.vision else None
-        self.drafting = Drafting(self.target, self.proposer, self.drafter, placeholder)
+        self.drafting = Drafting(self.target, self.proposer, self.drafter, placeholder, clock)
         self._lock = threading.RLock()
 
     def check(self, settings: Settings) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from time import perf_counter
 from typing import Any
 
 import mlx.core as mx
@@ -62,6 +61,7 @@ class Drafting:
         proposer: LatticeProposer | None,
         drafter: DraftNetwork | None,
         placeholder: int | None,
+        clock: Callable[[], float],
     ) -> None:
         """`proposer` runs `drafter`. `placeholder` is the token of an image's rows."""
         self._proposer, self.copier = proposer, CopyProposer(placeholder)
@@ -70,7 +70,7 @@ class Drafting:
         else:  # copies are chains, and plain steps must not wait for the probe
             planner = partial(Planner, Depths(), takes_trees=False)
         self.planners = StoredPlanners(planner, target.model, drafter)
-        self.stopwatch = Stopwatch()
+        self.stopwatch = Stopwatch(clock)
         self._mismatch = _MismatchWatch()
 
     def new_states(self, only_for: Settings | None) -> States:
@@ -80,6 +80,8 @@ class Drafting:
             proposers = []
         elif only_for and only_for.proposal == "copy":
             proposers = [self.copier]
+        elif only_for and only_for.is_fixed_walk:
+            proposers = [self._proposer]
         return {proposer: proposer.new_state() for proposer in proposers if proposer}
 
     def plan(self, batch: Batch) -> Plan:
@@ -157,7 +159,7 @@ class Drafting:
 class Stopwatch:
     """Times cycles. A run of plain steps is pipelined, so a lone one is timed as if it were."""
 
-    def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
         self.draft_seconds: float | None = None
         self._clock = clock
         self._started = self._draft_started = self._built = self._stopped = 0.0

@@ -1,13 +1,23 @@
-"""What passes and drafts cost on the simulated machines. docs/planner.md gives the sources."""
+"""What passes and drafts cost on the simulated machines. We measured none of it on a Mac.
+
+    CPU      The small pair in float32, with OpenBLAS.
+    M4 Pro   Qwen3.8-27B in 4 bits, as published by mlx-dspark (up to 16 rows, and attention) and by
+             Kapitsa (32 rows).
+    M5 Pro   Kapitsa's cycles of 8, 16 and 32 rows for that model, with the M4 Pro's attention.
+    experts  Kapitsa's cycles of up to 8 rows for Qwen3.6-35B-A3B on an M4 Pro.
+
+Past its last known point, a curve is extended linearly. The costs of the drafter, of one more
+sequence and of the host's work are our estimates.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
-from dflash2_mlx.planning.costs import PassWork
+from dflash2_mlx.planning.costs import DraftWork, PassWork
 
 
 def through(points: dict[int, float], tile: int = 1) -> Callable[[int], float]:
@@ -32,35 +42,33 @@ class Machine:
     attention: Callable[[int, bool], float] = lambda rows, branches: 0.0  # at a context of 32K
     sequence: float = 0.0  # for each after the first
     tree: float = 0.0  # for each sequence whose drafts branch
-    wait: float = 0.0  # the host's work between passes, which a pipelined step hides
+    host: float = 0.0  # the host's work before each pass, which a pipelined step hides
 
-    def pass_time(self, shapes: list[PassWork], pipelined: bool = False) -> float:
-        time = self.weights(sum(rows for rows, *_ in shapes)) + self.sequence * (len(shapes) - 1)
-        for rows, branches, context in shapes:
-            time += self.attention(rows, branches) * context / 32_000
+    def pass_time(self, work: list[PassWork], earlier: int = 0) -> float:
+        """The device's time, as if each sequence had `earlier` more tokens of context."""
+        time = self.weights(sum(each.rows for each in work)) + self.sequence * (len(work) - 1)
+        for rows, branches, context in work:
+            time += self.attention(rows, branches) * (context + earlier) / 32_000
             if branches:
                 time += self.tree
-        return time if pipelined else time + self.wait
+        return time
 
-    def draft_time(self, contexts: list[int], passes: Sequence[int] = ()) -> float:
-        """A block's drafter has about a sixth of the target's layers. `passes` are an MTP head's,
-        which reads 6.5% of the target's weights in each, and has one layer of attention to its 16.
-        """
-        if passes:
+    def draft_time(self, work: list[DraftWork], is_mtp: bool, earlier: int = 0) -> float:
+        """A DFlash drafter has about a sixth of the target's layers. An MTP head reads 6.5% of the
+        target's weights in each pass, and has one layer of attention to the target's 16."""
+        if is_mtp:
             time = 0.0
-            for depth in range(max(passes)):
-                live = [
-                    context for context, own in zip(contexts, passes, strict=True) if own > depth
-                ]
+            for depth in range(max(each.passes for each in work)):
+                live = [context + earlier for passes, context in work if passes > depth]
                 time += 0.065 * self.weights(len(live))
                 time += self.attention(1, False) * sum(live) / 32_000 / 16
             return time
-        weights = self.draft * self.weights(8 * len(contexts)) / self.weights(8)
-        attention = self.attention(8, False) * sum(contexts) / 32_000
-        return weights + (attention + self.sequence * (len(contexts) - 1)) / 6
+        weights = self.draft * self.weights(8 * len(work)) / self.weights(8)
+        attention = self.attention(8, False) * sum(each.context + earlier for each in work) / 32_000
+        return weights + (attention + self.sequence * (len(work) - 1)) / 6
 
 
-# One layer at 32K. Ours has never been timed, so a published kernel of its design stands in.
+# One layer at 32K. Ours has never been timed, so mlx-dspark's, of a like design, stands in.
 _VECTOR = through({1: 0.73, 4: 1.95, 5: 2.48})
 _UNFUSED = through({6: 7.0, 8: 7.5, 16: 8.0})
 _SPLIT = 1.56  # MLX's own, for a chain of 6 to 8

@@ -2,25 +2,44 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
-from dflash2_mlx.proposers.lattice import HostLattice
+from dflash2_mlx.proposers.copy import Copies, CopyProposer
 from tests.support import DATA
 
 FOLDER = DATA / "lattices"
 DEPTH = 7
+UNIQUE = 10**5  # a token that no reply has
 TASKS = ("code", "arithmetic", "chat", "editing", "sampled-chat")
 _STEPS_PER_NAT, _LAST_STEP = 6, 42
+
+
+@dataclass(frozen=True)
+class RecordedLattice:
+    candidates: np.ndarray  # [DEPTH, k]
+    probabilities: np.ndarray  # [DEPTH, predecessor, candidate]
+
+    @cached_property
+    def best_slots(self) -> list[int]:
+        """The greedy walk, as an index into each row's candidates."""
+        slots = [0]
+        for row in self.probabilities:
+            slots.append(int(row[slots[-1]].argmax()))
+        return slots[1:]
+
+    @cached_property
+    def walk(self) -> list[int]:
+        return self.candidates[range(DEPTH), self.best_slots].tolist()
 
 
 @dataclass(frozen=True)
 class Reply:
     prompt: list[int]
     tokens: list[int]
-    lattices: list[HostLattice]  # lattice i has token i as its anchor
-    sampling: str = "greedy"
+    lattices: list[RecordedLattice]  # lattice i has token i as its anchor
+    is_sampled: bool = False
 
 
 def pack(probabilities: np.ndarray) -> np.ndarray:
@@ -39,29 +58,21 @@ def unpack(steps: np.ndarray) -> np.ndarray:
 @cache
 def recorded(task: str, index: int) -> Reply:
     with np.load(FOLDER / f"{task}.npz") as file:
-        prompt, tokens, candidates = (
-            file[f"{name}{index}"].tolist() for name in ("prompt", "tokens", "candidates")
+        prompt, tokens, candidates, steps = (
+            file[f"{name}{index}"] for name in ("prompt", "tokens", "candidates", "steps")
         )
-        lattices = list(map(HostLattice, candidates, unpack(file[f"steps{index}"])))
-    return Reply(prompt, tokens, lattices, "shared noise" if task == "sampled-chat" else "greedy")
+    lattices = list(map(RecordedLattice, candidates, unpack(steps)))
+    return Reply(prompt.tolist(), tokens.tolist(), lattices, is_sampled=task == "sampled-chat")
 
 
 def with_useless_drafter(reply: Reply) -> Reply:
     """The drafter is as sure of itself as before, and never right."""
-    wrong = [[10**6 + slot for slot in range(16)]] * DEPTH
+    wrong = np.tile(10**6 + np.arange(16), (DEPTH, 1))
     return replace(reply, lattices=[replace(each, candidates=wrong) for each in reply.lattices])
 
 
-def as_chain(lattice: HostLattice, depth: int) -> HostLattice:
-    """What a stepwise drafter of the same skill would give: the walk, and its runners-up."""
-    stem = [0]
-    for row in lattice.probabilities[:depth]:
-        stem.append(int(row[stem[-1]].argmax()))
-    return HostLattice(lattice.candidates[:depth], lattice.probabilities[:depth], stem[1:])
-
-
 def made_up(
-    tokens: list[int], skill: float | Callable[[int], float], seed: int = 0, prompt=(-1,)
+    tokens: list[int], skill: float | Callable[[int], float], seed: int = 0, prompt=(UNIQUE,)
 ) -> Reply:
     """The drafter's first candidate is right about `skill` of the time, and it knows so."""
     random, lattices = np.random.default_rng(seed), []
@@ -70,10 +81,17 @@ def made_up(
         best = np.clip(random.normal(level, 0.15, (DEPTH, 1)), 0.02, 0.97)
         chances = np.hstack([best, (1 - best) * [0.4, 0.2, 0.1]])  # the rest is "none of them"
         slots = (chances.cumsum(axis=1) < random.random((DEPTH, 1))).sum(axis=1)
-        candidates = random.integers(10**6, 10**7, (DEPTH, 4)).tolist()
+        candidates = random.integers(10**6, 10**7, (DEPTH, 4))
         for row, slot, token in zip(candidates, slots, tokens[anchor + 1 :][:DEPTH], strict=False):
             if level > 0 and slot < 4:
                 row[slot] = token
         shares = chances / chances.sum(axis=1, keepdims=True)
-        lattices.append(HostLattice(candidates, np.repeat(shares[:, None], 4, axis=1)))
+        lattices.append(RecordedLattice(candidates, np.repeat(shares[:, None], 4, axis=1)))
     return Reply(list(prompt), tokens, lattices)
+
+
+def copies_after(text) -> Copies:
+    """The last token of `text` is the anchor."""
+    index = CopyProposer().new_state()
+    index.observe(list(text[:-1]))
+    return index.copies(text[-1])

@@ -1,18 +1,30 @@
-"""Drives the real planner as the decoder does, with recorded lattices and a simulated clock."""
+"""Serves recorded replies through the real decoder, on a simulated machine, and notes each cycle.
 
+Only the target, its picks, the drafter and the clock are stand-ins. So the planner is asked, told
+and timed just as it is for a user.
+"""
+
+import copy
+import signal
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from dflash2_mlx.planning.bidders import Claim
-from dflash2_mlx.planning.costs import PassWork
-from dflash2_mlx.planning.planner import Planner
-from dflash2_mlx.proposers.copy import Copies, CopyProposer
+from dflash2_mlx import make_sampler
+from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.prompt import Prompt
+from dflash2_mlx.decoding.sequence import Batch, Sequence
+from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.planning.costs import DraftWork, PassWork
 from dflash2_mlx.proposers.protocol import Depths
-from dflash2_mlx.target.block import Block
+from dflash2_mlx.target.options import CacheOptions
 
 from .machines import Machine
-from .replies import DEPTH, Reply, as_chain
+from .replies import DEPTH, Reply
+from .stand_ins import Cache, Clock, ReplayedDrafter, ReplayedPicks, ReplayedTarget
+
+# A real head offers 8, but the recordings end at 7.
+_MTP_DEPTHS = Depths((1, 2, 3, 4, 6, DEPTH), per_pass=1)
 
 
 class Request(NamedTuple):
@@ -23,133 +35,91 @@ class Request(NamedTuple):
 
 
 class Cycle(NamedTuple):
-    shapes: list[PassWork]
-    drafted: list[int]  # the contexts of those that the drafter ran for
-    pipelined: bool
+    shapes: list[PassWork]  # each sequence's part in the target's pass
+    drafted: list[DraftWork]  # only for those that the drafter ran for
+    is_mtp: bool
+    pipelined: bool  # whether its pass was started in the cycle before
     positions: list[int]  # how many tokens each reply had before it
     tokens: int
-    passes: list[int]  # for each of `drafted`, if the drafter is stepwise
 
     def time(self, machine: Machine, earlier: int = 0) -> float:
         """As if each sequence had `earlier` more tokens of context."""
-        shapes = [(rows, branches, own + earlier) for rows, branches, own in self.shapes]
-        time = machine.pass_time(shapes, self.pipelined)
+        time = machine.pass_time(self.shapes, earlier)
         if self.drafted:
-            time += machine.draft_time([own + earlier for own in self.drafted], self.passes)
-        return time
+            time += machine.draft_time(self.drafted, self.is_mtp, earlier)
+        return time if self.pipelined else time + machine.host
 
 
 def rate(cycles: list[Cycle], machine: Machine, earlier: int = 0) -> float:
-    """Tokens per millisecond, at the machine's costs without any jitter."""
+    """Tokens per millisecond, at the machine's costs without any noise."""
     time = sum(cycle.time(machine, earlier) for cycle in cycles)
     return sum(cycle.tokens for cycle in cycles) / time
 
 
-def copies_after(text) -> Copies:
-    """The last token of `text` is the anchor."""
-    index = CopyProposer().new_state()
-    index.observe(list(text[:-1]))
-    return index.copies(text[-1])
+@contextmanager
+def _without_interrupt_handler():
+    """Ctrl-C then ends the process at once. Holding it back would slow every cycle down."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
-class _Running:
-    def __init__(self, planner: Planner, request: Request) -> None:
-        self.reply, self.done = request.reply, 0
-        self.member = planner.new_bidder(request.block_size, request.proposal, self.reply.sampling)
-        self.walks = request.block_size != "auto" and request.proposal == "walk"
-        self._start = request.context + len(self.reply.prompt) - 1
-        self._anchor, self._index = self.reply.prompt[-1], CopyProposer().new_state()
-        self._unobserved = self.reply.prompt[:-1]  # as in a prefix, until the next claim
-
-    @property
-    def left(self) -> int:
-        return len(self.reply.tokens) - self.done
-
-    def claim(self, started: bool) -> Claim:
-        deepest = 0 if started or self.done == 0 else self.left - 1
-        copies = None
-        if self.member.needs_copies:
-            self._index.observe(self._unobserved)
-            copies = self._index.copies(self._anchor)
-        return Claim(self.member, self._start + self.done, deepest, copies)
-
-    def lattice(self, depth: int):
-        if not depth or self.walks:
-            return None
-        lattice = self.reply.lattices[self.done - 1]
-        return as_chain(lattice, depth) if self.member._depths.per_pass == 1 else lattice
-
-    def walk(self, depth: int) -> Block:
-        tokens, slot = [], 0
-        for step in range(depth):
-            lattice = self.reply.lattices[self.done - 1]
-            slot = lattice.probabilities[step, slot].argmax()
-            tokens.append(lattice.candidates[step][slot])
-        return Block.of(0, tokens)
-
-    def verify(self, drafts: Block) -> list[int]:
-        parents = drafts.parents[1:] if drafts.parents else range(drafts.rows - 1)
-        rows = {
-            step: row
-            for row, step in enumerate(zip(parents, drafts.drafts.tolist(), strict=True), 1)
-        }
-        emitted, row = [], 0
-        while row is not None:
-            emitted.append(self.reply.tokens[self.done + len(emitted)])
-            row = rows.get((row, emitted[-1]))
-        self._unobserved = [self._anchor, *emitted[:-1]]
-        self._anchor, self.done = emitted[-1], self.done + len(emitted)
-        return emitted
-
-
-@dataclass
 class Server:
-    """One planner on one machine. It is cold at first, and warm in later calls of `serve`."""
+    """One decoder on one machine. Its planner is cold at first, and warm in later calls."""
 
-    machine: Machine
-    clock: Callable[[float], float] = float  # from what a pass costs to what the planner is told
-    slow_caller: bool = False  # then no pipelined step is timed
-    is_stepwise: bool = False
+    def __init__(
+        self,
+        machine: Machine,
+        noise: Callable[[float], float] = float,
+        is_mtp: bool = False,
+        caller_time: float = 0.0,
+    ) -> None:
+        """`noise` turns a cost into the time taken. `caller_time` passes after each cycle."""
+        self.clock, self._is_mtp, self._caller_time = Clock(machine, noise), is_mtp, caller_time
+        self._target = ReplayedTarget(self.clock)
+        self._drafter = ReplayedDrafter(self.clock, _MTP_DEPTHS if is_mtp else Depths((DEPTH,)))
+        self._decoder = Decoder(None, self._drafter, target=self._target, clock=self.clock.seconds)
+        self.planner = self._decoder.drafting.planners.of(CacheOptions())
 
-    def __post_init__(self) -> None:
-        self.planner = Planner(
-            Depths((1, 2, 3, 4, 6, DEPTH), 1) if self.is_stepwise else Depths((DEPTH,)),
-            takes_trees=True,
-        )
+    def copy(self) -> "Server":
+        """Another server that goes on from here, with all that the planner has learned."""
+        noise = copy.deepcopy(self.clock.noise)
+        other = Server(self.clock.machine, noise, self._is_mtp, self._caller_time)
+        vars(other.planner).update(copy.deepcopy(vars(self.planner)))
+        return other
 
+    @_without_interrupt_handler()
     def serve(self, requests: Iterable[Request], at_once: int = 1) -> list[Cycle]:
         """A request joins as soon as another has ended, so the batch shrinks only at the end."""
-        waiting, batch, cycles, started = list(requests), [], [], False
+        waiting, batch, cycles = list(requests), [], []
         while waiting or batch:
             while waiting and len(batch) < at_once:
-                batch.append(_Running(self.planner, waiting.pop(0)))
-            cycle, started = self._cycle(batch, started)
-            cycles.append(cycle)
-            batch = [each for each in batch if each.left]
+                batch.append(self._start(waiting.pop(0)))
+            cycles.append(self._step(batch))
+            batch = [each for each in batch if not each.finish_reason]
         return cycles
 
-    def _cycle(self, batch: list[_Running], started: bool) -> tuple[Cycle, bool]:
-        """`started` says that the last cycle began this one's pass. Gives the same for the next."""
-        claims, positions = [each.claim(started) for each in batch], [each.done for each in batch]
-        plan = self.planner.plan(claims)
-        chosen = plan.choose([*map(_Running.lattice, batch, plan.depths)])
-        starts_next = plan.may_pipeline and all(each.done and each.left > 1 for each in batch)
-        blocks, outcomes, shapes, drafted = [], [], [], []
-        for each, claim, depth, drafts in zip(batch, claims, plan.depths, chosen, strict=True):
-            blocks.append(each.walk(depth) if each.walks else drafts.as_block(0))
-            outcomes.append(each.verify(blocks[-1]))
-            shapes.append(PassWork(blocks[-1].rows, bool(blocks[-1].parents), claim.context))
-            if depth:
-                drafted.append(claim.context)
+    def _start(self, request: Request) -> Sequence:
+        reply, block_size, proposal, context = request
+        sampler = make_sampler(temp=1.0, seed=0) if reply.is_sampled else None
+        settings = Settings(block_size, proposal, len(reply.tokens), sampler)
+        prefix = self._decoder.new_prefix(CacheOptions(), Cache(reply, context), settings)
+        sequence = self._decoder.start(prefix, Prompt(reply.prompt), settings)
+        sequence.rule = ReplayedPicks(reply, self.clock)
+        while sequence.is_reading:
+            self._decoder.read(sequence)
+        return sequence
 
-        passes = [depth for depth in plan.depths if depth and self.is_stepwise]
-        draft_seconds = pass_seconds = None
-        ends_a_run = started != starts_next
-        walks = any(each.walks and depth for each, depth in zip(batch, plan.depths, strict=True))
-        if not (ends_a_run or walks or 0 in positions or (started and self.slow_caller)):
-            if drafted:
-                draft_seconds = self.clock(self.machine.draft_time(drafted, passes)) / 1000
-            pass_seconds = self.clock(self.machine.pass_time(shapes, started)) / 1000
-        plan.learn(blocks, outcomes, draft_seconds, pass_seconds)
-        tokens = sum(len(outcome) for outcome in outcomes)
-        return Cycle(shapes, drafted, started, positions, tokens, passes), starts_next
+    def _step(self, batch: Batch) -> Cycle:
+        positions, pipelined = [each.generated for each in batch], bool(batch[0].started_block)
+        emitted = self._decoder.step(batch)
+        for each in batch:
+            if each.error:
+                raise each.error
+        self.clock.now += self._caller_time
+        # A pass that is left over is the next cycle's, which was started early.
+        shapes = self._target.passes.pop(0)
+        drafted = self._drafter.drafts.pop() if self._drafter.drafts else []
+        return Cycle(shapes, drafted, self._is_mtp, pipelined, positions, sum(map(len, emitted)))

@@ -1,11 +1,20 @@
-"""`auto` against fixed choices on every simulated machine.
+"""Compares `auto` with fixed block sizes on every simulated machine.
 
-`python -m tests.planning.simulation` prints the tables of docs/planner.md, in a few minutes.
+`python -m tests.planning.simulation` prints all tables, in about 20 minutes. Name some
+after the command to print only those: `scores`, `first-replies`, `restarts` or `mtp`.
+
+"Best fixed" is the best single block size and proposal in hindsight. The figures are `auto`'s
+speed over that choice's, unless the column says otherwise. A warm planner has served other replies,
+and a cold one starts with the run. Each "Noisy" is the worst of three seeds of `Jitter`.
+
+A rule in the planner is worth keeping only if some case here loses at least 1% without it.
 """
 
 import json
-from collections.abc import Iterator
-from functools import cache
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from itertools import product
 from statistics import mean
 from typing import NamedTuple
@@ -20,11 +29,17 @@ PLAIN = (1, "walk")
 FIXED_CHOICES = (
     PLAIN,
     *product((2, 3, 4, 5, 6, 8), ["walk"]),
-    *product((3, 4, 5, 8, 12, 16), ["tree"]),
-    *product((4, 8, 16), ["copy"]),
+    *product((2, 3, 4, 5, 8, 12, 16, 32, 64), ["tree"]),
+    *product((2, 4, 8, 16, 32, 64), ["copy"]),
 )
-# These take long to run and seldom win.
-MORE_FIXED_CHOICES = ((2, "tree"), (32, "tree"), (64, "tree"), *product((2, 32, 64), ["copy"]))
+# A run that is not thorough tries only those that are best in some row of the tables.
+# They are listed by the number of sequences at once.
+WINNERS = {
+    1: tuple(product((4, 5, 8, 16), ["tree"])),
+    8: (PLAIN, (4, "walk"), (4, "tree"), (5, "tree")),
+}
+MTP_WINNERS = {1: ((3, "walk"), *product((4, 5, 16), ["tree"])), 8: ((2, "walk"), (4, "tree"))}
+SEEDS = (None, 101, 102, 103)  # None is without noise
 
 Workload = tuple[tuple[str, int], ...]  # recordings, by task and number
 
@@ -47,23 +62,35 @@ def requests(replies: Workload, *settings, **named) -> list[Request]:
     return [Request(recorded(*each), *settings, **named) for each in replies]
 
 
-def new_server(machine: Machine, seed: int | None) -> Server:
-    """With no seed, the timings have no noise."""
-    return Server(machine) if seed is None else Server(machine, Jitter(seed))
+def new_server(machine: Machine, seed: int | None, is_mtp: bool = False) -> Server:
+    return Server(machine, float if seed is None else Jitter(seed), is_mtp)
 
 
 @cache
-def _fixed_cycles(
-    replies: Workload, at_once: int, choice: tuple[int, str], is_stepwise=False
-) -> list[Cycle]:
+def _warm_server(machine: Machine, seed: int | None, is_mtp: bool = False) -> Server:
+    """One that has served five replies at the shortest context. Use a copy of it."""
+    server = new_server(machine, seed, is_mtp)
+    server.serve(requests(TUNING[:5], context=CONTEXTS[0]))
+    return server
+
+
+@cache
+def _fixed_cycles(replies: Workload, at_once: int, choice, is_mtp: bool) -> list[Cycle]:
     """A fixed choice drafts alike on every machine and at every context, so it runs once."""
-    server = Server(MACHINES["CPU"], is_stepwise=is_stepwise)
-    return server.serve(requests(replies, *choice), at_once)
+    return Server(MACHINES["CPU"], is_mtp=is_mtp).serve(requests(replies, *choice), at_once)
 
 
 @cache
-def fixed_rate(machine: Machine, context: int, replies: Workload, at_once: int, choice) -> float:
-    return rate(_fixed_cycles(replies, at_once, choice), machine, context)
+def fixed_rate(
+    machine: Machine, context: int, replies: Workload, at_once: int, choice, is_mtp: bool = False
+) -> float:
+    is_mtp = is_mtp and choice != PLAIN
+    return rate(_fixed_cycles(replies, at_once, choice, is_mtp), machine, context)
+
+
+def _score(auto: float, choices, rate_of: Callable[[tuple[int, str]], float]) -> Score:
+    best = max(choices, key=rate_of)
+    return Score(auto / rate_of(best), auto / rate_of(PLAIN), best)
 
 
 def scores(
@@ -71,21 +98,17 @@ def scores(
 ) -> Iterator[tuple[int, int, Score]]:
     """Gives (context, sequences at once, score) on the held-out replies.
 
-    A cold planner is new for each score. A warm one has served five other replies at the shortest
-    context, and then goes through all the cases, so each context is still new to it once.
+    A cold planner is new for each score. A warm one goes through all the cases in turn, so each
+    context is still new to it once.
     """
-    server = new_server(machine, seed)
-    if warm:
-        server.serve(requests(TUNING[:5], context=CONTEXTS[0]))
-    choices = FIXED_CHOICES + MORE_FIXED_CHOICES if thorough else FIXED_CHOICES
+    server = _warm_server(machine, seed).copy() if warm else new_server(machine, seed)
     replies = HELD_OUT * 2 if thorough else HELD_OUT
     for context, at_once in product(CONTEXTS, AT_ONCE):
         auto = rate(server.serve(requests(replies, context=context), at_once), machine)
-        fixed = {each: fixed_rate(machine, context, replies, at_once, each) for each in choices}
-        best = max(fixed, key=fixed.get)
-        yield context, at_once, Score(auto / fixed[best], auto / fixed[PLAIN], best)
+        fixed = partial(fixed_rate, machine, context, replies, at_once)
+        yield context, at_once, _score(auto, FIXED_CHOICES if thorough else WINNERS[at_once], fixed)
         if not warm:
-            server = Server(machine, server.clock)
+            server = Server(machine, server.clock.noise)
 
 
 def first_replies(
@@ -98,7 +121,7 @@ def first_replies(
     groups = [slice(start, start + at_once) for start in range(0, len(replies), at_once)]
     for seed, group in product(seeds, groups):
         cycles += new_server(machine, 1000 * seed + group.start).serve(asked[group], at_once)
-    plain = [cycle for group in groups for cycle in _fixed_cycles(replies[group], at_once, PLAIN)]
+    plain = [c for group in groups for c in _fixed_cycles(replies[group], at_once, PLAIN, False)]
     return rate(cycles, machine) / rate(plain, machine)
 
 
@@ -111,68 +134,68 @@ def after_a_restart(machine: Machine, context: int, seed: int | None) -> float:
     earlier.serve(requests(TUNING[:5], context=context))
     stored, cycles = json.dumps(earlier.planner.measured()), []
     for request in requests(HELD_OUT, context=context):
-        server = Server(machine, earlier.clock)
+        server = Server(machine, earlier.clock.noise)
         server.planner.resume(json.loads(stored))
         cycles += server.serve([request])
     return rate(cycles, machine) / fixed_rate(machine, context, HELD_OUT, 1, (8, "walk"))
 
 
-def stepwise(machine: Machine, context: int, at_once: int, seed: int | None):
-    """With an MTP head's costs: the score of a warm `auto`, and its mean depth."""
-    server = Server(machine, float if seed is None else Jitter(seed), is_stepwise=True)
-    server.serve(requests(TUNING[:5], context=CONTEXTS[0]))
+def with_mtp(
+    machine: Machine, context: int, at_once: int, seed: int | None, thorough: bool
+) -> tuple[Score, float]:
+    """The score of a warm `auto` at an MTP head's costs, and its mean depth.
+
+    The lattices are still the small pair's, so this tests the choice of depth, and no real head.
+    """
+    server = _warm_server(machine, seed, is_mtp=True).copy()
     cycles = server.serve(requests(HELD_OUT, context=context), at_once)
-    fixed = {
-        each: rate(_fixed_cycles(HELD_OUT, at_once, each, True), machine, context)
-        for each in FIXED_CHOICES
-    }
-    auto, best = rate(cycles, machine), max(fixed, key=fixed.get)
-    depth = mean([passes for cycle in cycles for passes in cycle.passes] or [0])
-    return Score(auto / fixed[best], auto / fixed[PLAIN], best), depth
+    fixed = partial(fixed_rate, machine, context, HELD_OUT, at_once, is_mtp=True)
+    depth = mean([each.passes for cycle in cycles for each in cycle.drafted] or [0])
+    choices = FIXED_CHOICES if thorough else MTP_WINNERS[at_once]
+    return _score(rate(cycles, machine), choices, fixed), depth
 
 
-def _print_stepwise() -> None:
-    print(
-        "| Machine | Context | At once | Best fixed | Over plain | `auto` over it | Noisy | Depth |"
-    )
+def _print_row(*cells) -> None:
+    texts = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(texts), "|", flush=True)
+
+
+def _case(name: str, context: int, at_once: int, score: Score) -> tuple:
+    """The cells that a row of scores starts with."""
+    size, proposal = score.best_fixed
+    best = "plain" if size == 1 else f"{proposal} of {size}"
+    return name, f"{context // 1000}K", at_once, best, score.over_plain
+
+
+def _print_mtp() -> None:
+    print("| Machine | Context | At once | Best fixed | Over plain | Warm | Noisy | Mean depth |")
     for name, context, at_once in product(["M4 Pro", "M5 Pro"], CONTEXTS, AT_ONCE):
         (score, depth), *noisy = (
-            stepwise(MACHINES[name], context, at_once, seed) for seed in (None, 101, 102, 103)
+            with_mtp(MACHINES[name], context, at_once, seed, thorough=True) for seed in SEEDS
         )
-        worst, (size, proposal) = min(each.over_fixed for each, _ in noisy), score.best_fixed
-        figures = (f"{x:.2f}" for x in (score.over_plain, score.over_fixed, worst, depth))
-        cells = (name, f"{context // 1000}K", at_once, f"{proposal} of {size}", *figures)
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        worst = min(each.over_fixed for each, _ in noisy)
+        _print_row(*_case(name, context, at_once, score), score.over_fixed, worst, float(depth))
 
 
 def _print_restarts() -> None:
-    print("| Machine | Attention | 32K | Noisy | 100K | Noisy |")
+    print("| Over a chain of 8, after a restart | Attention | 32K | Noisy | 100K | Noisy |")
     for way, machines in (("kernel", MACHINES), ("twin", WITHOUT_KERNEL)):
         for name in WITHOUT_KERNEL:
             cells = [name, way]
             for context in CONTEXTS[1:]:
-                ratios = [
-                    after_a_restart(machines[name], context, s) for s in (None, 101, 102, 103)
-                ]
-                cells += [f"{ratios[0]:.2f}", f"{min(ratios[1:]):.2f}"]
-            print("|", " | ".join(cells), "|", flush=True)
+                quiet, *noisy = (after_a_restart(machines[name], context, seed) for seed in SEEDS)
+                cells += [quiet, min(noisy)]
+            _print_row(*cells)
 
 
 def _print_scores() -> None:
     print("| Machine | Context | At once | Best fixed | Over plain | Warm | Noisy | Cold | Noisy |")
     for name, machine in MACHINES.items():
-        runs = [
-            scores(machine, seed, warm, thorough=True)
-            for warm in (True, False)
-            for seed in (None, 101, 102, 103)
-        ]
+        runs = [scores(machine, seed, warm, True) for warm in (True, False) for seed in SEEDS]
         for cases in zip(*runs, strict=True):
-            (context, at_once, first), ratios = cases[0], [case[2].over_fixed for case in cases]
-            size, proposal = first.best_fixed
-            best = "plain" if size == 1 else f"{proposal} of {size}"
-            figures = (first.over_plain, ratios[0], min(ratios[1:4]), ratios[4], min(ratios[5:]))
-            cells = (name, f"{context // 1000}K", at_once, best, *(f"{x:.2f}" for x in figures))
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            ratios = [score.over_fixed for *_, score in cases]
+            figures = ratios[0], min(ratios[1:4]), ratios[4], min(ratios[5:])
+            _print_row(*_case(name, *cases[0]), *figures)
 
 
 def _print_first_replies() -> None:
@@ -190,12 +213,18 @@ def _print_first_replies() -> None:
     }
     print("| First replies on the CPU | Over plain |")
     for name, case in cases.items():
-        ratio = mean(first_replies(*case, seeds=[seed]) for seed in range(101, 105))
-        print(f"| {name} | {ratio:.2f} |", flush=True)
+        _print_row(name, mean(first_replies(*case, seeds=[seed]) for seed in range(101, 105)))
 
+
+_TABLES = {
+    "scores": _print_scores,
+    "first-replies": _print_first_replies,
+    "restarts": _print_restarts,
+    "mtp": _print_mtp,
+}
 
 if __name__ == "__main__":
-    _print_restarts()
-    _print_scores()
-    _print_first_replies()
-    _print_stepwise()
+    warnings.filterwarnings("ignore", "The acceptance length stays")  # the useless drafter's
+    for table in sys.argv[1:] or _TABLES:
+        _TABLES[table]()
+        print()

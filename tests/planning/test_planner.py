@@ -13,8 +13,8 @@ from dflash2_mlx.proposers.protocol import Depths
 from dflash2_mlx.target.block import Block
 
 from .machines import MACHINES, Jitter, Machine
-from .replies import recorded
-from .serving import Request, Server, copies_after
+from .replies import copies_after, recorded
+from .serving import Request, Server
 
 KINDS = [
     *(("auto", proposal) for proposal in ("walk", "tree", "auto", "copy")),

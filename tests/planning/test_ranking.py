@@ -10,7 +10,7 @@ from dflash2_mlx.planning.forecast import Forecast, Node
 from dflash2_mlx.planning.ranking import Ranking, rank
 from dflash2_mlx.proposers.lattice import HostLattice
 
-from .serving import copies_after
+from .replies import copies_after
 
 
 def lattice(seed):
