@@ -1,4 +1,4 @@
-"""A quantized copy of a drafter. docs/quantize.md describes the format, which is a stored one."""
+"""A quantized copy of a drafter. docs/formats.md describes the format, which is a stored one."""
 
 import json
 import shutil

@@ -108,7 +108,7 @@ def _check_quantizable(model: Any, fresh: list, entries: list, options: CacheOpt
     if any(isinstance(entry, RotatingKVCache) for entry in entries):
         raise DFlashError(
             "kv_bits cannot be honoured: mlx-lm cannot quantize the rotating caches of sliding "
-            "layers or of max_kv_size. Drop it."
+            "layers or of a bounded size. Drop it."
         )
     if not any(isinstance(entry, KVCache | QuantizedKVCache) for entry in entries):
         raise DFlashError(f"kv_bits cannot be honoured: {model_name(model)} has no plain KV cache.")
@@ -116,7 +116,7 @@ def _check_quantizable(model: Any, fresh: list, entries: list, options: CacheOpt
     for entry in entries:
         if isinstance(entry, QuantizedKVCache) and (entry.bits, entry.group_size) != wanted:
             raise DFlashError(
-                f"kv_bits and kv_group_size are {wanted}, but the prompt cache is already "
+                f"kv_bits and its group size are {wanted}, but the prompt cache is already "
                 f"quantized with {(entry.bits, entry.group_size)}. Use those, or drop both."
             )
     model(mx.array([[0]]), cache=fresh)  # never evaluated; it gives the caches their shapes
@@ -124,5 +124,5 @@ def _check_quantizable(model: Any, fresh: list, entries: list, options: CacheOpt
         if isinstance(entry, KVCache) and (width := entry.state[0].shape[-1]) % wanted[1]:
             raise DFlashError(
                 f"kv_group_size {wanted[1]} does not divide the model's head size, {width}. "
-                "Choose one that does, or drop kv_bits."
+                "Choose one that does, or do not quantize."
             )

@@ -86,6 +86,7 @@ def _from_dspark(keys: Keys) -> Keys:
     usual = {"sample_from_anchor": "speculators_model_type" not in keys}
     if "dflash_query_causal" in keys:
         usual["causal"] = False  # true has been refused
+    # The confidence head is not needed, as the planner decides how many drafts to verify.
     return usual | keys | {"skipped_tensors": (*_COPIES, "confidence_head.")}
 
 

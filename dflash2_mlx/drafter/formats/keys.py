@@ -8,7 +8,7 @@ from ...errors import DFlashError
 
 Keys = dict[str, Any]
 
-# Raised only for a change that older releases would misread; see docs/quantize.md.
+# Raised only for a change that older releases would misread; see docs/formats.md.
 FORMAT_KEY, FORMAT_VERSION = "dflash2_mlx_format", 1
 MAX_SIZE = 2**21
 

@@ -1,1 +1,1 @@
-"""Saved points on disk. docs/prefix-cache.md describes the format."""
+"""Saved points on disk. docs/formats.md describes the format."""
