@@ -146,6 +146,7 @@ def stream_reply(
 ) -> Generator[GenerationResponse, None, None]:
     """The sequence's responses, with the weights wired and a caller's cache completed."""
     with wired_limit(decoder.model, decoder.drafter):
+        decoder.streaming.add(sequence.prefix)
         try:
             with closing(responses(decoder, sequence, tokenizer, progress, stream)) as each:
                 for response in each:
@@ -153,6 +154,7 @@ def stream_reply(
                         break
                     yield response
         finally:
+            decoder.streaming.discard(sequence.prefix)
             if sequence.prefix.facts.is_callers:
                 with mx.stream(stream or mx.default_device()):
                     decoder.complete(sequence)

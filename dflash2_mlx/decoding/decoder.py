@@ -52,6 +52,9 @@ class Decoder:
         placeholder = self.vision.placeholder if self.vision else None
         self.drafting = Drafting(self.target, self.proposer, self.drafter, placeholder, clock)
         self._lock = threading.RLock()
+        # The prefixes of replies that a caller may abandon. Were one only its generator's, the
+        # garbage collector could free its caches before it closed that generator.
+        self.streaming: set[Prefix] = set()
 
     def check(self, settings: Settings) -> None:
         """Refuses drafts that this model cannot verify."""

@@ -49,7 +49,8 @@ class Prefix:
         self._block: Block | None = None
         self._is_observed = False  # whether the proposers have the open block's kept rows
         self._may_undo = False
-        weakref.finalize(self, target.free, cache)
+        # Not at exit, where an unfinished reply may still have to complete a caller's cache.
+        weakref.finalize(self, target.free, cache).atexit = False
 
     @property
     def key(self) -> list[int]:
