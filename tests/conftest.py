@@ -25,9 +25,12 @@ from tests.support import SMALL_DRAFTER
 from tests.support.hub import FakeHub
 from tests.support.replay import Replay
 from tests.support.soak import SOAK
+from tests.support.thread_ids import remember_thread_ids
 from tests.support.tiny import save_drafter, save_target
 
 use_openblas()
+if not SOAK:  # the long run has MLX as a user has it
+    remember_thread_ids()
 # On a CPU, `mx.compile` runs a C++ compiler for each function. See the fixture `compiled`.
 if not (SOAK or mx.metal.is_available()):
     os.environ["MLX_DISABLE_COMPILE"] = "1"
