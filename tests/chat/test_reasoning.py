@@ -12,7 +12,7 @@ from dflash2_mlx.sampling.grammar import GrammarCompiler
 from dflash2_mlx.target.options import CacheOptions
 from tests.support.formats import family_tokenizer
 from tests.support.scripted import PLANNED, Scripted
-from tests.support.tiny import tiny_drafter, tiny_target
+from tests.support.tiny import shallow_pair
 from tests.support.writer import Writer
 
 from .reading.replies import (
@@ -34,7 +34,7 @@ PROMPT = list(range(40, 52))  # the rules go by the prompt's text, so its tokens
 
 @cache
 def scripted():
-    return Scripted(tiny_target("qwen3_5", vocab_size=272), tiny_drafter(vocab_size=272))
+    return Scripted(*shallow_pair("qwen3_5", vocab_size=272))
 
 
 def grammar(family, schema):

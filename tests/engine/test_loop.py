@@ -20,6 +20,8 @@ from tests.server.process import wait_until
 from tests.support.scripted import Scripted, plain_reply, tokens_of
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 PROMPT = random_prompt(20)
 
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.drafter.lattice import Lattice
 from dflash2_mlx.overlap import common_length
@@ -14,7 +15,7 @@ from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.soak import sized
-from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target
+from tests.support.tiny import CACHE_KINDS, random_prompt, shallow_pair, tiny_target
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -182,17 +183,17 @@ def test_a_long_system_turn_whose_end_changed_is_mostly_cached(length):
         Recorded([*system[:-1], last, *FIRST], (length, length + 38), max_tokens=3)
         for last in (256, 257)
     )
-    with running("qwen3_5") as engine:
+    with running(lambda: Decoder(*shallow_pair("qwen3_5"))) as engine:
         first.on(engine)
         assert length - 512 <= second.on(engine).cached < length
     assert second.tokens == tokens_of(
-        plain_reply(tiny_target("qwen3_5"), second.job.prompt.tokens, 3)
+        plain_reply(shallow_pair("qwen3_5")[0], second.job.prompt.tokens, 3)
     )
 
 
 def test_a_long_last_message_has_points_near_its_end_and_before():
     message = random_prompt(3600)
-    with running("qwen3") as engine:
+    with running(lambda: Decoder(*shallow_pair("qwen3"))) as engine:
         turn(message, max_tokens=1).on(engine)
         changed = [turn(message[:at], max_tokens=1).on(engine).cached for at in (3590, 2500, 1400)]
     assert changed == [3328, 2304, 1280]

@@ -46,7 +46,8 @@ def steered_server(script, access=None, tokenizer=None, **options):
         return job
 
     def decoder():
-        return Decoder(tiny_target("qwen3", vocab_size=len(tokenizer)))
+        # One layer is enough, as the script replaces the logits.
+        return Decoder(tiny_target("qwen3", vocab_size=len(tokenizer), num_hidden_layers=1))
 
     # A bounded cache reads long prompts quickly and, like a recurrent one, cannot be cut back.
     with running(decoder, cache_options=CacheOptions(max_kv_size=64)) as engine:

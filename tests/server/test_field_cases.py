@@ -16,6 +16,8 @@ from tests.support.writer import LEAD
 from .scripted import CHAT, HELLO, events_of
 from .steered import steered_server
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 CASES = json.loads((DATA / "field-cases.json").read_text())
 WORDED = ["repetition_window_in_request", "foreign_quantized_drafter", "marker_in_message"]
 

@@ -7,6 +7,8 @@ import pytest
 from .steered import call, steered_server
 from .test_chat_replies import PARAMETERS, TOOLS
 
+pytestmark = pytest.mark.usefixtures("probed_once")
+
 CALLS = f"{call('read', path='a', n=1)}\n{call('read', path='b', n=2)}"
 READ = {"type": "function", "name": "read", "parameters": PARAMETERS}
 FILES = {"type": "namespace", "name": "files", "description": "", "tools": [READ]}

@@ -179,6 +179,14 @@ def tiny_drafter(bits=None, **changes):
         return load_drafter(save_drafter(Path(folder, "drafter"), **changes), bits)
 
 
+def shallow_pair(family, **sizes):
+    """A target of two layers, one of each of its kinds, and a drafter of one. For long texts."""
+    target = tiny_target(family, num_hidden_layers=2, full_attention_interval=2, **sizes)
+    taps = {"num_target_layers": 2, "target_layer_ids": [0, 1]}
+    layers = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    return target, tiny_drafter(**taps, **layers, **sizes)
+
+
 def tiny_tokenizer(end_tokens=()):
     """Stops at `end_tokens` alone, so that a random model runs as long as a test wants."""
     tokenizer = TokenizerWrapper(_byte_tokenizer())
