@@ -26,6 +26,7 @@ from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.engine.test_prefix_cache import FIRST, OPENING, SECOND, SYSTEM, turn, with_lattices
 from tests.support.scripted import PLANNED, assert_same_reply, plain_reply, tokens_of
+from tests.support.soak import sized
 from tests.support.tiny import (
     OTHER_KINDS,
     random_prompt,
@@ -48,7 +49,9 @@ def kind(request):
 
 @pytest.fixture(scope="module")
 def pair(kind):
-    return tiny_target("qwen3_5", vocab_size=VOCAB), tiny_of_kind(kind, vocab_size=VOCAB)
+    layers = sized(2, soak=4)
+    sizes = {"vocab_size": VOCAB, "num_hidden_layers": layers, "full_attention_interval": layers}
+    return tiny_target("qwen3_5", **sizes), tiny_of_kind(kind, **sizes)
 
 
 def reply(pair, prompt, count=COUNT, **options):

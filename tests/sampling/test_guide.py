@@ -16,7 +16,7 @@ from dflash2_mlx.target.block import Block
 from dflash2_mlx.target.options import CacheOptions
 from tests.support.scripted import PLANNED, Scripted, tokens_of
 from tests.support.soak import combinations, sized
-from tests.support.tiny import VOCAB, random_prompt, tiny_target, tiny_tokenizer
+from tests.support.tiny import VOCAB, random_prompt, shallow_pair, tiny_tokenizer
 
 END, THINK_END = 257, 259
 TOKENIZER, PROMPT = tiny_tokenizer([END]), random_prompt(12)
@@ -29,13 +29,17 @@ def encode(text):
 
 
 @cache
+def pair():
+    return shallow_pair("qwen3_5")
+
+
 def model():
-    return tiny_target("qwen3_5")
+    return pair()[0]
 
 
 @cache
 def scripted():
-    return Scripted(model())
+    return Scripted(*pair())
 
 
 def generate(constraint, reply=(), **options):
