@@ -88,6 +88,9 @@ class CacheKind:
         """Leaves some or all rows of the pass in which the layer had `given`."""
         raise NotImplementedError("only for kinds that drop rows")
 
+    def shed_rows(self, cache: Any) -> None:
+        """Lets go of the rows that no later pass will see."""
+
 
 class FullKV(CacheKind):
     """Plain and quantized KV caches, which only grow: an offset is their whole history."""
@@ -147,6 +150,12 @@ class RotatingKV(CacheKind):
         cache.keys, cache.values = arrays
         cache.offset -= kept.dropped
         cache._idx = cache.keys.shape[2]
+
+    def shed_rows(self, cache: Any) -> None:
+        # mlx-lm keeps a whole chunk beside the window until the next pass, and so would a snapshot.
+        if cache.keys is not None and (extra := cache.keys.shape[2] - cache.max_size) > 0:
+            cache.keys, cache.values = (cache._trim(extra, x) for x in (cache.keys, cache.values))
+            cache._idx = cache.max_size
 
 
 class GatedDelta(CacheKind):
@@ -208,6 +217,10 @@ class Caches:
     def keep(self, given: list[Any], kept: Kept) -> None:
         for (kind, entry), stand_in in zip(self._each(), given, strict=True):
             kind.keep(entry, stand_in, kept)
+
+    def shed_rows(self) -> None:
+        for kind, entry in self._each():
+            kind.shed_rows(entry)
 
     def save(self) -> list[Any]:
         return [kind.save(entry) for kind, entry in self._each()]

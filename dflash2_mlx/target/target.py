@@ -6,7 +6,7 @@ package can reach into a cache, and another process could replay the calls.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, count
 from typing import Any, NamedTuple, NewType
 
@@ -20,6 +20,7 @@ from .block import CacheId, Rows, Verified
 from .caches import CacheFacts, Caches, PassPart
 from .image_rows import ImageRows
 from .options import CacheOptions
+from .pacing import Pacer
 from .parts import find_parts
 from .probe import Verdicts, probe
 from .rows import Kept, Layout, PackedCache, Tree
@@ -112,6 +113,7 @@ class Target:
 
     def settle(self, cache: CacheId) -> None:
         """Waits until the caches are computed, which leaves no lazy graph on them."""
+        self._caches[cache].shed_rows()
         mx.eval(self._caches[cache].arrays)
 
     def start_recurrent_states(self, caches: Iterable[CacheId]) -> None:
@@ -132,11 +134,14 @@ class Target:
 
     def read(self, cache: CacheId, tokens: mx.array, images: ImageRows | None = None) -> mx.array:
         """Reads a chunk of a prompt, keeps every row and gives its features. No head runs."""
-        caches, view = self._caches[cache], self._views.reading
-        if images:
-            view = self._views.reading_with(partial(images.stand_in, self.parts.embed))
+        caches = self._caches[cache]
+        pacer = Pacer(self.model, caches.entries, max(self._layer_ids, default=-1))
+
+        def adapt(module: Any) -> Any:
+            return pacer.stand_in(images.stand_in(self.parts.embed, module) if images else module)
+
         with _restored_on_failure([(caches, caches.save())]):
-            _, tape = view(tokens, caches.entries)
+            _, tape = self._views.reading_with(adapt)(tokens, caches.entries)
         caches.quantize_when_due()
         return self._features(tape, len(tokens))
 

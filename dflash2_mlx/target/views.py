@@ -31,7 +31,7 @@ class RecordingView:
         def replace(original: Any, view: Any) -> Any:
             if id(original) not in indices:
                 return adapt(view)
-            return _Recorder(adapt(view), partial(self._record, indices[id(original)]))
+            return Recorder(adapt(view), partial(self._record, indices[id(original)]))
 
         self._model: Callable[..., mx.array] = view_of(model, replace)
 
@@ -54,7 +54,9 @@ class RecordingView:
             mx.async_eval(output)
 
 
-class _Recorder:
+class Recorder:
+    """Stands in for a layer, and hands its output to `record`."""
+
     def __init__(self, module: Any, record: Callable[[mx.array], None]) -> None:
         self._module, self._record = module, record
 
