@@ -21,6 +21,7 @@ from .drafter.formats.checkpoint import Bits
 from .drafter.network import DraftNetwork
 from .errors import DFlashError, warn
 from .images.reader import ImageReader
+from .loading.known_pairs import pair_of
 from .loading.load import load_models
 from .loading.pairing import SMALL_MODEL
 from .loading.target_files import TargetFiles
@@ -94,7 +95,7 @@ def load_model(
     model, tokenizer, drafters, files = load_networks(config, names, say, tokenizer_config)
     decoder = Decoder(model, drafters[0] if drafters else None)
     if config.wants_drafter and not drafters:
-        config = _without_drafter(config, decoder, say)
+        config = _without_drafter(config, decoder, files, say)
     for token in config.extra_eos_token:
         _add_end_token(tokenizer, token)
     return LoadedModel(config, decoder, tokenizer, files)
@@ -178,17 +179,22 @@ def _suggest_float16(say: Say) -> None:
         )
 
 
-def _without_drafter(config: ModelConfig, decoder: Decoder, say: Say) -> ModelConfig:
+def _without_drafter(
+    config: ModelConfig, decoder: Decoder, files: TargetFiles, say: Say
+) -> ModelConfig:
     block_size = requested_block_size(config.block_size, config.num_draft_tokens)
     if block_size == 1:
         return config
     if block_size == "auto" and (fault := decoder.target.verdicts.fault):
         say(f"Decoding plainly, as this model cannot verify drafts: {fault}.")
         return config
-    say(
-        "No drafter is known for this model, so drafts are copied from the context. "
-        "Name one with --draft-model; `dflash2 models` lists some."
-    )
+    if pair_of(files.repository, files.config)[0]:  # a warning has said why it cannot be used
+        say("Drafts are copied from the context instead.")
+    else:
+        say(
+            "No drafter is known for this model, so drafts are copied from the context. "
+            "Name one with --draft-model; `dflash2 models` lists some."
+        )
     return replace(config, proposal="copy")
 
 

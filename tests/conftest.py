@@ -22,7 +22,7 @@ from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.blas import use_openblas
 from dflash2_mlx.target.probe import probe
 from tests.support import SMALL_DRAFTER
-from tests.support.hub import FakeHub
+from tests.support.hub import serving_hub
 from tests.support.replay import Replay
 from tests.support.soak import SOAK
 from tests.support.thread_ids import remember_thread_ids
@@ -117,7 +117,8 @@ def drafter_folder(tmp_path):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    return FakeHub(monkeypatch, tmp_path / "hub")
+    with serving_hub(monkeypatch, tmp_path / "hub") as hub:
+        yield hub
 
 
 @pytest.fixture

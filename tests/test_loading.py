@@ -2,11 +2,11 @@
 
 import mlx.core as mx
 import pytest
-from huggingface_hub import errors
 
 from dflash2_mlx import DFlashError, generate, load, load_drafter
 from dflash2_mlx.loading import load as loading
 from tests.support import CHECKPOINTS, SMALL_DRAFTER, edit_json
+from tests.support.hub import BROKEN, GATED
 from tests.support.soak import SOAK
 from tests.support.tiny import save_drafter, save_target, tiny_target, tiny_tokenizer
 
@@ -135,14 +135,15 @@ def test_a_checkpoints_code_does_not_run_unasked(target_folder):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (errors.GatedRepoError, "a/b is gated"),
-        (errors.RepositoryNotFoundError, "a/b is neither a folder here nor a repository"),
-        (errors.LocalEntryNotFoundError, "the hub did not deliver config.json"),
-        (ConnectionResetError, "Downloading config.json from a/b failed"),
+        (GATED, "a/b is gated"),
+        ((404, "RepoNotFound"), "a/b is neither a folder here nor a repository"),
+        (BROKEN, "the hub did not deliver config.json"),
+        (None, "Downloading config.json from a/b failed"),
     ],
 )
-def test_the_hubs_errors_take_one_line(hub, kind, message):
-    hub.repositories = {"a/b": kind.__new__(kind)}
+def test_the_hubs_errors_take_one_line(hub, drafter_folder, kind, message):
+    hub.repositories = {"a/b": kind or drafter_folder}
+    hub.withheld = {"a/b/config.json"}
     with pytest.raises(DFlashError, match=message) as raised:
         load_drafter("a/b")
     assert "\n" not in str(raised.value)

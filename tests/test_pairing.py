@@ -4,7 +4,6 @@ import shutil
 
 import mlx.core as mx
 import pytest
-from huggingface_hub.errors import GatedRepoError
 
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli import quantize
@@ -17,6 +16,7 @@ from dflash2_mlx.system.hub import Repository
 from dflash2_mlx.target.options import CacheOptions
 from tests.support import CHECKPOINTS, edit_json, read_config
 from tests.support.heads import REFERENCE, as_qwens, beside, in_shards, tensors_in
+from tests.support.hub import GATED
 from tests.support.tiny import as_dflash1, as_dspark, save_drafter, save_head, save_target
 
 QWEN38 = CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit"
@@ -73,7 +73,7 @@ def test_a_local_folder_by_its_config(chosen, hub, tmp_path):
 
 
 def test_a_known_drafter_that_cannot_be_had_leaves_plain_decoding(chosen, hub):
-    hub.repositories = {"incoai/Qwen3.8-27B-DFlash2": GatedRepoError.__new__(GatedRepoError)}
+    hub.repositories = {"incoai/Qwen3.8-27B-DFlash2": GATED}
     with pytest.warns(RuntimeWarning, match="cannot be used. incoai/Qwen3.8-27B-DFlash2 is gated"):
         assert chosen(QWEN38) is None
 

@@ -43,15 +43,18 @@ def pair_of(target: Repository, config: dict[str, Any]) -> tuple[KnownPair | Non
     """A model's row, if it has one, and whether its "name" or its "config" tells so."""
     # Parent folders count too: the hub's cache keeps the name two levels up.
     names = target.folder.absolute().parts[-3:][::-1] if target.folder else [target.name]
-    model_type, sizes = str(config.get("model_type")).removesuffix("_text"), stated_sizes(config)
     for name in [*names, str(config.get("_name_or_path"))]:
         pair = pair_by_name(name)
-        if pair and pair.sizes in (None, sizes):
+        if pair and pair.sizes in (None, stated_sizes(config)):
             return pair, "name"
     if not target.folder:  # on the hub, another name means another model, whatever its shape
         return None, "name"
-    alike = (pair for pair in known_pairs() if (pair.model_type, pair.sizes) == (model_type, sizes))
-    return next(alike, None), "config"
+    return next(iter(pairs_by_shape(config)), None), "config"
+
+
+def pairs_by_shape(config: dict[str, Any]) -> list[KnownPair]:
+    shape = str(config.get("model_type")).removesuffix("_text"), stated_sizes(config)
+    return [pair for pair in known_pairs() if (pair.model_type, pair.sizes) == shape]
 
 
 def stated_sizes(config: dict[str, Any]) -> list[int | None]:

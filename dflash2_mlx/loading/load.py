@@ -16,11 +16,12 @@ from ..errors import DFlashError
 from ..images.vision import find_vision
 from ..kernels.launch import on_metal
 from ..system.blas import use_openblas
-from ..system.files import check_present, check_safetensors
+from ..system.files import check_safetensors
 from ..system.memory import warn_if_too_large, weight_bytes
 from ..target.options import CacheOptions
 from ..target.parts import find_parts
 from .capacity import Room
+from .config_values import check_adapter_config
 from .pairing import SMALL_MODEL, drafter_alone, find_drafter, named_drafter
 from .target_files import TargetFiles, cast_target, open_target
 
@@ -105,23 +106,32 @@ def load_models(
     """Loads the model, its tokenizer and a drafter for each name; with None, a known one if any.
 
     `check_choice` may refuse before any weights are fetched. It gets the model without its
-    weights, if that can be built, and whether there is a drafter. `cache_options` count in the
-    choice of one.
+    weights, if that can be built, and whether there may be a drafter. `cache_options` count in
+    the choice of one.
     """
     check_bits(draft_bits)
     wanted_dtype = _parse_dtype(dtype)
     if adapters := mlx_lm_options.get("adapter_path"):
-        check_present(Path(adapters, "adapter_config.json"))
+        check_adapter_config(Path(adapters, "adapter_config.json"))
         check_safetensors(Path(adapters, "adapters.safetensors"))
-    if draft_models is None:
-        room = Room(files, draft_bits, cache_options or CacheOptions())
-        found = find_drafter(files.repository, files.config, announce, room.lack)
-        sources = [found] if found else []
-    else:
-        sources = [named_drafter(n, files.repository, files.config, announce) for n in draft_models]
-    check_choice(files.empty_model(), bool(sources))
+    files.check_values(mlx_lm_options.get("model_config") or {})
+    files.check_format()
+    names = draft_models or []
+    sources = [named_drafter(name, files.repository, files.config, announce) for name in names]
+    empty = files.empty_model()
+    check_choice(empty, draft_models is None or bool(sources))
     if files.repository.folder:
         files.fetch()  # a damaged folder is refused before the drafter is downloaded
+    if draft_models is None:
+        room = Room(files, draft_bits, cache_options or CacheOptions())
+        if found := find_drafter(files.repository, files.config, announce, room.lack, fetch=True):
+            sources = [found]
+        else:
+            check_choice(empty, False)
+    repositories = [files.repository, *(source.repository for source in sources)]
+    for note in dict.fromkeys(each.note_on_upload for each in repositories):
+        if note:
+            announce(note)
     checkpoints = list(map(Checkpoint, sources))
 
     use_openblas()

@@ -10,10 +10,10 @@ from ..drafter.config import Config, Kind, TargetShape, check_fit
 from ..drafter.formats.checkpoint import Checkpoint
 from ..drafter.formats.mtp_config import describes_head
 from ..drafter.formats.mtp_files import NoHeadError
-from ..drafter.formats.source import DrafterSource
+from ..drafter.formats.source import DrafterSource, drafter_on_disk, open_drafter
 from ..errors import DFlashError, warn
 from ..system.hub import Repository
-from .known_pairs import KnownDrafter, pair_of, stated_sizes
+from .known_pairs import KnownDrafter, pair_of, pairs_by_shape, stated_sizes
 
 # The default pair, small enough for any CPU. Its drafter ships in the package.
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,7 +44,7 @@ def named_drafter(
     Refuses one that does not fit the target with this `config`.
     """
     if not _is_word(name):
-        return _fitting(Repository(name), target, config)
+        return _fitting(open_drafter(Repository(name), config), target, config)
     search = _Search(target, config, KINDS_BY_WORD[str(name)])
     if found := next(search.usable(), None):
         announce(search.introduce(found))
@@ -54,8 +54,8 @@ def named_drafter(
     if search.own_fault:
         raise search.own_fault
     raise DFlashError(
-        f"No {name} drafter is known for {target.name}. Name its repository or folder; "
-        "`dflash2 models` lists the known ones."
+        f"No {name} drafter is known for {target.name}. "
+        + (search.hint() or "Name its repository or folder; `dflash2 models` lists the known ones.")
     )
 
 
@@ -66,33 +66,36 @@ def drafter_alone(name: str | Path, revision: str | None = None) -> DrafterSourc
             f"Which {name} drafter is meant depends on the model. Give that too, with --model or "
             "to `load`, or name the drafter's repository; `dflash2 models` lists them."
         )
-    return DrafterSource(Repository(name, revision))
+    return open_drafter(Repository(name, revision))
 
 
 def find_drafter(
-    target: Repository, config: dict[str, Any], announce: Announce, lack: Lack = lambda _: 0
+    target: Repository,
+    config: dict[str, Any],
+    announce: Announce,
+    lack: Lack = lambda _: 0,
+    fetch: bool = False,
 ) -> DrafterSource | None:
-    """The first known drafter that leaves room for a long context, or else the smallest."""
+    """The first known drafter that leaves room for a long context, or else the smallest.
+
+    With `fetch` its weights are downloaded and checked, and if that fails the next one is taken.
+    """
     search = _Search(target, config, _KINDS)
-    too_large: list[tuple[int, _Found]] = []  # each with the bytes that it lacks
-    for chosen in search.usable():
-        if not (missing := lack(chosen.source.config)):
-            reason = _reason_for(chosen, [each for _, each in too_large], search, lack)
-            break
-        too_large.append((missing, chosen))
-        search.keep_to_smaller_than(chosen)
-    else:
-        if not too_large:
-            if search.pair and search.refusals:
-                model, cause = search.pair.target, search.refusals[0]
-                warn(f"The drafter known for {model} cannot be used. {cause}")
-            elif search.own_fault:
-                warn(f"The model's own MTP head cannot be used. {search.own_fault}")
-            return None
-        _, chosen = min(too_large, key=lambda each: each[0])
-        reason = f"it needs the least memory, though it {_NO_ROOM}"
-    announce(f"{search.introduce(chosen)} It is {chosen.source.config.kind}, chosen as {reason}.")
-    return chosen.source
+    while choice := _choose(search, lack):
+        found, reason = choice
+        if not fetch or search.fetch(found, announce):
+            kind = found.source.config.kind
+            announce(f"{search.introduce(found)} It is {kind}, chosen as {reason}.")
+            if hint := search.hint():
+                announce(hint)
+            return found.source
+    if search.pair and search.refusals:
+        warn(f"The drafter known for {search.pair.target} cannot be used. {search.refusals[0]}")
+    elif search.own_fault:
+        warn(f"The model's own MTP head cannot be used. {search.own_fault}")
+    if hint := search.hint():
+        warn(hint)
+    return None
 
 
 class _Candidate(NamedTuple):
@@ -105,6 +108,21 @@ class _Candidate(NamedTuple):
 class _Found(NamedTuple):
     candidate: _Candidate
     source: DrafterSource
+    is_on_disk: bool
+
+
+def _choose(search: "_Search", lack: Lack) -> tuple[_Found, str] | None:
+    """The best that is left, and the reason for it."""
+    too_large: list[tuple[int, _Found]] = []  # each with the bytes that it lacks
+    for found in search.usable():
+        if not (missing := lack(found.source.config)):
+            return found, _reason_for(found, [each for _, each in too_large], search, lack)
+        too_large.append((missing, found))
+        search.keep_to_smaller_than(found)
+    if not too_large:
+        return None
+    _, smallest = min(too_large, key=lambda each: each[0])
+    return smallest, f"it needs the least memory, though it {_NO_ROOM}"
 
 
 def _reason_for(chosen: _Found, too_large: list[_Found], search: "_Search", lack: Lack) -> str:
@@ -127,13 +145,14 @@ class _Search:
     """The drafters of some kinds that may serve a target: the known ones, and its own MTP head."""
 
     def __init__(self, target: Repository, config: dict[str, Any], kinds: Sequence[Kind]) -> None:
-        self._target, self._config = target, config
+        self._target, self._config, self._kinds = target, config, kinds
         self.pair, self._evidence = pair_of(target, config)
         self.refusals: list[str] = []  # of the known ones
         self.own_fault: DFlashError | None = None  # of a head among the model's files
         self._candidates: list[_Candidate] = []  # best first
         self._tried: list[_Candidate] = []
         self._too_many_gigabytes = math.inf
+        self._is_online = True
         known = self.pair.drafters if self.pair else []
         for kind in kinds:
             of_kind = [_candidate(each) for each in known if each.kind == kind]
@@ -144,22 +163,57 @@ class _Search:
 
     def usable(self) -> Iterator[_Found]:
         """Those on disk first. Each is opened only when it is asked for."""
-        for candidate in _on_disk_first(self._candidates):
+        self._too_many_gigabytes = math.inf
+        for candidate, on_disk in _on_disk_first(list(self._candidates), self._config):
             if (candidate.gigabytes or 0) >= self._too_many_gigabytes:
                 continue
             self._tried.append(candidate)
-            is_own = candidate.repository is self._target
             try:
-                source = _fitting(candidate.repository, self._target, self._config)
-                if is_own:
+                source = _fitting(on_disk or self._from_hub(candidate), self._target, self._config)
+                if candidate.repository is self._target:
                     Checkpoint(source)  # most conversions have dropped it, and that is no error
             except DFlashError as error:
-                if not is_own:
-                    self.refusals.append(" ".join(str(error).split()))
-                elif not isinstance(error, NoHeadError):
-                    self.own_fault = error
+                self._refuse(candidate, error)
                 continue
-            yield _Found(candidate, source)
+            yield _Found(candidate, source, on_disk is not None)
+
+    def _from_hub(self, candidate: _Candidate) -> DrafterSource:
+        repository = candidate.repository
+        if not repository.folder and repository is not self._target:
+            self._is_online = self._is_online and repository.is_reachable()
+            if not self._is_online:
+                raise DFlashError(f"{candidate.label} is not on disk, and the hub is out of reach.")
+        return DrafterSource(repository, self._config)
+
+    def fetch(self, found: _Found, announce: Announce) -> bool:
+        """Whether its weights can be had, and fit its config. If not, it is out of the search."""
+        if not found.is_on_disk and found.candidate.repository is not self._target:
+            announce(f"Downloading the drafter {found.candidate.label}.")
+        try:
+            Checkpoint(found.source)
+        except DFlashError as error:
+            self._refuse(found.candidate, error)
+            return False
+        return True
+
+    def _refuse(self, candidate: _Candidate, error: DFlashError) -> None:
+        self._candidates.remove(candidate)
+        if candidate.repository is not self._target:
+            self.refusals.append(" ".join(map(str.strip, str(error).splitlines())))
+        elif not isinstance(error, NoHeadError):
+            self.own_fault = error
+
+    def hint(self) -> str | None:
+        """For a model with no row of its own, the best drafter of each model of its shape."""
+        options = []
+        for pair in [] if self.pair else pairs_by_shape(self._config):
+            names = [each.name for each in pair.drafters if each.kind in self._kinds]
+            if names:
+                name = SMALL_DRAFTER if names[0] == _SHIPPED else names[0]
+                options.append(f"--draft-model {name} if it is a fine-tune of {pair.target}")
+        if not options:
+            return None
+        return f"{self._target.name} has the shape of a known model. Try {', or '.join(options)}."
 
     def keep_to_smaller_than(self, found: _Found) -> None:
         """Leaves out those that are known to be as large, so that the hub is not asked for them."""
@@ -173,7 +227,7 @@ class _Search:
 
     def introduce(self, found: _Found) -> str:
         label = found.candidate.label
-        if self.pair is None or found.source.repository is self._target:
+        if self.pair is None or found.candidate.repository is self._target:
             return f"Drafting with {label}."
         match = f"the model's {self._evidence} matches {self.pair.target}"
         return f"Drafting with {label}: {match}."
@@ -197,26 +251,20 @@ def _config_on_disk(repository: Repository) -> Config | None:
         return None
 
 
-def _on_disk_first(candidates: list[_Candidate]) -> Iterator[_Candidate]:
+def _on_disk_first(
+    candidates: list[_Candidate], config: dict[str, Any]
+) -> Iterator[tuple[_Candidate, DrafterSource | None]]:
     """Looks no further than it is asked to: as a rule the first is on disk, and is taken."""
     absent = []
     for each in candidates:
-        if _is_on_disk(each.repository):
-            yield each
+        if source := drafter_on_disk(each.repository, config):
+            yield each, source
         else:
             absent.append(each)
-    yield from absent
+    yield from ((each, None) for each in absent)
 
 
-def _is_on_disk(repository: Repository) -> bool:
-    try:
-        DrafterSource(repository.on_disk()).tensors()
-    except DFlashError:
-        return False
-    return True
-
-
-def _fitting(repository: Repository, target: Repository, config: dict[str, Any]) -> DrafterSource:
-    source = DrafterSource(repository, config)
-    check_fit(source.config, TargetShape(*stated_sizes(config)), repository.name, target.name)
+def _fitting(source: DrafterSource, target: Repository, config: dict[str, Any]) -> DrafterSource:
+    shape = TargetShape(*stated_sizes(config))
+    check_fit(source.config, shape, source.repository.name, target.name)
     return source

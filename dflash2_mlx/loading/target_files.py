@@ -1,7 +1,8 @@
 """A target's files: checked by us, loaded by mlx-lm."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from ..drafter.formats.mtp_config import SIDECAR_TYPE
 from ..errors import DFlashError
 from ..images.families import FAMILIES
 from ..images.tower_files import side_files
+from ..system.clean_folder import clean_folder
 from ..system.files import check_present, check_safetensors, read_json, shard_names
-from ..system.hub import Repository
+from ..system.hub import Repository, is_ollamas
+from .config_values import check_end_tokens, check_model_config
 from .pairing import SMALL_MODEL
 
 # Named, because mirrors of the hub can serve these files and yet not list the repository.
@@ -30,6 +33,13 @@ _SMALL_MODEL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+# Beside the config and the weights, these change a reply. The hub's cache may know of missing ones.
+_SMALL_FILES = (
+    *["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"],
+    *["chat_template.*", "generation_config.json", "*processor_config.json", "model*.index.json"],
+)
+_USE_A_CONVERSION = "Use an MLX conversion of the model, such as those of mlx-community on the hub."
+_VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.*")
 _FROM_GENERATION_CONFIG = {
     "temperature": "temp",
     "top_p": "top_p",
@@ -45,8 +55,12 @@ class TargetFiles:
     """A model in a folder or on the hub. Its config is read at once, its weights when asked for."""
 
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
-        # The shipped drafter is trained on the small model as it is, so no update is asked for.
-        self.repository = Repository(name, revision, updates=name != SMALL_MODEL)
+        repository = Repository(name, revision)
+        if repository.gguf:
+            raise _gguf_error(repository)
+        whole = None if repository.folder else repository.open_on_disk(_whole_upload)
+        self.repository = whole or repository
+        self._is_on_disk = bool(whole or repository.folder)
         self.config = _read_config(self.repository)
         self._folder: Path | None = None
 
@@ -76,15 +90,29 @@ class TargetFiles:
             raise DFlashError(f"{path}: {error}") from None
         return values
 
+    def check_values(self, overrides: dict[str, Any]) -> None:
+        """Refuses a value in the config that the model cannot compute with, by its key."""
+        path = self.repository.file("config.json")
+        check_model_config(path, read_json(path) | overrides)
+
+    def check_format(self) -> None:
+        """Refuses a model whose weights are of a kind that mlx-lm does not read."""
+        if self.repository.folder or not self._is_on_disk:
+            _refuse_other_formats(self.repository)
+
     def empty_model(self) -> nn.Module | None:
         """The architecture from its config alone; None if the checkpoint brings its own code."""
         path = self.repository.file("config.json")
-        with _explained(path):
-            config = load_config(path.parent)
+        with _explained(path), clean_folder(path.parent) as folder:
+            config = load_config(folder)
             if "model_file" in config:
                 return None
             model_class, arguments_class = _get_classes(config)
-            return model_class(arguments_class.from_dict(config))
+            try:
+                return model_class(arguments_class.from_dict(config))
+            except Exception:
+                check_model_config(path, config, strict=True)
+                raise
 
     def fetch(self) -> Path:
         """The model's folder, downloaded if need be, with its weights known to be whole."""
@@ -92,14 +120,14 @@ class TargetFiles:
         return self._folder
 
     def _checked_download(self) -> Path:
-        if self.repository.name == SMALL_MODEL:
+        if self._is_on_disk:
+            folder = self.repository.file("config.json").parent
+        elif self.repository.name == SMALL_MODEL:
             for name in _SMALL_MODEL_FILES:
                 folder = self.repository.file(name).parent
         else:
             folder = self.repository.download(DEFAULT_ALLOW_PATTERNS)
-        shards = [path.name for path in folder.glob("model*.safetensors")]
-        for name in shard_names(shards) or ["model.safetensors"]:
-            check_safetensors(folder / name)
+        _check_weights(folder)
         if self._model_type in FAMILIES:
             for path in filter(None, map(self.repository.find, side_files(folder))):
                 check_safetensors(path)
@@ -107,6 +135,48 @@ class TargetFiles:
             if tokenizer_file.is_file():
                 check_present(tokenizer_file)
         return folder
+
+
+def _check_weights(folder: Path) -> None:
+    shards = [path.name for path in folder.glob("model*.safetensors")]
+    # A head in a file of its own is fetched apart, and does not stand for the model.
+    shards = [name for name in shards if name != "model-mtp.safetensors"] or ["model.safetensors"]
+    for name in shard_names(shards):
+        check_safetensors(folder / name)
+
+
+def _whole_upload(upload: Repository) -> Repository:
+    """Refuses an upload in the hub's cache unless its config, weights and tokenizer are there."""
+    upload.file("config.json")
+    upload.file("tokenizer_config.json")
+    folder = upload.download([*_SMALL_FILES, "model-*-of-*.safetensors", "model.safetensors"])
+    _check_weights(folder)
+    if not any(path.exists() for pattern in _VOCABULARIES for path in folder.glob(pattern)):
+        raise DFlashError(f"{folder} has no vocabulary.")
+    return upload
+
+
+def _refuse_other_formats(repository: Repository) -> None:
+    names = repository.names("")
+    if any(name.endswith(".safetensors") for name in names):
+        return
+    if repository.folder and "config.json" not in names and is_ollamas(repository.folder):
+        raise _gguf_error(repository)
+    if repository.has_gguf():
+        raise _gguf_error(repository)
+    if any(name.startswith("pytorch_model") or name.endswith(".pth") for name in names):
+        raise DFlashError(
+            f"{repository.name} has its weights in PyTorch's format, and mlx-lm reads only "
+            f"safetensors. {_USE_A_CONVERSION}"
+        )
+
+
+def _gguf_error(repository: Repository) -> DFlashError:
+    is_ollama = repository.folder and is_ollamas(repository.folder)
+    what = "belongs to Ollama, whose models are" if is_ollama else "is"
+    return DFlashError(
+        f"{repository.name} {what} in GGUF format, which mlx-lm cannot run. {_USE_A_CONVERSION}"
+    )
 
 
 def is_supported(model_type: str) -> bool:
@@ -120,8 +190,8 @@ def is_supported(model_type: str) -> bool:
 
 def _read_config(repository: Repository) -> dict[str, Any]:
     """`config.json`, with the language model's keys at the top level."""
-    if repository.gguf:
-        raise DFlashError(f"mlx-lm cannot run {repository.name}. Use an MLX conversion of it.")
+    if not repository.find("config.json"):
+        _refuse_other_formats(repository)
     path = repository.file("config.json")
     config = read_json(path)
     architectures, model_type = str(config.get("architectures")), config.get("model_type")
@@ -147,23 +217,43 @@ def open_target(
     folder: Path,
     tokenizer_config: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
+    adapter_path: str | None = None,
     **options: Any,
 ) -> tuple[nn.Module, TokenizerWrapper]:
     """Opens a model with `mlx_lm.load` and its options. Weights are read when evaluated."""
     # Left unsaid, transformers would ask on the terminal whether to run the checkpoint's code.
     defaults = {"trust_remote_code": trust_remote_code} | _template_beside(folder)
-    tokenizer_config = defaults | (tokenizer_config or {})
-    with _explained(folder):
+    with (
+        _explained(folder),
+        clean_folder(folder) as clean,
+        clean_folder(Path(adapter_path)) if adapter_path else nullcontext() as adapters,
+    ):
+        config = load_config(clean)
+        check_end_tokens(f"{folder}, in config.json or generation_config.json", config)
         model, tokenizer, *_ = mlx_lm.load(
-            str(folder), tokenizer_config, lazy=True, trust_remote_code=trust_remote_code, **options
+            str(clean),
+            defaults | (tokenizer_config or {}),
+            adapter_path=str(adapters) if adapters else None,
+            lazy=True,
+            trust_remote_code=trust_remote_code,
+            **options,
         )
-    _add_end_tokens(tokenizer, folder)
+    tokenizer.name_or_path = str(folder)
+    tokenizer.chat_template = _without_mark(tokenizer.chat_template)
+    _add_end_tokens(tokenizer, config)
     return model, tokenizer
 
 
-def _add_end_tokens(tokenizer: TokenizerWrapper, folder: Path) -> None:
+def _without_mark(template: Any) -> Any:
+    """Conversions copy a file's byte-order mark into the template's text, as `$(cat FILE)` does."""
+    if isinstance(template, dict):
+        return {name: _without_mark(each) for name, each in template.items()}
+    return template.lstrip("\ufeff") if isinstance(template, str) else template
+
+
+def _add_end_tokens(tokenizer: TokenizerWrapper, config: dict[str, Any]) -> None:
     """Adds those in `text_config`, where mlx-lm does not look, if it has found none."""
-    match load_config(folder):
+    match config:
         case {"eos_token_id": int() | [_, *_]}:
             pass
         case {"text_config": {"eos_token_id": int(token)}}:
@@ -186,8 +276,13 @@ def _template_beside(folder: Path) -> dict[str, Any]:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
+    except DFlashError:
+        raise
     except Exception as error:  # mlx-lm and transformers raise many kinds for a bad checkpoint
-        cause = " ".join(str(error).split())[:400]
+        if isinstance(error, JSONDecodeError | UnicodeError):  # neither names its file
+            for each in sorted(path.glob("[!.]*.json")):
+                read_json(each)
+        cause = " ".join(map(str.strip, str(error).splitlines()))[:400]
         raise DFlashError(
             f"mlx-lm cannot load {path} ({type(error).__name__}: {cause}). "
             "Check that the checkpoint is whole, and of a model that mlx-lm supports."

@@ -103,6 +103,24 @@ class DrafterSource:
         return sorted(names)
 
 
+def drafter_on_disk(
+    repository: Repository, target_config: Keys | None = None
+) -> DrafterSource | None:
+    """The drafter, if all that it needs is on disk."""
+
+    def whole(upload: Repository) -> DrafterSource:
+        source = DrafterSource(upload, target_config)
+        source.tensors()
+        return source
+
+    return repository.open_on_disk(whole)
+
+
+def open_drafter(repository: Repository, target_config: Keys | None = None) -> DrafterSource:
+    """The drafter on disk if it is whole there, and else the hub's."""
+    return drafter_on_disk(repository, target_config) or DrafterSource(repository, target_config)
+
+
 def _weight_map(index: Path) -> dict[str, str]:
     weight_map: Any = read_json(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
