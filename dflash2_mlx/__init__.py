@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import DFlashError
+from .versions import check_versions
 
 if TYPE_CHECKING:
     from .batch import batch_generate
@@ -44,6 +45,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    check_versions("mlx", "mlx-lm")
     return getattr(import_module(_HOMES[name], __name__), name)
 
 

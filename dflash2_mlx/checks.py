@@ -4,14 +4,18 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
-from .errors import DFlashError
+from .errors import BadValue, DFlashError
 
 MAX_BLOCK_SIZE = 256
 
 
-def whole_number(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
+def whole_number(
+    name: str, value: Any, low: float = 1, high: float = math.inf, besides: str = ""
+) -> int:
+    """`besides` describes a special value that the caller has let pass."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise DFlashError(f"{name} must be a whole number{_range(low, high)}, not {value!r:.60}.")
+        allowed = f"a whole number{_range(low, high)}" + (f", or {besides}" if besides else "")
+        raise BadValue(name, f"must be {allowed}, not {value!r:.60}.")
     return int(value)
 
 
@@ -19,15 +23,15 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     # 1e38 keeps the value finite in float32; NaN fails the comparison.
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not is_number or not abs(value) < 1e38:
-        raise DFlashError(f"{name} must be a finite number, not {value!r:.60}.")
+        raise BadValue(name, f"must be a finite number, not {value!r:.60}.")
     if not low <= float(value) <= high:
-        raise DFlashError(f"{name} must be a number{_range(low, high)}, not {value!r}.")
+        raise BadValue(name, f"must be a number{_range(low, high)}, not {value!r}.")
     return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise DFlashError(f"{name} must be true or false, not {value!r:.60}.")
+        raise BadValue(name, f"must be true or false, not {value!r:.60}.")
     return value
 
 

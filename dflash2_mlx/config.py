@@ -3,8 +3,7 @@
 A field is named as its long flag. None leaves the choice to the model or to the machine.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -93,7 +92,7 @@ class ModelConfig:
         if self.prefix_cache_disk_gb == 0:
             self.refuse(["prefix_cache_dir"], "has no use with --prefix-cache-disk-gb 0")
         if self.reasoning_budget not in (None, -1):
-            whole_number("--reasoning-budget, unless -1 for no limit,", self.reasoning_budget, 0)
+            whole_number("reasoning_budget", self.reasoning_budget, 0, besides="-1 for no limit")
         if self.max_image_pixels is not None:
             whole_number("--max-image-pixels", self.max_image_pixels, 0)
 
@@ -150,15 +149,3 @@ def refuse_given(values: Mapping[str, Any], names: Iterable[str], reason: str) -
     for name in names:
         if (value := values.get(name)) is not None and value is not False:
             raise DFlashError(f"{as_flag(name)} {reason}. Drop it.")
-
-
-@contextmanager
-def blaming_flags() -> Iterator[None]:
-    """Names the flag in place of the library's argument, with which its refusal begins."""
-    try:
-        yield
-    except DFlashError as error:
-        subject, _, problem = str(error).partition(" ")
-        if subject.rstrip(",") not in ModelConfig.__dataclass_fields__:
-            raise
-        raise DFlashError(f"{as_flag(subject)} {problem}") from None

@@ -7,6 +7,17 @@ class DFlashError(ValueError):
     """Bad input: a file, an option or a pair of models. The message names cause and remedy."""
 
 
+class BadValue(DFlashError):
+    """A value that an option or a key cannot have. A command names its own flag instead."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.problem}"
+
+
 class UnusableMedia(DFlashError):
     """An attachment that the model cannot be given."""
 

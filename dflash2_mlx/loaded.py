@@ -14,7 +14,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from .chat.reasoning import ReasoningRules
 from .chat.template import ChatTemplate, check_variables
 from .checks import check_utf8, whole_number
-from .config import ModelConfig, Say, as_flag, blaming_flags
+from .config import ModelConfig, Say, as_flag
 from .decoding.decoder import Decoder
 from .decoding.settings import MAX_TREE_ROWS, Settings, requested_block_size, settings_from
 from .drafter.formats.checkpoint import Bits
@@ -117,8 +117,7 @@ def load_networks(
 
     def check_choice(empty: nn.Module | None, has_drafter: bool) -> None:
         if empty is not None:
-            with blaming_flags():
-                check_cache(empty, caching)
+            check_cache(empty, caching)
         if config.wants_drafter and not has_drafter:
             config.refuse(["draft_bits", "proposal"], "needs a drafter, named with --draft-model")
             if_no_drafter()
@@ -146,18 +145,16 @@ def load_networks(
 
 def cache_options(config: ModelConfig) -> CacheOptions:
     names = config.values.keys() & {field.name for field in fields(CacheOptions)}
-    with blaming_flags():
-        return CacheOptions(**{name: config.values[name] for name in names})
+    return CacheOptions(**{name: config.values[name] for name in names})
 
 
 def _check_values(config: ModelConfig) -> None:
     """Refuses all that can be refused without a model."""
     check_variables(config.chat_template_config or {})
-    with blaming_flags():
-        block_size = requested_block_size(config.block_size, config.num_draft_tokens)
-        if block_size != "auto" and config.proposal in ("tree", "auto"):
-            whole_number("With a tree, --block-size", block_size, 1, MAX_TREE_ROWS)
-        settings_from(**config.values)
+    block_size = requested_block_size(config.block_size, config.num_draft_tokens)
+    if block_size != "auto" and config.proposal in ("tree", "auto"):
+        whole_number("With a tree, --block-size", block_size, 1, MAX_TREE_ROWS)
+    settings_from(**config.values)
 
 
 def _own_template(template: str | None) -> dict[str, Any] | None:

@@ -19,7 +19,6 @@ from dflash2_mlx.config import (
     Say,
     ServerConfig,
     SocketConfig,
-    blaming_flags,
 )
 from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
@@ -163,8 +162,7 @@ def _capacity(model: LoadedModel, say: Say) -> Capacity:
         prefill_step_size=config.prefill_step_size,
         image_bytes=model.images.reserved_bytes,
     )
-    with blaming_flags():
-        capacity = plan(max_context=config.max_context, cache_bytes=cache_bytes)
+    capacity = plan(max_context=config.max_context, cache_bytes=cache_bytes)
     if config.max_context is None:
         for line in advice(network, caching, plan, capacity.max_context, limit):
             say(line)

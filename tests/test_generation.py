@@ -111,9 +111,9 @@ def test_generating_on_another_thread_than_the_one_that_loaded(target_folder, dr
     [
         (
             {"block_size": 0},
-            "block_size, unless .auto., must be a whole number from 1 to 256, not 0",
+            "block_size must be a whole number from 1 to 256, or .auto., not 0",
         ),
-        ({"block_size": 257}, "from 1 to 256, not 257"),
+        ({"block_size": 257}, "from 1 to 256, or .auto., not 257"),
         ({"block_size": 2.5}, "not 2.5"),
         ({"block_size": 4, "num_draft_tokens": 4}, "means a block of 5, but block_size is 4"),
         ({"block_size": 4, "draft_model": None}, "needs a drafter"),

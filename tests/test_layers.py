@@ -8,9 +8,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # Each may import those before it.
 LAYERS = [
-    *["errors", "checks", "config", "overlap", "system", "kernels", "drafter", "target", "images"],
-    *["sampling", "proposers", "planning", "decoding", "loading", "generation", "batch", "chat"],
-    *["loaded", "agents", "engine", "server", "tools", "cli", "__main__"],
+    *["errors", "versions", "checks", "config", "overlap", "system", "kernels", "drafter"],
+    *["target", "images", "sampling", "proposers", "planning", "decoding", "loading", "generation"],
+    *["batch", "chat", "loaded", "agents", "engine", "server", "tools", "cli", "__main__"],
 ]
 
 

@@ -1,10 +1,15 @@
 """Loading a pair, and refusing one before its weights move."""
 
+import json
+import math
+from codecs import BOM_UTF8
+
 import mlx.core as mx
 import pytest
 
 from dflash2_mlx import DFlashError, generate, load, load_drafter
 from dflash2_mlx.loading import load as loading
+from dflash2_mlx.system.hub import Repository
 from tests.support import CHECKPOINTS, SMALL_DRAFTER, edit_json
 from tests.support.hub import BROKEN, GATED
 from tests.support.soak import SOAK
@@ -78,7 +83,7 @@ def test_a_mismatch_with_a_model_that_is_already_loaded(tmp_path):
 
 def test_swapped_roles(hub, target_folder, drafter_folder):
     hub.repositories = {"a/chat": target_folder}
-    with pytest.raises(DFlashError, match=r"a/chat/config\.json: this is not a DFlash"):
+    with pytest.raises(DFlashError, match=r"a--chat/.*/config\.json: this is not a DFlash"):
         load("a/chat", "a/chat")
     with pytest.raises(DFlashError, match="describes a drafter"):
         load(drafter_folder, "a/chat")
@@ -154,3 +159,117 @@ def test_paths_that_are_no_folder(drafter_folder):
         load_drafter(str(drafter_folder / "nowhere"))
     with pytest.raises(DFlashError, match="is a file"):
         load_drafter(drafter_folder / "config.json")
+
+
+def upload_anew(folder):
+    weights = {name: 2 * each for name, each in mx.load(str(folder / "model.safetensors")).items()}
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+def test_what_is_whole_on_disk_loads_after_a_stopped_download_of_a_newer_upload(
+    hub, dflash2, target_folder, drafter_folder, is_down
+):
+    hub.repositories = {"a/target": target_folder, "a/drafter": drafter_folder}
+    words = ["generate", "--model", "a/target", "--draft-model", "a/drafter", "-p", "hi", "-m", 4]
+    first = dflash2(*words)
+    for name, folder in hub.repositories.items():
+        upload_anew(folder)
+        Repository(name).file("config.json")
+    hub.is_down = is_down
+    hub.requests.clear()
+    code, out, err = dflash2(*words)
+    assert (code, out, hub.requests) == (0, first[1], [])
+    assert "`hf download a/target` gets the latest" in " ".join(err.split())
+
+
+def test_a_newer_upload_is_used_only_once_the_user_has_fetched_it(hub, target_folder):
+    hub.repositories = {"a/target": target_folder}
+
+    def weight():
+        return load("a/target", False)[0].layers[0].mlp.up_proj.weight[0, 0].item()
+
+    first = weight()
+    upload_anew(target_folder)
+    assert weight() == first
+    Repository("a/target").download(["*"])
+    assert weight() == 2 * first
+
+
+@pytest.mark.parametrize("lacking", ["model.safetensors", "tokenizer.json", "chat_template.jinja"])
+def test_a_stopped_first_download_is_resumed(hub, target_folder, lacking):
+    hub.repositories, hub.withheld = {"a/target": target_folder}, {f"a/target/{lacking}"}
+    with pytest.raises(DFlashError):
+        load("a/target", False)
+    hub.withheld = set()
+    load("a/target", False)
+    assert f"a/target/{lacking}" in hub.downloaded
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gguf/m-Q4.gguf", "is in GGUF format"),
+        ("gguf", "is in GGUF format"),
+        ("a/m-GGUF", "is in GGUF format"),
+        ("a/m-GGUF/m-Q4.gguf", "is in GGUF format"),
+        ("store/blobs/sha256-00", "belongs to Ollama"),
+        ("store", "belongs to Ollama"),
+        ("qwen3.8:27b", "is an Ollama tag"),
+        ("hf.co/a/m-GGUF:Q4_K_M", "is an Ollama tag"),
+        ("https://huggingface.co/a/m/tree/main", "Give the hub id alone: a/m"),
+    ],
+)
+def test_another_programs_model_is_named_as_such(hub, monkeypatch, tmp_path, name, message):
+    monkeypatch.chdir(tmp_path)
+    for path in ("gguf/m-Q4.gguf", "store/blobs/sha256-00", "store/manifests/latest"):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_bytes(b"GGUF")
+    hub.repositories = {"a/m-GGUF": tmp_path / "gguf"}
+    with pytest.raises(DFlashError, match=message):
+        load(name)
+    assert hub.weights_downloaded == []
+
+
+def test_files_with_a_byte_order_mark_load_as_clean_ones(target_folder):
+    def opened():
+        tokenizer = load(target_folder, False)[1]
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}])
+        return prompt, tokenizer.eos_token_ids
+
+    (target_folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    clean = opened()
+    for path in [*target_folder.glob("*.json"), template := target_folder / "chat_template.jinja"]:
+        path.write_bytes(BOM_UTF8 + path.read_bytes())
+    assert opened() == clean
+    config = target_folder / "tokenizer_config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_bytes()) | {"chat_template": template.read_text("utf-8")})
+    )
+    template.unlink()
+    assert opened() == clean
+
+
+def test_a_folder_with_brackets_in_its_name(target_folder):
+    load(target_folder.rename(target_folder.with_name("model [4bit]")), False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"rope_theta": "1000000"}, "rope_theta"),
+        ({"rope_theta": math.nan}, "rope_theta"),
+        ({"rope_theta": 0}, "rope_theta"),
+        ({"rms_norm_eps": math.nan}, "rms_norm_eps"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"rope_scaling": {"type": "linear", "factor": "2"}}, "rope_scaling.factor"),
+        ({"text_config": {"rope_parameters": {"rope_theta": "1e7"}}}, "text_config.rope_par.*"),
+    ],
+)
+def test_a_bad_value_is_named_before_the_weights_are_downloaded(hub, tmp_path, changes, key):
+    hub.repositories = {"a/target": (folder := save_target(tmp_path / "target"))}
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(DFlashError, match=rf"config\.json: {key} must be"):
+        load("a/target")
+    assert hub.weights_downloaded == []

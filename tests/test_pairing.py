@@ -10,7 +10,7 @@ from dflash2_mlx.cli import quantize
 from dflash2_mlx.drafter.formats.checkpoint import drafter_bytes
 from dflash2_mlx.loading import capacity, known_pairs
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
-from dflash2_mlx.loading.pairing import find_drafter
+from dflash2_mlx.loading.pairing import find_drafter, named_drafter
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.hub import Repository
 from dflash2_mlx.target.options import CacheOptions
@@ -57,8 +57,16 @@ def test_a_hub_model_by_name_and_never_by_shape(chosen, hub):
         "Drafting with incoai/Qwen3.8-27B-DFlash2: the model's name matches Qwen3.8-27B. "
         "It is DFlash 2, chosen as it is the first choice."
     )
-    with pytest.warns(RuntimeWarning, match="own MTP head"):  # this hub has no weights
+    with pytest.warns(RuntimeWarning) as warned:
         assert chosen("anyone/Other-27B") is None
+    assert "own MTP head" in str(warned[0].message)  # this hub has no weights
+    assert "--draft-model incoai/Qwen3.8-27B-DFlash2 if it is a fine-tune of Qwen3.8-27B" in str(
+        warned[1].message
+    )
+    assert hub.weights_downloaded == []
+    files = TargetFiles("anyone/Other-27B")
+    with pytest.raises(DFlashError, match=r"Try --draft-model \S+dspark if it is a fine-tune"):
+        named_drafter("dspark", files.repository, files.config, print)
 
 
 def test_a_local_folder_by_its_config(chosen, hub, tmp_path):
@@ -168,12 +176,12 @@ def test_a_smaller_drafter_where_the_larger_would_not_fit(
     )
     assert reason in said[0]
 
-    # The next start, with the weights on disk, gives the same reason and asks for no other drafter.
+    # The next start, with the weights on disk, gives the same reason and asks the hub nothing.
     mx.save_safetensors(str(hub.repositories[expected] / "model.safetensors"), {"x": mx.zeros(1)})
-    Repository(expected).file("model.safetensors")
-    hub.downloaded.clear()
+    Repository(expected).download(["*"])
+    hub.requests.clear()
     find_drafter(files.repository, files.config, said.append, lack)
-    assert (said[1], hub.downloaded) == (said[0], [f"{expected}/config.json"])
+    assert (said[1], hub.requests) == (said[0], [])
 
 
 def test_a_mirror_on_disk_is_not_said_to_be_slower(chosen, hub, drafter_folder):
@@ -206,6 +214,7 @@ def test_the_order_of_the_kinds(tiny_kinds, hub):
     for name, kind in tiny_kinds.items():
         assert find_drafter(files.repository, files.config, print).config.kind == kind
         del hub.repositories[name]
+        shutil.rmtree(hub.cache / f"models--{name.replace('/', '--')}")
 
 
 def test_a_word_picks_a_kind_and_what_is_on_disk_then_goes_first(tiny_kinds, dflash2):
@@ -220,6 +229,27 @@ def test_a_word_picks_a_kind_and_what_is_on_disk_then_goes_first(tiny_kinds, dfl
     assert "Drafting with a/spark" in said()
     assert "Drafting with a/two" in said("--draft-model", "dflash")
     assert "It is DFlash 2, chosen as it is the first choice" in said()
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "expected"), [(["a/head"], "Drafting with a/head"), ([], "Drafts are copied")]
+)
+def test_offline_with_only_the_config_of_the_first_choice(
+    tiny_kinds, hub, dflash2, on_disk, expected
+):
+    for name in ["x/Tiny-1B", *on_disk]:
+        Repository(name).download(["*"])
+    Repository("a/two").file("config.json")
+    hub.is_down = True
+    hub.requests.clear()
+    code, _, err = dflash2("generate", "--model", "x/Tiny-1B", "-p", "hi", "-m", 2)
+    assert (code, expected in " ".join(err.split())) == (0, True), err
+    assert len(hub.requests) <= 1  # on a stalled network each would wait for a timeout
+
+
+def test_a_drafter_whose_download_fails_gives_way_to_the_next(tiny_kinds, hub):
+    hub.withheld = {"a/two/model.safetensors"}
+    assert load("x/Tiny-1B")[2].config.kind == "DSpark"
 
 
 def test_a_folder_goes_before_the_word_of_its_name(tiny_kinds, monkeypatch, tmp_path):

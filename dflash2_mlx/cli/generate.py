@@ -11,7 +11,7 @@ from ..chat.length import check_text
 from ..chat.reading.format import reply_format
 from ..chat.template import opening_messages
 from ..checks import check_utf8
-from ..config import NEED_A_TEMPLATE, blaming_flags
+from ..config import NEED_A_TEMPLATE
 from ..decoding.prompt import Prompt, encode_raw
 from ..errors import DFlashError
 from ..generation import start_alone, stream_reply
@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     if rendered is not None:
         settings = model.reasoning.applied_to(settings, reply_format(tokenizer), rendered)
     entries = cached.entries if cached else None
-    with prompt_progress(args) as progress, blaming_flags():
+    with prompt_progress(args) as progress:
         sequence = start_alone(decoder, prompt, settings, cache_options(config), entries)
         with closing(stream_reply(decoder, sequence, tokenizer, progress)) as reply:
             print_reply(args, reply)

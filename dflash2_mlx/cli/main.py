@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..errors import DFlashError
+from ..config import as_flag
+from ..errors import BadValue, DFlashError
+from ..versions import check_versions
 from .parser import parse
 
 # Their model sits idle between one request and the next.
@@ -27,8 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            check_versions("mlx", "mlx-lm")
             code = import_module(f".{args.command}", __package__).run(args)
     except DFlashError as error:
+        if isinstance(error, BadValue) and error.name in args:
+            error = BadValue(as_flag(error.name), error.problem)
         print(f"dflash2: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Container
+from difflib import get_close_matches
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +12,6 @@ from ..agents.setup import rows
 from ..config import EFFORTS, ModelConfig
 from .server_flags import add_folder_flag, add_server_flags
 
-Parser = argparse.ArgumentParser
 AddFlag = Callable[..., argparse.Action]
 
 _PENALTIES = {
@@ -22,6 +23,29 @@ _REPLY_PENALTIES = {
     "presence": "subtract this from the logits of the reply's tokens",
     "frequency": "subtract this for each use of a token in the reply",
 }
+
+
+class Parser(argparse.ArgumentParser):
+    """Names a mistyped flag first. argparse would blame a required flag that is then missing, or
+    read `-model` as `-m odel`."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not self._subparsers:
+            for word in args:
+                self._refuse_unknown_flag(word.partition("=")[0])
+        return super().parse_known_args(args, namespace)
+
+    def _refuse_unknown_flag(self, word: str) -> None:
+        known, name = self._option_string_actions, "--" + word.lstrip("-")
+        is_flag = re.fullmatch(r"--\w[\w-]*", word) or (word.startswith("-") and name in known)
+        if not is_flag or word in known:
+            return
+        message = f"{self.prog}: error: there is no flag {word}."
+        if close := get_close_matches(name, known, n=1, cutoff=0.85):
+            message += f" Did you mean {close[0]}?"
+        if self.get_default("agent_arguments") is not None:
+            message += " The agent's own flags go after --."
+        self.exit(2, f"{message} See `{self.prog} --help`.\n")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..checks import MAX_BLOCK_SIZE, whole_number
-from ..errors import DFlashError
+from ..errors import BadValue, DFlashError
 from ..sampling.acceptance import SamplerFunction
 from ..sampling.grammar import Grammar
 from ..sampling.processors import Processor, StatelessProcessor, make_logits_processors
@@ -44,7 +44,7 @@ class Settings:
             whole_number("With a tree, block_size", self.block_size, 1, MAX_TREE_ROWS)
         whole_number("prefill_step_size", self.prefill_step_size)
         if self.max_tokens != -1:
-            whole_number("max_tokens, unless -1 for no limit,", self.max_tokens)
+            whole_number("max_tokens", self.max_tokens, besides="-1 for no limit")
         if self.sampler is not None and not callable(self.sampler):
             raise DFlashError("sampler must be callable, like the result of `make_sampler`.")
         if not all(map(callable, self.processors)):
@@ -130,12 +130,13 @@ def requested_block_size(block_size: BlockSize | None, num_draft_tokens: int | N
     if num_draft_tokens is None:
         if block_size in (None, "auto"):
             return "auto"
-        return whole_number('block_size, unless "auto",', block_size, 1, MAX_BLOCK_SIZE)
+        return whole_number("block_size", block_size, 1, MAX_BLOCK_SIZE, besides='"auto"')
     rows = 1 + whole_number("num_draft_tokens", num_draft_tokens, 0, MAX_BLOCK_SIZE - 1)
     if block_size not in (None, "auto", rows):
-        raise DFlashError(
-            f"num_draft_tokens {num_draft_tokens} means a block of {rows}, "
-            f"but block_size is {block_size}. Give only one of them."
+        raise BadValue(
+            "num_draft_tokens",
+            f"{num_draft_tokens} means a block of {rows}, "
+            f"but block_size is {block_size}. Give only one of them.",
         )
     return rows
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..checks import whole_number
 from ..errors import DFlashError
+from ..versions import version_fault
 from .families import FAMILIES
 from .layout import Image, PlacedImage, Span
 from .sources import SentData, file_bytes, unusable
@@ -57,7 +58,7 @@ class ImageReader:
             return _NO_TOWER
         if not self._max_pixels:
             return _TURNED_OFF
-        return None if find_spec("mlx_vlm") else _NO_EXTRA
+        return version_fault("mlx-vlm") if find_spec("mlx_vlm") else _NO_EXTRA
 
     @property
     def fault(self) -> str | None:

@@ -15,7 +15,7 @@ from ..decoding.settings import MAX_TREE_ROWS, Settings
 from ..drafter.config import Config
 from ..drafter.formats.checkpoint import Bits, drafter_bytes
 from ..drafter.network import DraftNetwork
-from ..errors import DFlashError, warn
+from ..errors import BadValue, DFlashError, warn
 from ..system.memory import installed_bytes, raised_working_set, recommended_bytes, weight_bytes
 from ..target.options import CacheOptions, check_cache
 from ..target.size import CacheSize, PassSize, Window, cache_size, pass_size
@@ -197,8 +197,8 @@ def _context(asked: int | None, model_limit: int | None, fits: int) -> int:
     if asked is None:
         return min(model_limit or _LONGEST_CONTEXT, fits)
     if model_limit is not None and asked > model_limit:
-        raise DFlashError(
-            f"max_context is {asked:,}, but the model's context holds {model_limit:,}. Lower it."
+        raise BadValue(
+            "max_context", f"is {asked:,}, but the model's context holds {model_limit:,}. Lower it."
         )
     if asked > fits:
         warn(f"About {fits:,} tokens fit in memory. A longer context may swap; see --kv-bits.")

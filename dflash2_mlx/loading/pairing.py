@@ -179,7 +179,9 @@ class _Search:
 
     def _from_hub(self, candidate: _Candidate) -> DrafterSource:
         repository = candidate.repository
-        if not repository.folder and repository is not self._target:
+        if repository is self._target:
+            repository = repository if self._is_online else repository.on_disk()
+        elif not repository.folder:
             self._is_online = self._is_online and repository.is_reachable()
             if not self._is_online:
                 raise DFlashError(f"{candidate.label} is not on disk, and the hub is out of reach.")

@@ -18,9 +18,9 @@ from ..drafter.formats.mtp_config import SIDECAR_TYPE
 from ..errors import DFlashError
 from ..images.families import FAMILIES
 from ..images.tower_files import side_files
-from ..system.clean_folder import clean_folder
 from ..system.files import check_present, check_safetensors, read_json, shard_names
 from ..system.hub import Repository, is_ollamas
+from .clean_folder import clean_folder
 from .config_values import check_end_tokens, check_model_config
 from .pairing import SMALL_MODEL
 

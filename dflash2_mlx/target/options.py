@@ -17,7 +17,7 @@ from mlx_lm.models.cache import (
 )
 
 from ..checks import whole_number
-from ..errors import DFlashError
+from ..errors import BadValue, DFlashError
 from ..system.files import check_safetensors
 from .parts import model_name
 
@@ -36,9 +36,9 @@ class CacheOptions:
         if self.max_kv_size is not None:
             whole_number("max_kv_size", self.max_kv_size, _PINNED_ROWS + 1)
         if self.kv_bits not in (None, 2, 3, 4, 5, 6, 8):
-            raise DFlashError(f"kv_bits must be 2, 3, 4, 5, 6 or 8, not {self.kv_bits!r}.")
+            raise BadValue("kv_bits", f"must be 2, 3, 4, 5, 6 or 8, not {self.kv_bits!r}.")
         if self.kv_group_size not in (32, 64, 128):
-            raise DFlashError(f"kv_group_size must be 32, 64 or 128, not {self.kv_group_size!r}.")
+            raise BadValue("kv_group_size", f"must be 32, 64 or 128, not {self.kv_group_size!r}.")
         whole_number("quantized_kv_start", self.quantized_kv_start, 0)
 
 
@@ -77,8 +77,8 @@ def check_cache(model: nn.Module, options: CacheOptions, given: Any = None) -> N
     `given` is a caller's `prompt_cache`. No weight is read, so the model may be lazy.
     """
     if options.max_kv_size is not None and hasattr(model, "make_cache"):
-        raise DFlashError(
-            f"max_kv_size cannot be honoured: {model_name(model)} makes its own cache. Drop it."
+        raise BadValue(
+            "max_kv_size", f"cannot be honoured: {model_name(model)} makes its own cache. Drop it."
         )
     fresh = make_prompt_cache(model, options.max_kv_size)
     if given is not None:
@@ -98,31 +98,35 @@ def _check_given(given: Any, fresh: list, options: CacheOptions) -> None:
         )
     size = options.max_kv_size
     if size is not None and any(getattr(entry, "max_size", None) != size for entry in given):
-        raise DFlashError(
-            f"max_kv_size is {size}, but prompt_cache was made otherwise. "
-            "Give the size to `make_prompt_cache` instead."
+        raise BadValue(
+            "max_kv_size",
+            f"is {size}, but prompt_cache was made otherwise. "
+            "Give the size to `make_prompt_cache` instead.",
         )
 
 
 def _check_quantizable(model: Any, fresh: list, entries: list, options: CacheOptions) -> None:
     if any(isinstance(entry, RotatingKVCache) for entry in entries):
-        raise DFlashError(
-            "kv_bits cannot be honoured: mlx-lm cannot quantize the rotating caches of sliding "
-            "layers or of a bounded size. Drop it."
+        raise BadValue(
+            "kv_bits",
+            "cannot be honoured: mlx-lm cannot quantize the rotating caches of sliding "
+            "layers or of a bounded size. Drop it.",
         )
     if not any(isinstance(entry, KVCache | QuantizedKVCache) for entry in entries):
-        raise DFlashError(f"kv_bits cannot be honoured: {model_name(model)} has no plain KV cache.")
+        raise BadValue("kv_bits", f"cannot be honoured: {model_name(model)} has no plain KV cache.")
     wanted = (options.kv_bits, options.kv_group_size)
     for entry in entries:
         if isinstance(entry, QuantizedKVCache) and (entry.bits, entry.group_size) != wanted:
-            raise DFlashError(
-                f"kv_bits and its group size are {wanted}, but the prompt cache is already "
-                f"quantized with {(entry.bits, entry.group_size)}. Use those, or drop both."
+            raise BadValue(
+                "kv_bits",
+                f"and its group size are {wanted}, but the prompt cache is already "
+                f"quantized with {(entry.bits, entry.group_size)}. Use those, or drop both.",
             )
     model(mx.array([[0]]), cache=fresh)  # never evaluated; it gives the caches their shapes
     for entry in fresh:
         if isinstance(entry, KVCache) and (width := entry.state[0].shape[-1]) % wanted[1]:
-            raise DFlashError(
-                f"kv_group_size {wanted[1]} does not divide the model's head size, {width}. "
-                "Choose one that does, or do not quantize."
+            raise BadValue(
+                "kv_group_size",
+                f"{wanted[1]} does not divide the model's head size, {width}. "
+                "Choose one that does, or do not quantize.",
             )

@@ -11,8 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
 from dflash2_mlx.cli import generate as command
-from dflash2_mlx.config import blaming_flags
-from dflash2_mlx.errors import DFlashError
+from dflash2_mlx.cli.parser import parse
 from dflash2_mlx.target.caches import GatedDelta
 from dflash2_mlx.target.probe import probe
 from tests.support import CHECKPOINTS, edit_json
@@ -222,7 +221,7 @@ def test_a_prompt_cache_file(dflash2, pair_flags, target_folder, tmp_path):
         (["--max-kv-size", 512], "--max-kv-size cannot be honoured"),
         (["--kv-bits", 8, "--kv-group-size", 32], "--kv-bits cannot be honoured"),
         (["--kv-group-size", 32], "--kv-group-size needs --kv-bits"),
-        (["--block-size", 0], "must be a whole number from 1 to 256, not 0"),
+        (["--block-size", 0], "--block-size must be a whole number from 1 to 256"),
         (["--block-size", "many"], "--block-size: invalid"),
         (["--num-draft-tokens", -1], "--num-draft-tokens must be"),
         (["--block-size", 4, "--no-draft"], "not allowed with"),
@@ -230,7 +229,7 @@ def test_a_prompt_cache_file(dflash2, pair_flags, target_folder, tmp_path):
         (["--proposal", "copy"], "--draft-model has no use with --proposal copy"),
         (["--proposal", "tree", "--block-size", 99], "With a tree, --block-size must be"),
         (["--adapter-path", "nowhere"], "nowhere/adapter_config.json is missing"),
-        (["--max-tokens", 0], "--max-tokens"),
+        (["--max-tokens", 0], "--max-tokens must be"),
         (["--temp", -1], "--temp must be"),
         (["--repetition-penalty", "nan"], "--repetition-penalty must be"),
         (["--chat-template-config", "{"], "not valid JSON"),
@@ -266,9 +265,39 @@ def test_refused_for_this_model(dflash2, target_folder, flags, message):
     assert message in err
 
 
-def test_a_flags_name_inside_an_error_stays_as_it_is():
-    with pytest.raises(DFlashError, match=r"^--temp is not in /x/temp/top_k\.$"), blaming_flags():
-        raise DFlashError("temp is not in /x/temp/top_k.")
+@pytest.mark.parametrize("path", ["temp", "temp top_k/seed", "x/temp/m  two"])
+def test_a_path_is_printed_as_given(dflash2, monkeypatch, tmp_path, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / path).mkdir(parents=True)
+    err = dflash2("generate", "-p", "hi", "--model", path)[2]
+    assert err.startswith(f"dflash2: error: {path}/config.json is missing")
+
+
+def test_a_key_in_the_models_files_is_not_blamed_on_a_flag(dflash2, target_folder):
+    (target_folder / "generation_config.json").write_text('{"top_p": 2}')
+    err = dflash2("generate", "-p", "hi", "--model", target_folder, "--no-draft")[2]
+    assert "generation_config.json: top_p must be" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("generate --promt hi", "no flag --promt. Did you mean --prompt?"),
+        ("generate -p hi -model a/b", "no flag -model. Did you mean --model?"),
+        ("serve --max_tokens=5", "no flag --max_tokens. Did you mean --max-tokens?"),
+        ("launch claude --resume", "no flag --resume. The agent's own flags go after --."),
+    ],
+)
+def test_a_mistyped_flag_is_named(dflash2, words, message):
+    code, _, err = dflash2(*words.split())
+    assert (code, err.count("\n")) == (2, 1)
+    assert message in err
+
+
+def test_a_value_may_look_like_a_flag():
+    assert parse(["generate", "-p", "--why not"]).prompt == "--why not"
+    assert parse(["generate", "--prompt=--why"]).prompt == "--why"
+    assert parse(["generate", "-phello", "-m", "-1"]).prompt == "hello"
 
 
 def test_the_reasoning_effort_reaches_the_template(dflash2, pair_flags, received):
