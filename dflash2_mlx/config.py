@@ -70,6 +70,7 @@ class ModelConfig:
     kv_bits: int | None = None
     kv_group_size: int | None = None
     quantized_kv_start: int | None = None
+    no_wired_limit: bool = False
 
     max_context: int | None = None
     max_live: int = 8

@@ -26,6 +26,7 @@ from .loading.load import load_models
 from .loading.pairing import SMALL_MODEL
 from .loading.target_files import TargetFiles
 from .system.files import check_present
+from .system.memory import wired_limit
 from .target.options import CacheOptions, check_cache
 from .target.parts import find_parts
 
@@ -91,6 +92,7 @@ def load_model(
     config: ModelConfig, say: Say, tokenizer_config: dict[str, Any] | None = None
 ) -> LoadedModel:
     """Loads the model and its drafter. Where none is known, drafts are copied from the context."""
+    wired_limit.is_left_alone = config.no_wired_limit
     names = [] if config.draft_model is None else [config.draft_model]
     model, tokenizer, drafters, files = load_networks(config, names, say, tokenizer_config)
     decoder = Decoder(model, drafters[0] if drafters else None)

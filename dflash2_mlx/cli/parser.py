@@ -265,6 +265,7 @@ def _add_cache_flags(parser: Parser, prefill_step_size: int = 2048) -> None:
     add("--kv-bits", type=int, metavar="N", help="quantize the KV cache")
     add("--kv-group-size", type=int, metavar="N", help="for --kv-bits (default: 64)")
     add("--quantized-kv-start", type=int, metavar="N", help="from this token on (default: 5000)")
+    add("--no-wired-limit", action="store_true", help="pin no memory, if macOS has panicked")
 
 
 def _add_bench_flags(parser: Parser) -> None:

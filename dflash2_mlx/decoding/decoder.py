@@ -13,6 +13,7 @@ from ..images.vision import Vision, vision_of
 from ..proposers.protocol import LatticeProposer
 from ..sampling.acceptance import Picks, Token
 from ..system.interrupts import uninterrupted
+from ..system.memory import trim_buffer_cache
 from ..target.block import Block
 from ..target.options import CacheOptions
 from ..target.parts import model_name
@@ -24,7 +25,7 @@ from .sequence import Batch, Sequence
 from .settings import Settings
 
 # Attention's buffers change size as the context grows, and MLX would keep the old ones.
-_CLEAR_CACHE_EVERY = 256  # tokens of a sequence
+_TRIM_EVERY = 128  # cycles
 
 
 class Decoder:
@@ -52,6 +53,7 @@ class Decoder:
         placeholder = self.vision.placeholder if self.vision else None
         self.drafting = Drafting(self.target, self.proposer, self.drafter, placeholder, clock)
         self._lock = threading.RLock()
+        self._cycles = 0
         # The prefixes of replies that a caller may abandon. Were one only its generator's, the
         # garbage collector could free its caches before it closed that generator.
         self.streaming: set[Prefix] = set()
@@ -101,7 +103,7 @@ class Decoder:
                 features = self.target.read(prefix.cache, mx.array(chunk), images)
                 # A saved point needs the drafter's whole window, so none is skipped past `stop`.
                 prefix.extend(chunk, features, stop - end)
-                mx.clear_cache()
+                trim_buffer_cache()
             if sequence.to_save[:1] == [end]:
                 sequence.saved.append(prefix.save())
                 del sequence.to_save[0]
@@ -188,8 +190,9 @@ class Decoder:
         emitted = list(map(Sequence.commit, batch, blocks, picks))
         for index, sequence in enumerate(batch):
             sequence.started_block = following[index] if following and emitted[index] else None
-            if sequence.generated % _CLEAR_CACHE_EVERY < len(emitted[index]):
-                mx.clear_cache()
+        self._cycles += 1
+        if self._cycles % _TRIM_EVERY == 0:
+            trim_buffer_cache()
         return emitted
 
     def _build_pass(self, blocks: dict[Sequence, Block]) -> None:

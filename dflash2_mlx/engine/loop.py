@@ -13,7 +13,7 @@ from ..decoding.decoder import Decoder
 from ..errors import DFlashError
 from ..loading.capacity import Capacity
 from ..system.awake import StayAwake
-from ..system.memory import wired_limit
+from ..system.memory import trim_buffer_cache, wired_limit
 from ..target.options import CacheOptions
 from .disk.archive import Archive, Fetch
 from .entry import Entry
@@ -198,8 +198,8 @@ class Engine:
         with self._arrival:
             self._live = [live for live in self._live if live.job not in jobs]
         self._trim_cache()
-        mx.clear_cache()
         if not self._live:
+            trim_buffer_cache()
             self._decoder.save_costs()
 
     @contextmanager

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ..system.memory import trim_buffer_cache
 from ..system.store import Measurement
 from .examples import AttentionShapes, attention_examples
 from .launch import on_metal
@@ -96,7 +97,7 @@ def _checked_routes(shapes: AttentionShapes) -> Routes:
         chains, trees = ([fastest(seconds[rows, each]) for rows in ROWS] for each in (False, True))
         routes = Routes(chains, trees)
         measurement.store(routes._asdict())
-        mx.clear_cache()
+        trim_buffer_cache()
     return routes
 
 

@@ -17,7 +17,7 @@ from ..images.vision import find_vision
 from ..kernels.launch import on_metal
 from ..system.blas import use_openblas
 from ..system.files import check_safetensors
-from ..system.memory import warn_if_too_large, weight_bytes
+from ..system.memory import trim_buffer_cache, warn_if_too_large, weight_bytes
 from ..target.options import CacheOptions
 from ..target.parts import find_parts
 from .capacity import Room
@@ -145,7 +145,7 @@ def load_models(
     # The drafters first, so that their unquantized tensors never sit on top of the model.
     drafters = [each.load(draft_bits, precision) for each in checkpoints]
     mx.eval(network.parameters())
-    mx.clear_cache()
+    trim_buffer_cache()
     return network, tokenizer, drafters
 
 

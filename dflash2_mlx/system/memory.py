@@ -16,6 +16,8 @@ from ..errors import warn
 _SHARE_FOR_WEIGHTS = 0.9
 # What a raised limit leaves to macOS and other programs: a share of memory, but no less than this.
 _SHARE_FOR_SYSTEM, _LEAST_FOR_SYSTEM = 1 / 8, 4 * 2**30
+# Of the working set, for freed buffers that MLX keeps to use again.
+_SHARE_FOR_SPARE_BUFFERS = 1 / 16
 
 
 def recommended_bytes() -> int | None:
@@ -56,6 +58,19 @@ def warn_if_too_large(size: int) -> None:
         )
 
 
+def trim_buffer_cache() -> None:
+    """Gives MLX's spare buffers back to the system, if they have piled up.
+
+    Freeing wired buffers under running work has made macOS panic, so this is rare and waits for
+    the device first.
+    """
+    if mx.get_cache_memory() > _SHARE_FOR_SPARE_BUFFERS * (
+        recommended_bytes() or installed_bytes()
+    ):
+        mx.synchronize()
+        mx.clear_cache()
+
+
 class _WiredLimit:
     """Sets the limit on wired memory while anything generates.
 
@@ -66,15 +81,17 @@ class _WiredLimit:
         self._lock = threading.RLock()
         self._users = 0
         self._previous = 0
+        self.is_left_alone = False
 
     @contextmanager
     def __call__(self, *models: nn.Module | None) -> Iterator[None]:
         """Keeps the weights resident, up to the recommended size and never more."""
         limit = recommended_bytes()
-        if limit is None:
+        if limit is not None:
+            warn_if_too_large(weight_bytes(*models))
+        if limit is None or self.is_left_alone:
             yield
             return
-        warn_if_too_large(weight_bytes(*models))
         with self._lock:
             if self._users == 0:
                 self._previous = mx.set_wired_limit(limit)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from dflash2_mlx.system.memory import trim_buffer_cache
 from dflash2_mlx.target.block import CacheId, Rows
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
@@ -45,7 +46,7 @@ def pass_costs(target: Target, context: int, repeats: int) -> list[PassCost]:
     verdicts = target.verdicts
     blocks = [("chain", rows) for rows in _ROWS if rows == 1 or not verdicts.fault]
     blocks += [("tree", rows) for rows in _ROWS if rows > 2 and verdicts.takes_trees]
-    mx.clear_cache()  # the last context's buffers are of no use to this one
+    trim_buffer_cache()  # the last context's buffers are of no use to this one
     target.fill_with_noise(cache := target.new(CacheOptions()), context)
     rounds = [[_timed_pass(target, cache, *block) for block in blocks] for _ in range(1 + repeats)]
     target.free(cache)

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 
 from ...errors import DFlashError, warn
 from ...kernels.launch import on_metal
+from ...system.memory import trim_buffer_cache
 from ..config import Config, MtpConfig
 from ..model import Drafter
 from ..mtp_head import MtpHead
@@ -64,7 +65,7 @@ class Checkpoint:
             self._check_values(name, matrix)
             yield name, matrix
             del matrix
-            mx.clear_cache()
+            trim_buffer_cache()
 
     def _check_values(self, name: str, matrix: Matrix) -> None:
         if name == "d2t":
