@@ -273,3 +273,15 @@ def test_a_bad_value_is_named_before_the_weights_are_downloaded(hub, tmp_path, c
     with pytest.raises(DFlashError, match=rf"config\.json: {key} must be"):
         load("a/target")
     assert hub.weights_downloaded == []
+
+
+def test_weights_are_cast_on_the_cpu_which_reads_them(monkeypatch, target_folder):
+    streams, astype = set(), mx.array.astype
+
+    def watched(array, dtype, stream=None):
+        streams.add(str(stream))
+        return astype(array, dtype, stream)
+
+    monkeypatch.setattr(mx.array, "astype", watched)
+    load(target_folder, False, dtype="float16")
+    assert streams == {str(mx.cpu)}

@@ -25,7 +25,7 @@ from dflash2_mlx.drafter.formats.checkpoint import empty_network
 from dflash2_mlx.drafter.formats.source import parse_config
 from dflash2_mlx.drafter.network import DraftNetwork
 from dflash2_mlx.kernels import attention_routes
-from dflash2_mlx.kernels.choice import METAL, TWINS
+from dflash2_mlx.kernels.choice import METAL, SAMPLER_TOP_KS, TWINS
 from dflash2_mlx.kernels.examples import (
     AttentionShapes,
     DeltaShapes,
@@ -39,12 +39,12 @@ from dflash2_mlx.kernels.keep_rows import keep_rows, keep_rows_twin
 from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.kernels.tree_delta import tree_delta, tree_delta_twin
 from dflash2_mlx.kernels.trials import best_seconds, compiled_if_sound, fault_of
+from dflash2_mlx.sampling.noise import choose_gumbel, exact_gumbel, gumbel_examples
 
 # Qwen3.8-27B and its published drafter.
 _DRAFTER_SHAPES = Shapes(8, 5120, 2, 16, 248_320, 16, 256, mx.bfloat16, mx.bfloat16)
 _DELTA_SHAPES = DeltaShapes(16, 128, 48, 128, mx.bfloat16)
 _ATTENTION_SHAPES = AttentionShapes(24, 4, 256, mx.bfloat16)
-_SAMPLER_TOP_K = 20
 
 # So few tokens that random drafts are often right, and rows are kept as well as dropped.
 _VOCAB = 8
@@ -116,14 +116,16 @@ def kernel_checks() -> Iterator[Check]:
         name: (vars(METAL)[name], vars(TWINS)[name], calls, True)
         for name, calls in examples(_DRAFTER_SHAPES).items()
     }
-    for_sampler = top_k_examples(_DRAFTER_SHAPES.vocab, _SAMPLER_TOP_K)
-    cases["top_k, sampler"] = METAL.top_k, TWINS.top_k, for_sampler, True
+    for k in SAMPLER_TOP_KS:
+        calls = top_k_examples(_DRAFTER_SHAPES.vocab, k)
+        cases[f"top_k of {k}"] = METAL.top_k, TWINS.top_k, calls, True
     cases["tree_delta"] = tree_delta, tree_delta_twin, tree_delta_examples(_DELTA_SHAPES), False
     cases["keep_rows"] = keep_rows, keep_rows_twin, keep_rows_examples(_DELTA_SHAPES), False
     for name, case in cases.items():
         yield _attempt(name, _check_kernel, *case)
     if on_metal():
         yield _attempt("tree_attention", _check_attention)
+    yield _attempt("noise", _check_noise)
 
 
 def attention_table(with_kernel: bool) -> Iterator[str]:
@@ -183,6 +185,12 @@ def _check_attention() -> tuple[bool, str]:
     if fault := attention_routes.kernel_fault(_ATTENTION_SHAPES):
         return False, f"the kernel {fault}"
     return True, "the kernel agrees with its twin, on chains and trees of each size"
+
+
+def _check_noise() -> tuple[bool, str]:
+    if fault := fault_of(choose_gumbel(), exact_gumbel, gumbel_examples()):
+        return False, f"the sampler's noise {fault}"
+    return True, "the sampler's noise agrees with float64, in both tails too"
 
 
 def _check_loop(model: nn.Module, tokenizer: Any, options: dict[str, Any]) -> tuple[bool, str]:

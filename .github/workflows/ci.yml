@@ -28,6 +28,12 @@ jobs:
           key: small-target-${{ matrix.os }}
       - name: Say which kernels the tests will run
         run: uv run python -c "import mlx.core as mx; print('Metal:', mx.metal.is_available(), mx.device_info())"
+      - name: Say what this GPU cannot show
+        if: ${{ runner.os == 'macOS' }}
+        run: >-
+          echo 'This runner has a virtual GPU, reported to lack `simdgroup_matrix`. A kernel that needs it,
+          such as `tree_attention`, may fail here and work on a Mac. No timing below is that of a Mac.'
+          >>"$GITHUB_STEP_SUMMARY"
       # Each of these three runs even if an earlier one has failed.
       - name: Check the kernels
         if: ${{ !cancelled() && runner.os == 'macOS' }}

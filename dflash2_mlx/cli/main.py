@@ -9,29 +9,32 @@ from importlib import import_module
 
 from ..config import as_flag
 from ..errors import BadValue, DFlashError
+from ..system.gpu_errors import GpuError, explaining_gpu_errors
 from ..versions import check_versions
 from .parser import parse
 
 # Their model sits idle between one request and the next.
 _WAITING_COMMANDS = ("serve", "chat", "launch")
 
-_PIN_VARIABLE = "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"
 # macOS unpins wired memory after about two idle seconds, and the next pass waits to pin it again.
-_PIN_INTERVAL_MS = 1000
+_KEEP_WEIGHTS_PINNED = "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "1000"
+# While the display is on, macOS would stop GPU work as long as attention over a long prompt.
+_RELAX_WATCHDOG = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(list(sys.argv[1:] if argv is None else argv))
+    _tell_the_driver(*_RELAX_WATCHDOG)
     if args.command in _WAITING_COMMANDS:
-        _keep_weights_resident()
+        _tell_the_driver(*_KEEP_WEIGHTS_PINNED)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), explaining_gpu_errors():
             warnings.showwarning = _show_warning
             check_versions("mlx", "mlx-lm")
             code = import_module(f".{args.command}", __package__).run(args)
-    except DFlashError as error:
+    except (DFlashError, GpuError) as error:
         if isinstance(error, BadValue) and error.name in args:
             error = BadValue(as_flag(error.name), error.problem)
         print(f"dflash2: error: {error}", file=sys.stderr)
@@ -53,11 +56,9 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"dflash2: warning: {message}", file=sys.stderr)
 
 
-def _keep_weights_resident() -> None:
-    """Has MLX renew its pins while a Mac's GPU is idle, unless the user has set an interval.
-
-    Call it before MLX is imported: MLX reads the variable once, when it makes the device.
-    """
-    if _PIN_VARIABLE not in os.environ:
-        # MLX sees this, but `os.environ` does not, so `dflash2 launch` keeps it from the agent.
-        os.putenv(_PIN_VARIABLE, str(_PIN_INTERVAL_MS))
+def _tell_the_driver(variable: str, value: str) -> None:
+    """Sets a variable unless the user has. Call it before MLX is imported: it is read once, when
+    the device is made."""
+    if variable not in os.environ:
+        # C code sees this, but `os.environ` does not, so `dflash2 launch` keeps it from the agent.
+        os.putenv(variable, value)

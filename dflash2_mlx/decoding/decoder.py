@@ -12,6 +12,8 @@ from ..errors import DFlashError
 from ..images.vision import Vision, vision_of
 from ..proposers.protocol import LatticeProposer
 from ..sampling.acceptance import Picks, Token
+from ..sampling.sampler import check_sampling_kernels
+from ..system.gpu_errors import explaining_gpu_errors
 from ..system.interrupts import uninterrupted
 from ..system.memory import trim_buffer_cache
 from ..target.block import Block
@@ -50,6 +52,8 @@ class Decoder:
         self.target = target or Target(model, self.proposer.layer_ids if self.proposer else ())
         if self.proposer:
             self._check_drafts()
+        if target is None:
+            check_sampling_kernels(self.target.parts.vocab_size)
         placeholder = self.vision.placeholder if self.vision else None
         self.drafting = Drafting(self.target, self.proposer, self.drafter, placeholder, clock)
         self._lock = threading.RLock()
@@ -92,7 +96,7 @@ class Decoder:
         While an image in it is still being decoded, nothing is read, so that others get a turn.
         """
         prefix = sequence.prefix
-        with self._lock:
+        with self._lock, explaining_gpu_errors():
             prefix.close_block()
             start, stop = len(prefix.tokens), min([*sequence.to_save, len(sequence.tokens) - 1])
             end = min(start + (most_tokens or sequence.settings.prefill_step_size), stop)
@@ -117,7 +121,7 @@ class Decoder:
         pipelined, so work is left running. `meanwhile` is called while the device verifies, when
         the caller's own work costs no time.
         """
-        with self._lock:
+        with self._lock, explaining_gpu_errors():
             if len(batch) > 1 and not self.target.verdicts.packs:
                 return [self._cycle([sequence], False, meanwhile)[0] for sequence in batch]
             return self._cycle(batch, look_ahead, meanwhile)

@@ -10,6 +10,7 @@ from ..planning.planner import Planner
 from ..sampling.acceptance import Picks, Token, choose_rule
 from ..sampling.guide import Guide
 from ..sampling.steering import steered, steered_on_device
+from ..system.gpu_errors import as_gpu_error
 from ..target.block import Block
 from .prefix import Prefix, SavedPoint
 from .prompt import Prompt
@@ -155,6 +156,8 @@ class Sequence:
         try:
             yield
         except Exception as error:
+            if as_gpu_error(error):
+                raise
             self.error = error
 
 

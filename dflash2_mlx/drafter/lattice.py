@@ -74,7 +74,7 @@ def draw_chains(
     draws: Sequence[Draw | None],
     start_device: StartDevice,
 ) -> list[Lattice]:
-    """Lattices for a drafter that needs each draft to score the next. The host never waits.
+    """Lattices for a drafter that needs each draft to score the next. The host reads none.
 
     The drafts are each lattice's stem. A sequence without a `Draw` is greedy.
     """

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..decoding.sequence import Sequence
-from ..kernels.choice import choose_top_k
+from ..kernels.choice import best_of_rows
 from ..overlap import common_length
 from ..sampling.acceptance import Token, normalised
 from .entry import Entry
@@ -86,7 +86,7 @@ def _start_scoring(tokens: list[Token], top: int | None) -> Callable[[], list[Em
     logprobs = normalised(mx.stack([token.logits for token in tokens]))
     own = mx.take_along_axis(logprobs, mx.array([[token.id] for token in tokens]), axis=1)
     count = min(max(top, 1), logprobs.shape[1])
-    values, ids = choose_top_k(logprobs.shape[1], count)(logprobs, count)
+    values, ids = best_of_rows(logprobs, count)
     mx.async_eval(own, ids, values)
     return partial(_scored, tokens, top, own, ids, values)
 

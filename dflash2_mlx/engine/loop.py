@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ..decoding.decoder import Decoder
 from ..errors import DFlashError
 from ..loading.capacity import Capacity
 from ..system.awake import StayAwake
+from ..system.gpu_errors import GpuError, as_gpu_error
 from ..system.memory import trim_buffer_cache, wired_limit
 from ..target.options import CacheOptions
 from .disk.archive import Archive, Fetch
@@ -20,6 +22,7 @@ from .entry import Entry
 from .job import Busy, Failed, Job, Started, Stopping
 from .live import LiveJob
 from .prefix_cache import Found, PrefixCache
+from .recovery import going_back_on_gpu_error, let_failed_work_end
 
 _log = logging.getLogger("dflash2_mlx")
 # `stop` takes no lock, so that a signal handler may call it. An idle engine looks this often.
@@ -167,8 +170,13 @@ class Engine:
         self._retire_finished()
 
     def _prefill(self, live: LiveJob) -> None:
-        with self._failure_reported([live.job]):
-            sequence = live.sequence
+        with self._failure_reported([]):
+            mx.synchronize()  # so that a GPU error in the chunk is no reply's
+        sequence, keep = live.sequence, partial(self._cache.give_back, live.entry)
+        with (
+            self._failure_reported([live.job], runs_alone=True),
+            going_back_on_gpu_error(sequence.prefix, keep),
+        ):
             done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
             self._decoder.read(sequence, self._capacity.chunk_after(done, step))
             live.collect_points()
@@ -189,7 +197,7 @@ class Engine:
                 live.report()
 
     def _retire_finished(self) -> None:
-        for live in [live for live in self._live if live.is_done]:
+        while live := next((live for live in self._live if live.is_done), None):
             with self._failure_reported([live.job]):
                 self._cache.give_back(live.entry)
             self._remove([live.job])
@@ -199,16 +207,27 @@ class Engine:
             self._live = [live for live in self._live if live.job not in jobs]
         self._trim_cache()
         if not self._live:
+            let_failed_work_end()  # what still runs is for jobs that are gone
             trim_buffer_cache()
             self._decoder.save_costs()
 
     @contextmanager
-    def _failure_reported(self, jobs: list[Job]) -> Iterator[None]:
-        """Fails these jobs on an exception, and drops their caches, which may be halfway."""
+    def _failure_reported(self, jobs: list[Job], runs_alone: bool = False) -> Iterator[None]:
+        """Fails these jobs on an exception, and drops their caches, which may be halfway.
+
+        A GPU error also fails every reply, as each may have had work running, unless the caller
+        knows that its own work `runs_alone`.
+        """
         try:
             yield
-        except Exception as error:
-            if not isinstance(error, DFlashError):
+        except Exception as raised:
+            error = as_gpu_error(raised) or raised
+            if isinstance(error, GpuError):
+                _log.error("%s", error)
+                let_failed_work_end()
+                replies = [live.job for live in self._live if not live.sequence.is_reading]
+                jobs = jobs if runs_alone else jobs + replies
+            elif not isinstance(error, DFlashError):
                 _log.exception("A request failed inside the engine.")
             for job in jobs:
                 _fail(job, error.with_traceback(None))  # the frames would keep its caches alive
@@ -245,7 +264,7 @@ class Engine:
             self._waiting, self._live = [], []
         for job in jobs:
             _fail(job, Stopping())
-        mx.synchronize()
+        let_failed_work_end()
         return entries
 
     def _save_for_the_next_start(self, interrupted: list[Entry]) -> None:

@@ -30,8 +30,9 @@ from .walk import MAX_CANDIDATES, walk, walk_twin
 _TWIN_MUST_TAKE_UNDER = 0.9
 _TIMED_ROUNDS = 5
 _LAUNCHES_PER_ROUND = 8
-# The kernel makes one round for each place, so a sort wins beyond this.
-_MAX_TOP_K = 64
+# Each k is another build, so the sampler's is rounded up to one of these. The kernel makes one
+# round for each place, so a sort wins beyond the last.
+SAMPLER_TOP_KS = (20, 64)
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,22 @@ def choose_kernels(shapes: Shapes) -> Kernels:
     return _checked_kernels(shapes) if on_metal() else TWINS
 
 
+def best_of_rows(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
+    """The sampler's top-k of float32 `[rows, vocab]`, like `Kernels.top_k`."""
+    for size, chosen in choose_top_ks(logits.shape[1]).items():
+        if k <= size:
+            values, ids = chosen(logits, size)
+            return values[:, :k], ids[:, :k]
+    return top_k_twin(logits, k)
+
+
 @cache
-def choose_top_k(vocab: int, k: int) -> Callable[..., tuple[mx.array, mx.array]]:
-    """The sampler's top-k: a function of float32 `[rows, vocab]` and `k`, like `Kernels.top_k`."""
-    if not on_metal() or k > min(vocab, _MAX_TOP_K):
-        return top_k_twin
-    return _better("top_k", (vocab, k), top_k, top_k_twin, top_k_examples(vocab, k))
+def choose_top_ks(vocab: int) -> dict[int, Callable[..., tuple[mx.array, mx.array]]]:
+    """The sampler's kernel or twin for each size, rising. Without Metal no size is special."""
+    sizes = [k for k in SAMPLER_TOP_KS if on_metal() and k <= vocab]
+    return {
+        k: _better("top_k", (vocab, k), top_k, top_k_twin, top_k_examples(vocab, k)) for k in sizes
+    }
 
 
 # These two twins have another graph for each tree or path, so they are never compiled.

@@ -11,6 +11,8 @@ from .pair_scores import NO_ANCHOR
 
 # The codebooks' height is no part of the compiled kernel, so short ones check as much.
 _CODEBOOK_ROWS = 512
+# MLX passes a kernel's input of fewer elements in another address space.
+_SMALL_INPUT = 8
 # Rows that follow their parent, and rows that branch off at several depths.
 _PARENTS = (-1, 0, 1, 0, 2, 3, 1, 4)
 
@@ -53,9 +55,18 @@ class AttentionShapes(NamedTuple):
 
 
 def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
-    """Argument lists by kernel name. They draw nothing from the caller's random state."""
-    random = np.random.default_rng(0)
-    rows, width, k = shapes.rows, shapes.width, shapes.top_k
+    """Argument lists by kernel name. They draw nothing from the caller's random state.
+
+    Some inputs have one number for each row. So fewer rows than `_SMALL_INPUT` are another build
+    than more, and a cycle may have either.
+    """
+    calls = _examples_of(shapes.rows, shapes)
+    other = _examples_of(_SMALL_INPUT if shapes.rows < _SMALL_INPUT else 2, shapes)
+    return {name: calls[name] + other[name] for name in calls}
+
+
+def _examples_of(rows: int, shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
+    random, width, k = np.random.default_rng(0), shapes.width, shapes.top_k
 
     def normal(*shape: int, dtype: mx.Dtype = shapes.dtype) -> mx.array:
         return mx.array(random.standard_normal(shape, np.float32)).astype(dtype)

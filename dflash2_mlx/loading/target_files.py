@@ -295,6 +295,7 @@ def cast_target(model: nn.Module, dtype: mx.Dtype) -> None:
 
     def cast(path: str, array: mx.array) -> mx.array:
         floating = mx.issubdtype(array.dtype, mx.floating)
-        return array.astype(dtype) if floating and may_cast(path) else array
+        # On the CPU, which also reads the file: a GPU that waits for a slow disk times out.
+        return array.astype(dtype, stream=mx.cpu) if floating and may_cast(path) else array
 
     model.update(tree_map_with_path(cast, model.parameters()))

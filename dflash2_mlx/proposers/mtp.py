@@ -21,6 +21,9 @@ from ..target.rows import Layout, PackedCache
 from .protocol import MOST_UNREAD, Depths, DraftRequest
 
 _CANDIDATES = 16
+# MLX copies a whole KV buffer to write to it while an earlier step still reads it. From about this
+# many rows in all, that should take longer than a wait for the earlier step.
+_WAIT_FROM_ROWS = 8192
 
 
 class MtpState:
@@ -124,12 +127,15 @@ class MtpProposer:
         hidden = [state.last_row() for state in states]
         lengths = [state.cache.offset for state in states]
 
-        def step(_: int, live: list[int], previous: mx.array) -> tuple[mx.array, mx.array]:
+        def step(depth: int, live: list[int], previous: mx.array) -> tuple[mx.array, mx.array]:
             caches = [states[index].cache for index in live]
             rows = self._pass(mx.concatenate([hidden[index] for index in live]), previous, caches)
             for index, row in zip(live, split_rows(rows, [1] * len(live)), strict=True):
                 hidden[index] = row
-            return self.kernels.top_k(self._target.logits(rows), self._top_k)
+            best = self.kernels.top_k(self._target.logits(rows), self._top_k)
+            if depth and sum(lengths) >= _WAIT_FROM_ROWS:
+                mx.synchronize()  # for the step before, which ran while this one was built
+            return best
 
         _, anchors, depths, draws = zip(*requests, strict=True)
         try:

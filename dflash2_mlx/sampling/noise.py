@@ -8,7 +8,13 @@ import mlx.core as mx
 import numpy as np
 
 from ..kernels.launch import on_metal
-from ..kernels.trials import compiled_if_sound
+from ..kernels.trials import Calls, compiled_if_sound
+
+# With these as the second key, token 0 hashes to 0, to 2 ** (8, 11, 16, 22, 27), and near 2 ** 32.
+_TAIL_KEYS = (
+    *(0x00000000, 0x4E36DCE2, 0x71B4E714, 0xE26E2DA7),
+    *(0x2CDB7331, 0x77051DFC, 0x7C5ECA5A, 0xD629356C),
+)
 
 
 class Noise:
@@ -31,8 +37,7 @@ class Noise:
             for p in positions
         )
         keys = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
-        gumbel = _fused_gumbel() if on_metal() else hashed_gumbel
-        return gumbel(tokens, mx.array(keys[:, :1].copy()), mx.array(keys[:, 1:].copy()))
+        return choose_gumbel()(tokens, mx.array(keys[:, :1].copy()), mx.array(keys[:, 1:].copy()))
 
     # The rest is drawn on the host, which costs the GPU no dispatch. Every number is used once.
 
@@ -50,10 +55,17 @@ class Noise:
 
 
 def hashed_gumbel(tokens: mx.array, first_key: mx.array, second_key: mx.array) -> mx.array:
+    uniform = _hashed_uniform(tokens, first_key, second_key)
+    # Not `log1p`: compiled for Metal it uses the fast logarithm, whose error there can exceed its
+    # value. Infinite noise would let any token win.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -mx.log(mx.where(uniform < 1 / 32, series, -mx.log(1 - uniform)))
+
+
+def _hashed_uniform(tokens: mx.array, first_key: mx.array, second_key: mx.array) -> mx.array:
     bits = _scramble(_scramble(tokens ^ first_key) + second_key)
     # The high values that lift rare tokens come from near 0, where float32 keeps all 32 bits.
-    uniform = mx.minimum((bits.astype(mx.float32) + 0.5) / 2.0**32, 0.999999)
-    return -mx.log(-mx.log1p(-uniform))
+    return mx.minimum((bits.astype(mx.float32) + 0.5) / 2.0**32, 0.999999)
 
 
 def _scramble(x: mx.array) -> mx.array:
@@ -63,9 +75,22 @@ def _scramble(x: mx.array) -> mx.array:
     return x ^ (x >> 15)
 
 
+def gumbel_examples() -> Calls:
+    """Arguments that reach both tails, with one row of ids for all positions and with a row for
+    each: MLX builds a kernel for either."""
+    second = mx.array(_TAIL_KEYS, mx.uint32)[:, None]
+    tokens = np.arange(32, dtype=np.uint32)
+    ids = (mx.array(np.tile(tokens, (rows, 1))) for rows in (1, len(second)))
+    return [(each, mx.zeros_like(second), second) for each in ids]
+
+
+def exact_gumbel(tokens: mx.array, first_key: mx.array, second_key: mx.array) -> mx.array:
+    """What `hashed_gumbel` must give, with the logarithms in float64 on the host."""
+    uniform = np.array(_hashed_uniform(tokens, first_key, second_key), np.float64)
+    return mx.array(-np.log(-np.log1p(-uniform)).astype(np.float32))
+
+
 @cache
-def _fused_gumbel() -> Callable[..., mx.array]:
-    keys = mx.array([[1], [2]], mx.uint32)
-    # A row of ids for all positions, and one for each: MLX builds a kernel for either.
-    calls = [(mx.arange(32, dtype=mx.uint32).reshape(n, -1), keys, keys + 2) for n in (1, 2)]
-    return compiled_if_sound(hashed_gumbel, calls)
+def choose_gumbel() -> Callable[..., mx.array]:
+    """`hashed_gumbel`, as one kernel where there is Metal and that gives the same."""
+    return compiled_if_sound(hashed_gumbel, gumbel_examples()) if on_metal() else hashed_gumbel

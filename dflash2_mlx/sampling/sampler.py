@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, apply_xtc
 
 from ..checks import number, whole_number
-from ..kernels.choice import choose_top_k
-from .noise import Noise
+from ..kernels.choice import best_of_rows, choose_top_ks
+from .noise import Noise, choose_gumbel
 
 # Below this a temperature picks the best token anyway, and dividing by it overflows.
 _LOWEST_TEMPERATURE = 1e-12
@@ -67,7 +67,7 @@ class Sampler:
 
         Top-p and min-p keep the best few too, so they need only the top k, and no full sort.
         """
-        best, ids = choose_top_k(logits.shape[-1], self.top_k)(logits, self.top_k)
+        best, ids = best_of_rows(logits, self.top_k)
         if 0 < self.top_p < 1:
             mass = mx.exp(best - mx.logsumexp(logits, axis=-1, keepdims=True))
             needed = mx.cumsum(mass, axis=-1, inclusive=False) < self.top_p
@@ -98,6 +98,12 @@ class Sampler:
         if 0 < self.top_k < logprobs.shape[-1]:
             logprobs = apply_top_k(logprobs, self.top_k)
         return mx.softmax(logprobs / self.temp, axis=-1)
+
+
+def check_sampling_kernels(vocab: int) -> None:
+    """Builds, checks and times them now, or a reply would do that inside a shared cycle."""
+    choose_top_ks(vocab)
+    choose_gumbel()
 
 
 def make_sampler(

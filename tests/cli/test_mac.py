@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("probed_once")
 
 GIB = 2**30
 INTERVAL = "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"
+WATCHDOG = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT"
 # Stops where the command's module would be imported, and prints what C code would read there.
 UP_TO_THE_COMMAND = f"""
 import ctypes, sys
@@ -32,7 +33,7 @@ from dflash2_mlx.cli import main
 def report(*_):
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_char_p
-    print(getenv(b"{INTERVAL}"), "mlx.core" in sys.modules)
+    print(getenv(b"{INTERVAL}"), getenv(b"{WATCHDOG}"), "mlx.core" in sys.modules)
     sys.exit()
 
 main.import_module = report
@@ -50,12 +51,14 @@ main.main()
         ("generate -p hi", None, None),
     ],
 )
-def test_waiting_commands_keep_the_weights_pinned(command, own, expected):
-    env = {name: value for name, value in os.environ.items() if name != INTERVAL}
-    env |= {INTERVAL: own} if own else {}
+def test_the_watchdog_is_relaxed_and_waiting_commands_keep_the_weights_pinned(
+    command, own, expected
+):
+    env = {name: value for name, value in os.environ.items() if name not in (INTERVAL, WATCHDOG)}
+    env |= {INTERVAL: own, WATCHDOG: own} if own else {}
     python = [sys.executable, "-c", UP_TO_THE_COMMAND, *command.split()]
     result = subprocess.run(python, env=env, capture_output=True, text=True, check=True)
-    assert result.stdout == f"{expected} False\n"
+    assert result.stdout == f"{expected} b'{own or 1}' False\n"
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_clang_has_no_complaint_about_attention(shapes, context, rows):
 
 
 def test_a_pointer_into_the_wrong_space_is_caught():
-    (launch,) = launches("walk", TINY)
+    launch = launches("walk", TINY)[0]
     planted = "const device float* heat = temperatures; const int lane"
     source = launch.source.replace("const int lane", planted)
     assert "cannot initialize a variable" in complaints(replace(launch, source=source))

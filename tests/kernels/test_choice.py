@@ -6,12 +6,16 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.kernels import choice, trials
 from dflash2_mlx.kernels.choice import METAL, TWINS, choose_kernels
 from dflash2_mlx.kernels.examples import Shapes, examples
 from dflash2_mlx.kernels.walk import MAX_CANDIDATES
 from dflash2_mlx.sampling import noise
+from tests.metal_on_cpu.trace import Launch, primitives
+from tests.metal_on_cpu.translate import translate
 from tests.support.soak import combinations
+from tests.support.tiny import VOCAB, tiny_target
 
 from .arrays import assert_close
 
@@ -40,6 +44,8 @@ def clock(monkeypatch):
 def choose(monkeypatch, launched, clock):
     """Runs the check with some kernels replaced; gives its choice and the names that lost."""
     monkeypatch.setattr(choice, "on_metal", lambda: True)
+    monkeypatch.setattr(choice, "_LAUNCHES_PER_ROUND", 1)
+    monkeypatch.setattr(choice, "_TIMED_ROUNDS", 2)
 
     def choose(shapes=SMALL, **replacements):
         offered = replace(METAL, **replacements)
@@ -128,7 +134,8 @@ def test_a_twin_that_fails_to_compile_serves_uncompiled(choose, monkeypatch):
         chosen, lost = choose(walk=altered("walk", mx.zeros_like))
     assert "build" not in str(warnings[0].message)
     assert (lost, chosen.walk) == (["walk"], TWINS.walk)
-    assert noise._fused_gumbel.__wrapped__() is noise.hashed_gumbel
+    monkeypatch.setattr(noise, "on_metal", lambda: True)
+    assert noise.choose_gumbel.__wrapped__() is noise.hashed_gumbel
 
 
 def test_the_check_leaves_the_random_state_alone(choose):
@@ -187,7 +194,7 @@ def test_only_a_clearly_slower_kernel_gives_way_and_in_silence(
     choose, clock, extra_seconds, expected
 ):
     def walk(*call):
-        clock.now += extra_seconds / choice._LAUNCHES_PER_ROUND
+        clock.now += extra_seconds / len(examples(SMALL)["walk"])
         return METAL.walk(*call)
 
     chosen, lost = choose(walk=walk)
@@ -196,7 +203,7 @@ def test_only_a_clearly_slower_kernel_gives_way_and_in_silence(
 
 
 def test_one_stall_does_not_cost_a_kernel_its_place(choose, clock):
-    stalls = iter([0, 100])  # the first launch is the comparison, the second is timed
+    stalls = iter([0, 0, 100])  # two launches are the comparison, and the third is timed
 
     def walk(*call):
         clock.now += next(stalls, 0)
@@ -217,18 +224,44 @@ def test_a_compiled_twin_agrees_with_the_plain_one(compiled, name, shapes):
     assert_acts_as_twin(mx.compile(vars(TWINS)[name]), name, shapes)
 
 
+@pytest.mark.parametrize("rows", [4, 8])
+def test_the_check_builds_each_kernel_for_any_number_of_rows(rows):
+    def builds(rows):
+        calls = examples(replace(SMALL, rows=rows, top_k=16))
+        return {
+            translate(Launch.of(found)).text
+            for name in NAMES
+            for call in calls[name]
+            for found in primitives(vars(METAL)[name], *call)
+        }
+
+    checked = builds(rows)
+    for others in (1, 7, 8, 21):
+        assert builds(others) == checked
+
+
 @pytest.fixture
-def choose_top_k(choose, monkeypatch):
+def sampling_on_metal(choose, monkeypatch):
     monkeypatch.setattr(choice, "_twin_is_faster", lambda *_: False)
-    return choice.choose_top_k.__wrapped__
+    choice.choose_top_ks.cache_clear()
+    yield
+    choice.choose_top_ks.cache_clear()
 
 
-@pytest.mark.parametrize(("k", "expected"), [(64, METAL), (65, TWINS)])
-def test_the_sampler_gets_the_kernel_for_a_small_k(choose_top_k, k, expected):
-    assert choose_top_k(300, k) is expected.top_k
+def test_the_samplers_k_is_rounded_up_to_a_size_that_was_built_at_load(
+    sampling_on_metal, monkeypatch
+):
+    sizes, logits = [], mx.random.normal((1, VOCAB), key=mx.random.key(0))
+    monkeypatch.setattr(choice, "top_k", lambda x, k: sizes.append(k) or METAL.top_k(x, k))
+    Decoder(tiny_target())
+    assert sizes == [20, 64]
+    for k in (1, 20, 21, 64, 65):
+        got, expected = choice.best_of_rows(logits, k), TWINS.top_k(logits, k)
+        assert all(map(mx.array_equal, got, expected))
+    assert sizes[2:] == [20, 20, 64, 64]
 
 
-def test_the_sampler_does_not_get_a_wrong_kernel(choose_top_k, monkeypatch):
+def test_the_sampler_does_not_get_a_wrong_kernel(sampling_on_metal, monkeypatch):
     monkeypatch.setattr(choice, "top_k", lambda logits, k: METAL.top_k(-logits, k))
     with pytest.warns(RuntimeWarning, match="top_k disagrees"):
-        assert_acts_as_twin(choose_top_k(SMALL.vocab, SMALL.top_k), "top_k")
+        assert_acts_as_twin(choice.best_of_rows, "top_k")

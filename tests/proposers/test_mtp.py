@@ -97,6 +97,15 @@ def test_plain_steps_feed_the_head_and_leave_no_long_graph():
     assert stepped.cache.offset == whole.cache.offset == rows - 1
 
 
+@pytest.mark.parametrize(("rows", "expected"), [(20, "sss"), (21, "sswsw")])
+def test_at_a_long_context_a_step_starts_only_after_the_last(monkeypatch, rows, expected):
+    proposer, events = MtpProposer(tiny_target("qwen3_5"), tiny_head()), []
+    monkeypatch.setattr(mtp, "_WAIT_FROM_ROWS", 20)
+    monkeypatch.setattr(mx, "synchronize", lambda: events.append("w"))
+    proposer.draft([DraftRequest(state_after(proposer, rows), 1, 3)], lambda _: events.append("s"))
+    assert "".join(events) == expected
+
+
 def test_a_head_that_reads_rows_before_the_norm():
     model, head = tiny_target("qwen3_5"), tiny_head()
     normed = state_after(MtpProposer(model, head), 3).last_row()

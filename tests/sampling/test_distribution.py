@@ -8,7 +8,7 @@ import pytest
 from mlx_lm import sample_utils
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
-from dflash2_mlx.sampling.noise import Noise, hashed_gumbel
+from dflash2_mlx.sampling.noise import Noise, exact_gumbel, gumbel_examples, hashed_gumbel
 from tests.support.graphs import operations
 from tests.support.scripted import PLANNED, Scripted, tokens_of
 from tests.support.soak import combinations, sized
@@ -153,6 +153,14 @@ def test_shared_noise_is_gumbel_and_independent_everywhere():
     some = mx.array([[77, 3], [19_999, 0]], mx.uint32)
     expected = [noise[1, [77, 3]], noise[0, [19_999, 0]]]
     np.testing.assert_allclose(Noise(0).shared_gumbel(some, [1, 0]), expected, atol=1e-5)
+
+
+def test_the_noise_is_right_in_both_tails_without_log1p():
+    call = gumbel_examples()[0]
+    exact = np.array(exact_gumbel(*call))
+    assert exact.max() > 22.8 and exact.min() < -2.6  # the most and the least that it can be
+    np.testing.assert_allclose(hashed_gumbel(*call), exact, atol=1e-5)
+    assert "Log1p" not in dict(operations(hashed_gumbel, *call))
 
 
 def test_compiled_noise_equals_the_plain_one(compiled):

@@ -15,7 +15,8 @@ from dflash2_mlx.tools import doctor
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support.soak import SOAK, sized
 
-KERNELS = ["top_k", "walk", "convolve", "pair_scores", "top_k, sampler", "tree_delta", "keep_rows"]
+KERNELS = ["top_k", "walk", "convolve", "pair_scores", "tree_delta", "keep_rows"]
+KERNELS += ["top_k of 20", "top_k of 64"]
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_the_report(dflash2, request):
     code, out, err = dflash2("doctor")
     assert (code, err) == (0, "")
     kernels = [*KERNELS, "tree_attention"] if on_metal() else KERNELS
-    assert outcomes(out) == dict.fromkeys([*kernels, *doctor._LOOPS, "batch"], "ok")
+    assert outcomes(out) == dict.fromkeys([*kernels, "noise", *doctor._LOOPS, "batch"], "ok")
     assert ("There is no Metal GPU" in out) != on_metal()
     assert re.search(rf"^mlx +{mx.__version__}$", out, re.MULTILINE)
     assert len(re.findall(r"^block 4.* 48 tokens equal mlx-lm's, [1-9]", out, re.MULTILINE)) == 2
@@ -58,7 +59,7 @@ def test_the_report(dflash2, request):
 
 def test_each_kernel_is_launched_and_compared(dflash2, gpu):
     code, out, _ = dflash2("doctor")
-    assert (code, outcomes(out)) == (0, dict.fromkeys([*KERNELS, "tree_attention"], "ok"))
+    assert (code, outcomes(out)) == (0, dict.fromkeys([*KERNELS, "tree_attention", "noise"], "ok"))
     assert out.count("kernel 1.000 ms, twin 1.000 ms") == len(KERNELS)
     assert len(set(gpu)) == 8
     assert re.search(r"^tree of 4 +3000.00 +2000.00 +1000.00 +kernel$", out, re.MULTILINE)
@@ -77,6 +78,15 @@ def test_faulty_kernels_fail_and_no_path_is_shown(dflash2, gpu, monkeypatch):
     assert re.search(r"^chain of 2 +3000.00 +2000.00 +twin$", out, re.MULTILINE)
     assert "did not run (<path>:3: no such function)" in out
     assert "disagrees with its twin" in out
+
+
+def test_noise_that_is_wrong_in_its_tail_alone_fails(monkeypatch):
+    def with_a_fast_logarithm(*call):
+        exact = doctor.exact_gumbel(*call)
+        return mx.where(exact > 14.5, mx.inf, exact)  # one token in two million
+
+    monkeypatch.setattr(doctor, "choose_gumbel", lambda: with_a_fast_logarithm)
+    assert doctor._check_noise() == (False, "the sampler's noise disagrees with its twin")
 
 
 def test_wrong_text_fails(dflash2, small_shapes, monkeypatch):

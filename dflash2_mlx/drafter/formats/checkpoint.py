@@ -62,6 +62,7 @@ class Checkpoint:
         """Yields the weights one at a time, so that the unquantized drafter is never whole."""
         for name, stored in self.stored.items():
             matrix = Matrix(tuple(map(self._files.read, stored.names)), stored.packing)
+            mx.eval(matrix.arrays)  # by itself: a GPU that waits for a slow disk times out
             self._check_values(name, matrix)
             yield name, matrix
             del matrix

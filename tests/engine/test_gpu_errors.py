@@ -1,0 +1,84 @@
+"""Errors as MLX raises them for a Mac's GPU: once, and in whichever call comes next."""
+
+from itertools import count
+from unittest.mock import patch
+
+import mlx.core as mx
+import pytest
+
+from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.engine.job import Failed
+from dflash2_mlx.server.errors import as_api_error
+from dflash2_mlx.target.target import Target
+from tests.engine.running import Recorded, running
+from tests.support.caches import caches_of
+from tests.support.scripted import plain_reply, tokens_of
+from tests.support.tiny import random_prompt, tiny_target
+
+pytestmark = pytest.mark.usefixtures("probed_once")
+
+WATCHDOG = (
+    "[METAL] Command buffer execution failed: Impacting Interactivity "
+    "(0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)."
+)
+PROMPT = random_prompt(40)
+
+
+def expected(prompt, tokens=12):
+    return tokens_of(plain_reply(tiny_target("qwen3_5"), prompt, tokens))
+
+
+@pytest.mark.parametrize(("is_harmed", "cached"), [(False, 20), (True, 0)])
+def test_a_failed_chunk_ends_one_request_and_a_retry_goes_on_from_sound_rows(is_harmed, cached):
+    real, chunks = Prefix.extend, count(1)
+
+    def extend(prefix, tokens, *rest):
+        real(prefix, tokens, *rest)
+        if len(tokens) == 10 and next(chunks) == 3:
+            if is_harmed:
+                caches_of(prefix).entries[-1].values[:, :, 19] = 0
+            raise RuntimeError(WATCHDOG)
+
+    other, long = Recorded([1, 2], max_tokens=60), Recorded(PROMPT, prefill_step_size=10)
+    with running() as engine, patch.object(Prefix, "extend", extend):
+        engine.submit([other.job, long.job])
+        error = as_api_error(long.wait().updates[-1].error)
+        retry = Recorded(PROMPT).on(engine)
+        other.wait()
+    assert (error.status, error.code) == (503, "gpu_error") and "display" in str(error)
+    assert (retry.cached, retry.tokens) == (cached, expected(PROMPT))
+    assert other.tokens == expected([1, 2], 60)
+
+
+@pytest.mark.parametrize("where", ["processor", "listener"])
+def test_an_error_that_one_reply_meets_fails_them_all(where):
+    def processor(tokens, logits):
+        if len(tokens) > 4:
+            raise RuntimeError(WATCHDOG)
+        return logits
+
+    def listener(me):
+        if len(me.updates) == 3:
+            raise RuntimeError(WATCHDOG)
+
+    own = {"processors": [processor]} if where == "processor" else {"on_update": listener}
+    jobs = [Recorded([1], **own), Recorded([2], max_tokens=60)]
+    with running() as engine:
+        engine.submit([each.job for each in jobs])
+        assert [type(each.wait().updates[-1]) for each in jobs] == [Failed] * 2
+        assert Recorded(PROMPT).on(engine).tokens == expected(PROMPT)
+
+
+def test_the_engine_outlives_errors_in_work_that_nobody_waits_for():
+    with running() as engine:
+        with patch.object(mx, "synchronize", side_effect=RuntimeError(WATCHDOG)):
+            Recorded([1]).on(engine)
+            Recorded([2]).on(engine)
+        assert Recorded(PROMPT).on(engine).tokens == expected(PROMPT)
+
+
+def test_a_command_explains_it_in_one_line(dflash2, target_folder):
+    with patch.object(Target, "read", side_effect=RuntimeError(WATCHDOG)):
+        code, _, err = dflash2("generate", "--model", target_folder, "--no-draft", "-p", "hi")
+    assert code == 1 and err.splitlines()[-1].startswith("dflash2: error: The GPU did not finish")
+    assert "--prefill-step-size" in err
