@@ -21,8 +21,10 @@ from dflash2_mlx.config import (
     SocketConfig,
 )
 from dflash2_mlx.engine.disk.archive import Archive
-from dflash2_mlx.engine.disk.fingerprint import fingerprint
+from dflash2_mlx.engine.disk.fingerprint import Fingerprint, fingerprint
 from dflash2_mlx.engine.disk.folder import USUAL_DAYS, Folder
+from dflash2_mlx.engine.disk.index import Index
+from dflash2_mlx.engine.disk.migration import adopt_format_1
 from dflash2_mlx.engine.disk.points import StoredPoints
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.errors import DFlashError, warn
@@ -170,25 +172,37 @@ def _capacity(model: LoadedModel, say: Say) -> Capacity:
 
 
 def _archive(model: LoadedModel, folder: Folder, say: Say) -> Archive:
-    config = model.config
+    config, own, index = model.config, _claim(model, folder), Index(folder)
     if config.prefix_cache_disk_gb is None:
         # What we hold counts as free, or the budget would shrink with each start.
-        budget = min(_USUAL_DISK_BYTES, int(_SHARE_OF_FREE_SPACE * folder.possible_bytes()))
+        budget = min(_USUAL_DISK_BYTES, int(_SHARE_OF_FREE_SPACE * index.possible_bytes()))
     else:
         budget = int(config.prefix_cache_disk_gb * 1e9)
     with suppress(OSError):  # a folder that we may only read still serves
-        folder.shrink(budget)  # an earlier run may have had a larger one
-    adapter = config.adapter_path and read_json(Path(config.adapter_path, "adapter_config.json"))
-    settings = [model.files.config, adapter, config.quantize_activations, version("mlx-lm")]
-    own = fingerprint(model.decoder, cache_options(config), settings)
+        index.shrink(budget)  # an earlier run may have had a larger one
     say(
         f"Prompts are saved in {folder.path}, up to {size(budget)} and for {folder.days:g} days. "
         "--prefix-cache-disk-gb 0 turns that off."
     )
     points = [name for name in folder.names() if name.kind == "point"]
-    if foreign := sum(name.fingerprint != own for name in points):
+    if foreign := sum(name.fingerprint not in (own.target, own.adopted) for name in points):
         say(f"Of its {len(points)} saved points, {foreign} are for other models or flags.")
-    return Archive(StoredPoints(folder, budget, own, model.files.repository.name))
+    return Archive(StoredPoints(index, budget, own, model.files.repository.name))
+
+
+def _claim(model: LoadedModel, folder: Folder) -> Fingerprint:
+    """The model's fingerprint, which its points of an earlier format are given too."""
+    config, files, caching = model.config, model.files, cache_options(model.config)
+    adapter = config.adapter_path and read_json(Path(config.adapter_path, "adapter_config.json"))
+    settings = [files.config, adapter, config.quantize_activations, version("mlx-lm")]
+    code = []
+    if name := files.config.get("model_file"):  # it may import its neighbours
+        paths = {files.fetch() / name, *files.fetch().glob("*.py")}
+        code = [path.read_bytes().hex() for path in sorted(paths)]
+    own = fingerprint(model.decoder, caching, [settings, code])
+    with suppress(OSError):  # the next start tries again
+        adopt_format_1(folder, own, model.decoder, caching, settings)
+    return own
 
 
 def _check_template(model: LoadedModel, served: Served) -> None:

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.filesize import decimal as size
 from rich.table import Table
 from rich.text import Text
-from safetensors import SafetensorError
 
 from ..engine.disk.file import unchecked_notes
 from ..engine.disk.folder import Folder, Listed
@@ -60,7 +59,7 @@ def _by_model(folder: Folder, listing: list[Listed]) -> Table:
 
 def _model_name(folder: Folder, points: list[Listed]) -> str:
     for point in points:
-        with suppress(OSError, SafetensorError, KeyError):
+        with suppress(OSError, KeyError):
             name = unchecked_notes(folder.path_of(point.name))["model"]
             return "".join(filter(str.isprintable, name))[:120]
     return "unknown"

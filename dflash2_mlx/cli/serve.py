@@ -11,7 +11,7 @@ from functools import partial
 from ..server.http.listening import listen
 from .flags import server_config
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run(args: Namespace) -> None:
@@ -35,7 +35,8 @@ class _Interrupt(KeyboardInterrupt):
 
 
 class Shutdown:
-    """The first signal interrupts loading, or calls `action`. A second one kills the process."""
+    """The first signal interrupts loading, or calls `action`. A second one kills the process,
+    unless it is SIGHUP: a terminal that closes sends that, and so does its shell."""
 
     def __init__(self) -> None:
         self.is_asked = False
@@ -44,7 +45,7 @@ class Shutdown:
     def __call__(self, *_: object) -> None:
         self.is_asked = True
         for number in _SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, signal.SIG_IGN if number == signal.SIGHUP else signal.SIG_DFL)
         if self.action is None:
             raise _Interrupt
         self.action()
@@ -53,7 +54,9 @@ class Shutdown:
 @contextmanager
 def signals_handled() -> Iterator[Shutdown]:
     shutdown = Shutdown()
-    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = set(_SIGNALS) if threading.current_thread() is threading.main_thread() else set()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under `nohup`
+        numbers.discard(signal.SIGHUP)
     previous = {number: signal.signal(number, shutdown) for number in numbers}
     try:
         yield shutdown

@@ -146,10 +146,12 @@ class Prefix:
         return [self.target.dump(self.cache, point.snapshot), *states]
 
     def load(self, dump: list[Any], tokens: list[int]) -> None:
-        """Takes an empty prefix to where the one with that dump stood."""
+        """Takes an empty prefix to where the one with that dump stood. If it holds the target's
+        part alone, the drafter sees only the tokens that follow."""
         self.tokens = tokens
         self.target.load(self.cache, dump[0])
-        for state, own in zip(self.states.values(), dump[1:], strict=True):
+        states = dump[1:] or [None] * len(self.states)
+        for state, own in zip(self.states.values(), states, strict=True):
             state.load(own, tokens)
 
     def _show_kept_rows(self) -> None:

@@ -1,6 +1,7 @@
 """The network of DFlash and DSpark. Attributes are named as the checkpoint's tensors."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import mlx.core as mx
@@ -114,8 +115,14 @@ class Drafter(DraftNetwork):
 
     @property
     def context_layout(self) -> list[Any]:
-        config, rope = self.config, self.config.rope
-        return [config.target_layer_ids, config.windows, rope.kind, rope.theta, rope.factor]
+        config = self.config
+        return [config.target_layer_ids, config.windows, config.rms_norm_eps, astuple(config.rope)]
+
+    @property
+    def context_modules(self) -> list[nn.Module]:
+        layers = [layer.self_attn for layer in self.layers]
+        projections = [each for a in layers for each in (a.k_proj, a.k_norm, a.v_proj)]
+        return [self.fc, self.hidden_norm, *projections]
 
     def is_worth_packing(self, path: str, module: nn.Module) -> bool:
         # Of the Markov head's two tables, only this one is read whole.

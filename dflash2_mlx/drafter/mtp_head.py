@@ -37,8 +37,14 @@ class MtpHead(DraftNetwork):
 
     @property
     def context_layout(self) -> list[Any]:
-        config = self.config
-        return [config.kind, config.reads_normed, config.layer.rope_parameters]
+        config, layer = self.config, self.config.layer
+        return [config.kind, config.reads_normed, layer.rms_norm_eps, layer.rope_parameters]
+
+    @property
+    def context_modules(self) -> list[nn.Module]:
+        norm, attention = self.layers[0].input_layernorm, self.layers[0].self_attn
+        joining = [self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.fc]
+        return [*joining, norm, attention.k_proj, attention.k_norm, attention.v_proj]
 
     def is_worth_packing(self, path: str, module: nn.Module) -> bool:
         # The two gates among the experts are tiny, and rounding them would choose other experts.

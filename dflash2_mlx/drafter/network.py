@@ -25,6 +25,12 @@ class DraftNetwork(nn.Module):
         """All but the weights that decides what it keeps of a context, as JSON can hold it."""
         raise NotImplementedError
 
+    @property
+    def context_modules(self) -> list[nn.Module]:
+        """Those whose weights decide what it keeps of a context. Tuning any other leaves saved
+        contexts valid."""
+        raise NotImplementedError
+
     def is_worth_packing(self, path: str, module: nn.Module) -> bool:
         """Whether the module at `path` is quantized when the drafter is."""
         return isinstance(module, nn.Linear)

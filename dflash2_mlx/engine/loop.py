@@ -27,6 +27,7 @@ from .recovery import going_back_on_gpu_error, let_failed_work_end
 _log = logging.getLogger("dflash2_mlx")
 # `stop` takes no lock, so that a signal handler may call it. An idle engine looks this often.
 _IDLE_SECONDS = 0.1
+_DISK_SECONDS = 0.005  # and this often, while new prompts wait for a write to free memory
 
 
 class Status(NamedTuple):
@@ -89,27 +90,30 @@ class Engine:
             ):
                 while not self._stopping:
                     self._await_work()
-                    if self._cache.drop_deleted():
-                        self._trim_cache()
+                    self._cache.drop_deleted()
                     self._admit()
                     if self._live:
                         awake.renew()
                         self._take_turn()
+                    else:
+                        self._trim_cache()
                     if self._archive:
-                        self._archive.write_what_is_due()
-                        self._archive.expire_what_is_due()
+                        self._archive.do_what_is_due()
         finally:
             interrupted = self._abandon_jobs()
         self._save_for_the_next_start(interrupted)
 
     def _await_work(self) -> None:
         def has_work() -> bool:
+            if self._cache.awaits_disk:
+                return bool(self._ready())
             if self._fetch and not self._live:  # later jobs are looked at when this times out
                 return self._fetch.result.done()
             return bool(self._waiting or self._live)
 
+        seconds = _DISK_SECONDS if self._cache.awaits_disk else _IDLE_SECONDS
         with self._arrival:
-            self._arrival.wait_for(has_work, _IDLE_SECONDS)
+            self._arrival.wait_for(has_work, seconds)
             self._waiting = [job for job in self._waiting if not job.cancelled]
 
     def _wake(self) -> None:
@@ -121,16 +125,21 @@ class Engine:
             fetch, self._fetch = self._fetch, None
             if not fetch.job.cancelled:
                 self._start(fetch.job, self._find(fetch.job), fetch)
-        for job in [job for job in self._waiting if job not in self._being_fetched]:
+        behind = {self._fetch.job, *self._fetch.followers} if self._fetch else set()
+        for job in [job for job in self._waiting if job not in behind]:
             admitted = len(self._live) + len(self._being_fetched)
-            if admitted == self._max_live or (admitted and not self._fits(self._bytes_for(job))):
+            if admitted == self._max_live or self._cache.awaits_disk:
+                return
+            if admitted and not self._fits(self._bytes_for(job)):
                 return  # later jobs wait too, or a long prompt might never start
             found = self._find(job)
             if any(live.will_save_for(job.prompt.key, found.length) for live in self._live):
                 continue
             if not (self._archive and (points := self._archive.longer_points(job, found.length))):
                 self._start(job, found)
-            elif not self._fetch:  # one at a time, as the next may well share its prefix
+            elif self._fetch:  # one at a time, as the next may well share its prefix
+                self._fetch.followers.add(job)
+            else:
                 self._fetch = self._archive.fetch(job, points, self._wake)
                 self._trim_cache()
 
@@ -154,9 +163,7 @@ class Engine:
         cycle that the other replies share. So neither kind of work starves the other."""
         self._retire_finished()
         self._trim_cache()
-        # Once replies outgrow the memory, the oldest finishes first.
-        ready = self._live if self._fits(0) else self._live[:1]
-        if not ready:
+        if not (ready := self._ready()):
             return
         turn, started = [min(ready, key=lambda live: live.seconds)], perf_counter()
         if turn[0].sequence.is_reading:
@@ -168,6 +175,12 @@ class Engine:
         for live in turn:
             live.seconds += perf_counter() - started
         self._retire_finished()
+
+    def _ready(self) -> list[LiveJob]:
+        """Once replies outgrow the memory, the oldest finishes first. And no prompt takes more of
+        it while evicted conversations, which are being written, hold more than they may."""
+        ready = self._live if self._fits(0) else self._live[:1]
+        return [live for live in ready if live.sequence.generated or not self._cache.awaits_disk]
 
     def _prefill(self, live: LiveJob) -> None:
         with self._failure_reported([]):
@@ -253,7 +266,8 @@ class Engine:
         return needed <= self._room()
 
     def _trim_cache(self) -> None:
-        self._cache_bytes = self._cache.shrink(min(self._capacity.cache_bytes, self._room()))
+        budget = min(self._capacity.cache_bytes, max(self._room(), 0))
+        self._cache_bytes = self._cache.shrink(budget)
 
     def _abandon_jobs(self) -> list[Entry]:
         """Fails every job, and gives the entries of those that were live."""

@@ -1,6 +1,7 @@
 """What earlier requests computed, found again by a prompt's tokens."""
 
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple
 
 from ..decoding.prefix import Prefix
@@ -39,12 +40,17 @@ class PrefixCache:
         self._most_entries = _MOST_ENTRIES if most_entries is None else most_entries
         self._idle: dict[Entry, _Idle] = {}  # least recently used first
         self._requests = 0
+        self._over_since: float | None = None
+
+    @property
+    def awaits_disk(self) -> bool:
+        """Whether the last `shrink` left it over its budget, until some writes end."""
+        return self._over_since is not None
 
     def find(self, prompt: list[int], in_use: list[Entry]) -> Found:
         """`prompt` is a prompt's `key`."""
         best, length, furthest = None, 0, 0
-        leaving = self._archive.being_written if self._archive else []
-        for entry in [*in_use, *leaving, *self._idle]:
+        for entry in [*in_use, *self._being_written, *self._idle]:
             if entry.retention.is_deleted:
                 continue
             # The prompt's last token is always read, for its logits.
@@ -76,16 +82,15 @@ class PrefixCache:
             if self._archive:
                 self._archive.write_when_idle(entry)
 
-    def drop_deleted(self) -> bool:
-        """Drops the conversations that their clients have deleted, and says if there were any."""
-        deleted = [entry for entry in self._idle if entry.retention.is_deleted]
-        for entry in deleted:
+    def drop_deleted(self) -> None:
+        """Drops the conversations that their clients have deleted."""
+        for entry in [entry for entry in self._idle if entry.retention.is_deleted]:
             self._evict(entry)
-        return bool(deleted)
 
     def shrink(self, budget: int) -> int:
-        """Drops spare points and then idle entries until they fit, and gives their bytes."""
-        while self._idle and (self._bytes() > budget or len(self._idle) > self._most_entries):
+        """Drops spare points and then idle entries until they fit. Gives the bytes that it holds,
+        with what it has dropped but not yet written."""
+        while self._idle and (self._bytes({}) > budget or len(self._idle) > self._most_entries):
             spare = next((entry for entry in self._idle if entry.has_spare_point), None)
             entry = self._next_to_go(budget)
             if spare and len(self._idle) <= self._most_entries:
@@ -94,7 +99,23 @@ class PrefixCache:
                 self._drop_point(entry)
             else:
                 self._evict(entry)
-        return self._bytes()
+        if self._archive and self._bytes(self._being_written) > budget:
+            self._wait_for(self._archive)
+        else:
+            self._over_since = None
+        return self._bytes(self._being_written)
+
+    def _wait_for(self, archive: Archive) -> None:
+        """Notes that writes hold too much memory, and takes it from them if they are slow."""
+        self._over_since = self._over_since or monotonic()
+        if not archive.is_worth_waiting_for(monotonic() - self._over_since):
+            kept, writes = self._bytes({}), archive.being_written.items()
+            archive.give_up([each for each, size in writes if self._bytes({each: size}) > kept])
+            self._over_since = None
+
+    @property
+    def _being_written(self) -> dict[Entry, int]:
+        return self._archive.being_written if self._archive else {}
 
     def _evict(self, entry: Entry) -> None:
         if self._archive:
@@ -116,9 +137,12 @@ class PrefixCache:
         short = len(oldest.prefix.tokens) / _FAR_SHORTER
         return next((entry for entry in self._idle if len(entry.prefix.tokens) < short), oldest)
 
-    def _bytes(self) -> int:
-        points = {point for entry in self._idle for point in entry.points}  # forks share theirs
-        return sum(idle.own_bytes for idle in self._idle.values()) + sum(p.nbytes for p in points)
+    def _bytes(self, leaving: dict[Entry, int]) -> int:
+        """Of the idle entries, and of others whose prefixes have these sizes."""
+        prefixes = {entry.prefix: size for entry, size in leaving.items()}
+        prefixes |= {entry.prefix: idle.own_bytes for entry, idle in self._idle.items()}
+        points = {point for entry in [*self._idle, *leaving] for point in entry.points}
+        return sum(prefixes.values()) + sum(point.nbytes for point in points)  # forks share those
 
     def _gives_way(self, entry: Entry, length: int) -> bool:
         """Whether a prompt may go on from `length` in the entry's own buffers, and not a copy."""

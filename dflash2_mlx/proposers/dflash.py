@@ -52,8 +52,10 @@ class DFlashState:
             layers.append(list(map(Growing, visible)) if layer.reach is None else visible)
         return layers
 
-    def load(self, dump: list[Any], tokens: list[int]) -> None:
+    def load(self, dump: list[Any] | None, tokens: list[int]) -> None:
         self.context.position = len(tokens)
+        if dump is None:
+            return
         for layer, buffers in zip(self.context.layers, dump, strict=True):
             layer.buffers, layer.length = buffers, buffers[0].shape[2]
 

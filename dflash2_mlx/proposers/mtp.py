@@ -74,10 +74,12 @@ class MtpState:
         rows = (Growing(mx.pad(each, shift)) for each in self.cache.keys_and_values())
         return [*self._unread, *rows]
 
-    def load(self, dump: list[Any], tokens: list[int]) -> None:
+    def load(self, dump: list[Any] | None, tokens: list[int]) -> None:
+        if dump is None:
+            return
         self._unread, rows = dump[:1], dump[1:]
         if rows:
-            self.cache.state = (*(each[:, :, 1:] for each in rows), len(tokens) - 1)
+            self.cache.state = (*(each[:, :, 1:] for each in rows), rows[0].shape[2] - 1)
 
     @property
     def arrays(self) -> list[mx.array]:

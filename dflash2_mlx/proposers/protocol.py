@@ -33,7 +33,8 @@ class ProposerState(Protocol):
         of what JSON can hold."""
 
     def load(self, dump: Any, tokens: list[int]) -> None:
-        """Makes a new state what one was after `tokens`. The dump's arrays come back unmarked."""
+        """Makes a new state what one was after `tokens`. The dump's arrays come back unmarked.
+        With None for a dump, it goes on after `tokens` without their features."""
 
     @property
     def arrays(self) -> list[mx.array]:

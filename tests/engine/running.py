@@ -13,6 +13,8 @@ from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
 from dflash2_mlx.engine.disk.folder import Folder
+from dflash2_mlx.engine.disk.index import Index
+from dflash2_mlx.engine.disk.migration import adopt_format_1
 from dflash2_mlx.engine.disk.points import StoredPoints
 from dflash2_mlx.engine.job import Decoded, Failed, Job
 from dflash2_mlx.engine.loop import Engine
@@ -27,11 +29,20 @@ def tiny_decoder(family="qwen3_5"):
 
 def archive_in(path, budget, decoder, options):
     (folder := Folder(path)).prepare()
-    return Archive(StoredPoints(folder, budget, fingerprint(decoder, options, None), "tiny"))
+    adopt_format_1(folder, own := fingerprint(decoder, options, None), decoder, options, None)
+    return Archive(StoredPoints(Index(folder), budget, own, "tiny"))
 
 
 @contextmanager
-def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, disk=None, **capacity):
+def running(
+    family="qwen3_5",
+    max_live=8,
+    max_waiting=8,
+    cache_options=None,
+    disk=None,
+    max_cached=None,
+    **capacity,
+):
     """`disk` is a folder and its budget."""
     made, options = Future(), cache_options or CacheOptions()
 
@@ -40,7 +51,7 @@ def running(family="qwen3_5", max_live=8, max_waiting=8, cache_options=None, dis
             decoder = tiny_decoder(family) if isinstance(family, str) else family()
             limits = replace(Capacity.of(decoder.model, decoder.drafter, 8192, options), **capacity)
             archive = disk and archive_in(*disk, decoder, options)
-            engine = Engine(decoder, options, limits, max_live, max_waiting, archive=archive)
+            engine = Engine(decoder, options, limits, max_live, max_waiting, max_cached, archive)
         except Exception as error:
             made.set_exception(error)
         else:

@@ -1,11 +1,17 @@
 """Saved points that outlast the engine, or its memory."""
 
 import errno
+import gc
+import itertools
 import logging
+import os
 import random
+import resource
 import shutil
 import stat
+import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -16,16 +22,14 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from dflash2_mlx.decoding.decoder import Decoder
-from dflash2_mlx.engine import entry
+from dflash2_mlx.engine import entry, prefix_cache
 from dflash2_mlx.engine.disk import archive, file, points
 from dflash2_mlx.engine.disk.contents import Contents, Loaded
-from dflash2_mlx.engine.disk.fingerprint import fingerprint
-from dflash2_mlx.engine.disk.folder import Folder
+from dflash2_mlx.engine.disk.folder import Folder, Name
 from dflash2_mlx.target.caches import Growing
 from dflash2_mlx.target.options import CacheOptions
 from tests.decoding.test_exactness import LFM2
 from tests.server.process import wait_until
-from tests.support import DATA
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.soak import sized
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target
@@ -133,8 +137,8 @@ def test_a_point_inside_the_system_turn_lasts_and_a_read_marks_it_as_used(
     before = {each.name: each.used_at for each in folder.listing()}
     with start(budget=0) as engine:  # so that no write marks any
         assert Recorded(SYSTEM[:25] + SECOND).on(engine).cached == 20
-    used = [each.name.length for each in folder.listing() if each.used_at > before[each.name]]
-    assert used == [20, 16]  # the segment goes last
+    used = [each.name[1:3] for each in folder.listing() if each.used_at > before[each.name]]
+    assert used == [("point", 20), ("segment", 16), ("context", 20)]  # a point before its segment
 
 
 def test_a_turn_writes_only_its_newest_point_and_its_new_segments(start, folder):
@@ -149,7 +153,7 @@ def test_a_turn_writes_only_its_newest_point_and_its_new_segments(start, folder)
     with start() as engine:
         turn(FIRST, SECOND, SECOND).on(engine)
     assert all(path.stat().st_ino == inode for path, inode in before.items())
-    assert len(folder.names()) == len(before) + 3
+    assert len(folder.names()) == len(before) + 4  # two segments, the point and its context
     paths = [folder.path, *map(folder.path_of, folder.names())]
     modes = {stat.S_IMODE(path.stat().st_mode) for path in paths}
     assert modes == {0o700, 0o600}
@@ -169,7 +173,7 @@ def test_an_idle_conversation_is_written(start, folder, monkeypatch):
 
 
 def test_an_evicted_conversation_serves_while_it_is_written_and_after(start, folder, monkeypatch):
-    with start(cache_bytes=0) as engine:
+    with start(max_cached=0) as engine:
         with held(monkeypatch, "write") as began:
             turn(FIRST).on(engine)
             assert began.wait(60)
@@ -189,12 +193,48 @@ def test_a_conversation_is_written_before_memory_takes_one_of_its_lasting_points
     assert lengths(folder) == [len(SYSTEM), HISTORY]
 
 
-def test_a_disk_that_is_behind_holds_no_more_conversations_in_memory(start, folder, monkeypatch):
-    monkeypatch.setattr(archive, "_MOST_BACKLOG", 1)
-    with start(cache_bytes=0, max_live=1) as engine, held(monkeypatch, "write"):
-        for length in (40, 50, 2):
-            Recorded(random_prompt(length, length), max_tokens=1).on(engine)
-    assert 39 in lengths(folder) and 49 not in lengths(folder)
+def conversation(seed):
+    return Recorded(random_prompt(300, seed), max_tokens=1)
+
+
+def test_a_prompt_waits_for_the_memory_that_a_write_holds_and_replies_go_on(
+    start, folder, monkeypatch
+):
+    monkeypatch.setattr(prefix_cache, "monotonic", lambda: 1.0)
+    reply, later = Recorded([1], max_tokens=8000), conversation(1)
+    with start(cache_bytes=0) as engine:
+        with held(monkeypatch, "write") as began:
+            engine.submit([reply.job])
+            conversation(0).on(engine)
+            assert began.wait(60)
+            engine.submit([later.job])
+            cycles = len(reply.blocks)
+            wait_until(lambda: len(reply.blocks) > cycles + 5)
+            assert engine.status().cache_bytes > 300 * 512 and not later.updates
+            reply.job.cancel()
+        later.wait()
+    assert lengths(folder).count(299) == 2
+
+
+def test_a_disk_that_stalls_holds_nothing_beyond_the_budget(start, monkeypatch, caplog):
+    def settled_bytes(engine):
+        wait_until(lambda: engine.status().live == 0 < engine.status().cache_bytes <= budget, 10)
+        gc.collect()
+        return mx.get_active_memory()
+
+    with running("qwen3") as engine:
+        budget = int(1.2 * held_after(engine, [conversation(0)]))
+    monkeypatch.setattr(archive, "_PATIENCE_SECONDS", 0.05)
+    with start("qwen3", cache_bytes=budget) as engine, held(monkeypatch, "write"):
+        conversation(0).on(engine)
+        with_one = settled_bytes(engine)
+        conversation(1).on(engine)
+        conversation(2).on(engine)
+        monkeypatch.setattr(archive, "_PATIENCE_SECONDS", 600)  # it has had its chance
+        conversation(3).on(engine)
+        assert conversation(3).on(engine).cached == 299
+        assert settled_bytes(engine) - with_one < 0.5 * budget
+    assert "The disk is behind" in caplog.text
 
 
 def test_a_conversation_that_goes_on_during_its_write_spoils_no_file(start, monkeypatch):
@@ -288,9 +328,9 @@ def test_on_a_disk_that_has_filled_up_old_points_make_room(start, folder, monkey
             Recorded(random_prompt(length, length), max_tokens=1).on(engine)
     monkeypatch.setattr(shutil, "disk_usage", usage)
     with start() as engine:
-        for length in (60, 300):  # the second would not fit even alone
+        for length in (50, 300):  # the second would not fit even alone
             Recorded(random_prompt(length, length), max_tokens=1).on(engine)
-    assert lengths(folder) == [59, 70] and "No space left" in caplog.text
+    assert lengths(folder) == [49, 70] and "No space left" in caplog.text
 
 
 def rewritten(path, **changes):
@@ -312,7 +352,7 @@ DAMAGES = [
         (data := path.read_bytes())[: chance.randrange(len(data))]
     ),
     lambda path, _: path.unlink(),
-    lambda path, _: rewritten(path, format="2"),
+    lambda path, _: rewritten(path, format="1"),
     lambda path, chance: shutil.copy(
         chance.choice(sorted({*path.parent.glob("*.safetensors")} - {path})), path
     ),
@@ -325,7 +365,8 @@ def test_any_damage_is_a_miss_with_the_cold_text_and_is_then_mended(start, folde
     with start(cache_bytes=0) as engine:
         for damage in [None, *DAMAGES * sized(2, soak=20)]:
             if damage:
-                names = sorted(name for name in folder.names() if name.length > len(SYSTEM))
+                later = (name for name in folder.names() if name.length > len(SYSTEM))
+                names = sorted(name for name in later if name.kind != "context")
                 damage(folder.path_of(name := chance.choice(names)), chance)
                 caplog.clear()
             reply = turn(FIRST, max_tokens=4).on(engine)
@@ -337,61 +378,90 @@ def test_any_damage_is_a_miss_with_the_cold_text_and_is_then_mended(start, folde
             wait_until(lambda: not engine._archive._writes)
 
 
-def test_whatever_changes_the_caches_changes_the_fingerprint():
-    def of(change=None, drafter=tiny_drafter, options=None, settings=None):
-        model = tiny_target()
-        if change:
-            change(model)
-        return fingerprint(Decoder(model, drafter()), options or CacheOptions(), settings)
+def test_a_damaged_context_costs_only_the_drafters_view_of_the_prompt(start, folder, caplog):
+    with start() as engine:
+        Recorded(FIRST).on(engine)
+    (context,) = (name for name in folder.names() if name.kind == "context")
+    flip_a_bit(folder.path_of(context), random.Random(0))
+    with start() as engine:
+        again = Recorded(FIRST).on(engine)
+    assert (again.cached, again.tokens) == (len(FIRST) - 1, cold_text(again))
+    assert str(context) in caplog.text and context not in folder.names()
 
-    def one_weight(model):
-        weight = model.layers[2].mlp.up_proj.weight
-        weight[77, 33] = weight[77, 33] * 1.000001
 
-    def two_swapped(model):
-        weight = model.layers[0].mlp.up_proj.weight
-        weight[5, :2] = weight[5, 1::-1]
+def test_a_file_that_is_cut_short_at_any_moment_of_its_read_is_whole_or_damaged(tmp_path):
+    """Read through a memory map, it would end this process with SIGBUS."""
 
-    others = [
-        of(one_weight),
-        of(two_swapped),
-        of(lambda model: model.set_dtype(mx.bfloat16)),
-        of(drafter=lambda: None),
-        of(drafter=lambda: tiny_drafter(bits=8)),
-        of(drafter=lambda: tiny_drafter(target_layer_ids=[0, 1, 3])),
-        of(options=CacheOptions(kv_bits=8)),
-        of(options=CacheOptions(kv_bits=8, quantized_kv_start=0)),
-        of(options=CacheOptions(max_kv_size=99)),
-        of(settings={"rope_theta": 5}),
-    ]
-    assert of() == of()
-    assert len({of(), *others}) == len(others) + 1
+    def read_and_cut_short(after_calls):
+        path, calls = tmp_path / "a-b", itertools.count()
+        file.write(path, {"a": np.arange(2**13), "b": np.arange(2**13)}, {})
+        sys.setprofile(lambda *_: next(calls) == after_calls and os.truncate(path, 5000))
+        try:
+            return int(file.read(path)[0]["b"][-1])
+        except file.Damaged:
+            return "damaged"
+        finally:
+            sys.setprofile(None)
+
+    assert set(map(read_and_cut_short, range(100))) == {"damaged", 2**13 - 1}
+
+
+def test_too_many_open_files_is_a_miss_that_removes_nothing(start, folder, caplog):
+    with start() as engine:
+        turn(FIRST).on(engine)
+    names, limits = set(folder.names()), resource.getrlimit(resource.RLIMIT_NOFILE)
+    with start(budget=0, cache_bytes=0) as engine:  # so that no write mends anything
+        Recorded([1, 2]).on(engine)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            starved = turn(FIRST).on(engine)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert (starved.cached, turn(FIRST).on(engine).cached) == (0, HISTORY)
+    assert set(folder.names()) == names and "Too many open files" in caplog.text
+
+
+def test_a_request_lists_no_folder_and_asks_nothing_of_it_on_the_engines_thread(
+    start, folder, monkeypatch
+):
+    def counted(name, real):
+        def call(path, *more, **named):
+            if str(path) == str(folder.path) or "a" * 16 in str(path):
+                calls[name, threading.current_thread().name.endswith("(serve)")] += 1
+            return real(path, *more, **named)
+
+        return call
+
+    folder.path.mkdir()
+    (folder.path / "notes.txt").touch()  # so it is never marked for backups
+    for length in range(1, 501):
+        (path := folder.path_of(Name("a" * 16, "segment", length, "b" * 32))).touch()
+        os.truncate(path, 10**5)
+    calls = Counter()
+    with start(budget=500 * 10**5, cache_bytes=0) as engine:
+        for name in ("scandir", "listdir", "stat", "lstat", "unlink"):
+            monkeypatch.setattr(os, name, counted(name, getattr(os, name)))
+        assert [turn(part).on(engine).cached for part in (FIRST, SECOND)] == [0, len(SYSTEM)]
+    assert {name for name, _ in calls} <= {"stat", "lstat", "unlink"} and calls["unlink", False]
+    assert calls.total() < 200 and not any(is_the_engines for _, is_the_engines in calls)
+
+
+def test_a_point_that_another_server_has_written_is_found(start, monkeypatch):
+    monkeypatch.setattr(archive, "_LOOK_SECONDS", 0)
+    with start() as engine:
+        with start() as other:
+            turn(FIRST).on(other)
+        wait_until(lambda: HISTORY in engine._archive._points._index.point_lengths, 10)
+        assert turn(FIRST).on(engine).cached == HISTORY
 
 
 def test_16_bit_arrays_come_back_and_a_later_write_does_not_reach_the_disk():
     rows = mx.arange(24).reshape(1, 2, 4, 3).astype(mx.bfloat16)
     mx.eval(rows)
-    contents = Contents.of([[Growing(rows[:, :, :3]), 3], (rows.astype(mx.float16), None, "a")])
+    contents = Contents.of([[Growing(rows[:, :, :3]), 3], (rows.astype(mx.float16), None, "a")], 3)
     expected = rows.tolist()
     rows[:, :, :1] = -1
     mx.eval(rows)
     (growing, offset), (state, *rest) = Loaded.of(contents).dump()
     assert (growing.dtype, state.dtype, offset, rest) == (mx.bfloat16, mx.float16, 3, [None, "a"])
     assert state.tolist() == expected and mx.array_equal(growing, state[:, :, :3])
-
-
-def fixture_decoder():
-    narrow = {"num_key_value_heads": 1, "head_dim": 8, "linear_value_head_dim": 4}
-    drafter = tiny_drafter(layer_types=["sliding_attention", "full_attention"], **narrow)
-    return Decoder(tiny_target("qwen3_5", **narrow), drafter)
-
-
-def test_format_1_still_opens(tmp_path):
-    """The folder was written with `fixture_decoder`, for this prompt."""
-    shutil.copytree(DATA / "prefixes-format-1", tmp_path / "prefixes")
-    with running(fixture_decoder, disk=(tmp_path / "prefixes", ROOMY)) as engine:
-        warm, warm_scores = with_lattices(Recorded(random_prompt(530)), engine)
-    with running(fixture_decoder) as engine:
-        cold, cold_scores = with_lattices(Recorded(random_prompt(530)), engine)
-    assert (warm.cached, warm.tokens) == (529, cold.tokens)
-    np.testing.assert_allclose(warm_scores, cold_scores, atol=2e-3)

@@ -3,13 +3,16 @@
 import os
 import random
 import re
+import signal
 import time
 from types import SimpleNamespace
 
 import pytest
 
 from dflash2_mlx import generate, load
+from dflash2_mlx.cli.serve import signals_handled
 from dflash2_mlx.engine.disk.folder import Folder, Name
+from dflash2_mlx.system.interrupts import handling
 from tests.support import edit_json
 from tests.support.soak import sized
 from tests.support.tiny import random_prompt
@@ -67,7 +70,33 @@ def test_the_default_budget_and_what_serve_adds_to_the_fingerprint(target_folder
     monkeypatch.setattr("dflash2_mlx.server.assembly.version", lambda _: "0.0.1")
     upgraded = stored_with(free=0)
     assert (first._budget, edited._budget) == (20 * 10**9, 5 * 10**9)
-    assert len({each._fingerprint for each in (first, edited, upgraded)}) == 3
+    assert len({each._target for each in (first, edited, upgraded)}) == 3
+
+
+@pytest.mark.usefixtures("probed_once")
+def test_a_checkpoints_own_code_is_in_the_fingerprint(target_folder):
+    def with_code(text):
+        (target_folder / "own.py").write_text(f"from mlx_lm.models.qwen3_5 import *\n{text}")
+        served = served_with("--model", target_folder, "--no-draft", "--trust-remote-code")
+        return served.engine._archive._points._target
+
+    edit_json(target_folder / "config.json", model_file="own.py")
+    assert with_code("") == with_code("") != with_code("Model.scale = 2")
+
+
+def test_a_terminal_that_closes_is_a_clean_stop(pair_flags):
+    with server_process(*pair_flags) as server:
+        strict_client(server.url).chat.completions.create(messages=QUESTION, **GREEDY)
+        while server.process.poll() is None:  # the shell sends the signal again
+            server.process.send_signal(signal.SIGHUP)
+            time.sleep(0.01)
+    assert server.process.returncode == 0
+    assert any(name.kind == "point" for name in Folder().names())
+
+
+def test_under_nohup_a_terminal_that_closes_is_ignored():
+    with handling({signal.SIGHUP: signal.SIG_IGN}), signals_handled():
+        assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
 
 def test_clear_passes_over_links_and_folders_that_are_named_like_ours(dflash2, tmp_path):

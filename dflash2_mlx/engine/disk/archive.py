@@ -1,41 +1,46 @@
 """When conversations go to the disk and come back. Threads of its own do the waiting.
 
-Its public methods are for the engine's thread.
+Its public methods are for the engine's thread, and none of them asks the disk anything.
 """
 
 import logging
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic, time
 
-from ...decoding.prefix import Prefix
+from ...decoding.prefix import Prefix, SavedPoint
 from ..entry import Entry
 from ..job import Job, Retention
 from .contents import Contents, Loaded
 from .folder import Name
-from .points import StoredPoints
+from .points import Reader, StoredPoints
 
 _log = logging.getLogger("dflash2_mlx")
 
 _IDLE_SECONDS = 30
+_LOOK_SECONDS = 1  # between two looks at whether another process has changed the folder
 _EXPIRY_SECONDS = 600  # between two looks for files that are too old
 # A point with more state than this for each token is sooner read again than worth the SSD's wear.
 # For Qwen3.8 that leaves out those under some 400 tokens.
 _MOST_STATE_PER_TOKEN = 500_000
 # A disk gives about a hundred tokens in the time in which the model reads one.
 _LEAST_GAIN = 0.01
-# Evicted conversations stay in memory until they are written. Past this, more are let go.
-_MOST_BACKLOG = 4 * 10**9
+# How long new prompts wait for memory that a write holds. An SSD takes several GB in that time.
+_PATIENCE_SECONDS = 5
+
+# For each length of a point, its parts. The writer reaches memory only through this, so emptying it
+# frees that memory even while the disk stalls.
+_Unwritten = dict[int, list[Contents]]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class _Write:
     entry: Entry  # with only the points that are being written
-    nbytes: int
-    is_cancelled: threading.Event = field(default_factory=threading.Event)
-    is_over: threading.Event = field(default_factory=threading.Event)
+    prefix_bytes: int
+    unwritten: _Unwritten
+    result: Future[None]
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,17 @@ class Fetch:
     """A job's prefix on its way from the disk."""
 
     job: Job
-    result: Future[tuple[int, Loaded] | None]  # its length and arrays; None for a miss
+    result: Future[tuple[int, list[Loaded]] | None]  # its length and parts; None for a miss
+    followers: set[Job] = field(default_factory=set)  # jobs that have points to fetch after it
 
     def entry(self, prefix: Prefix) -> Entry | None:
         """An entry on this empty prefix that stands at the point, once the result is there."""
         try:
             if not (found := self.result.result()):
                 return None
-            length, loaded = found
-            prefix.load(loaded.dump(), self.job.prompt.tokens[:length])
+            length, parts = found
+            dump = [each for part in parts for each in part.dump()]
+            prefix.load(dump, self.job.prompt.tokens[:length])
             return Entry(prefix, [prefix.save()])
         except Exception as error:  # another release of mlx-lm may lay a cache out differently
             _log.warning("A saved point does not fit this model's caches: %s", error)
@@ -64,13 +71,15 @@ class Archive:
         self._due: dict[Entry, float] = {}  # idle entries that are unwritten, and when they are due
         self._writes: list[_Write] = []
         self._writer, self._reader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._expired_at = time()  # by the wall clock, which goes on while a Mac sleeps
+        self._look = self._caught_up = self._writer.submit(lambda: None)
+        self._looked_at = self._expired_at = time()  # the wall clock goes on while a Mac sleeps
 
     @property
-    def being_written(self) -> list[Entry]:
-        """Entries that can still be forked from, even if they have been evicted."""
-        self._writes = [write for write in self._writes if not write.is_over.is_set()]
-        return [write.entry for write in self._writes]
+    def being_written(self) -> dict[Entry, int]:
+        """Entries that stay in memory and can be forked from, even if they have been evicted, and
+        the bytes of their prefixes."""
+        self._writes = [write for write in self._writes if not write.result.done()]
+        return {write.entry: write.prefix_bytes for write in self._writes}
 
     def write_when_idle(self, entry: Entry) -> None:
         self._due[entry] = monotonic() + _IDLE_SECONDS
@@ -79,29 +88,34 @@ class Archive:
         """The entry's buffers are about to be written to, so they must be let go."""
         self._due.pop(entry, None)
         for write in [write for write in self._writes if write.entry.prefix is entry.prefix]:
-            write.is_cancelled.set()
+            write.unwritten.clear()
             self._writes.remove(write)
 
     def write_before_eviction(self, entry: Entry) -> None:
         """The entry, or one of its lasting points, is about to be dropped from memory."""
-        if entry not in self._due:
-            return
-        if self.being_written and sum(write.nbytes for write in self._writes) > _MOST_BACKLOG:
-            _log.warning("The disk is behind, so an evicted conversation is not saved.")
-            del self._due[entry]
-        else:
+        if entry in self._due:
             self._write(entry)
 
-    def write_what_is_due(self) -> None:
+    def is_worth_waiting_for(self, seconds_so_far: float) -> bool:
+        """Not for long, and not while it is stuck in a write that was given up."""
+        return seconds_so_far < _PATIENCE_SECONDS and self._caught_up.done()
+
+    def give_up(self, entries: list[Entry]) -> None:
+        """Frees these entries' memory, and leaves them unsaved."""
+        _log.warning("The disk is behind, so an evicted conversation is not saved.")
+        for entry in entries:
+            self.cancel_writes(entry)
+        self._caught_up = self._writer.submit(lambda: None)
+
+    def do_what_is_due(self) -> None:
         if not self.being_written and self._due:
             entry, due = next(iter(self._due.items()))
             if monotonic() >= due:
                 self._write(entry)
-
-    def expire_what_is_due(self) -> None:
-        if abs(time() - self._expired_at) >= _EXPIRY_SECONDS:
-            self._expired_at = time()
-            self._writer.submit(self._points.expire)
+        if abs((now := time()) - self._looked_at) >= _LOOK_SECONDS and self._look.done():
+            if expires := abs(now - self._expired_at) >= _EXPIRY_SECONDS:
+                self._expired_at = now
+            self._look, self._looked_at = self._writer.submit(self._points.look_after, expires), now
 
     def close(self) -> None:
         """Writes all that is unwritten, and waits for that."""
@@ -119,12 +133,14 @@ class Archive:
 
     def fetch(self, job: Job, points: list[Name], when_done: Callable[[], None]) -> Fetch:
         """Starts to read the first of `points` that is whole."""
+        note_files = partial(job.retention.add_files, remover=self._remove)
+        reader = Reader(job.prompt.key, lambda: not job.cancelled, note_files)
 
-        def first_whole() -> tuple[int, Loaded] | None:
-            job.retention.add_files(points, self._remove)
+        def first_whole() -> tuple[int, list[Loaded]] | None:
+            note_files(points)
             for point in points:
-                if contents := self._points.read(job.prompt.key, point, lambda: not job.cancelled):
-                    return point.length, Loaded.of(contents)
+                if parts := self._points.read(point, reader):
+                    return point.length, list(map(Loaded.of, parts))
             return None
 
         result = self._reader.submit(first_whole)
@@ -137,38 +153,38 @@ class Archive:
 
     def _write(self, entry: Entry) -> None:
         del self._due[entry]
-        if not entry.retention.may_be_written:
-            return
         prefix, lasting = entry.prefix, entry.lasting_points
         points = [each for each in lasting if each.nbytes <= _MOST_STATE_PER_TOKEN * each.length]
+        if not (points and entry.retention.may_be_written):
+            return
         try:
-            # The longest first, so that in a full folder the system turn outlasts it.
-            parts = [(prefix.key[: p.length], Contents.of(prefix.dump(p))) for p in points[::-1]]
+            unwritten = {point.length: _parts(prefix, point) for point in points}
         except Exception as error:  # a kind of cache that we do not know can hold anything
             _log.warning("This model's caches cannot be saved on disk: %s", error)
             return
-        write = _Write(Entry(prefix, points, retention=entry.retention), prefix.nbytes)
-        self._writes.append(write)
-        self._writer.submit(
-            self._write_files, entry.retention, write.is_cancelled, write.is_over, parts
-        )
+        key = prefix.key[: points[-1].length]
+        result = self._writer.submit(self._write_files, key, unwritten, entry.retention)
+        written = Entry(prefix, points, retention=entry.retention)
+        self._writes.append(_Write(written, prefix.nbytes, unwritten, result))
 
-    def _write_files(
-        self,
-        retention: Retention,
-        is_cancelled: threading.Event,
-        is_over: threading.Event,
-        parts: list[tuple[list[int], Contents]],
-    ) -> None:
-        def is_wanted() -> bool:
-            return retention.may_be_written and not is_cancelled.is_set()
+    def _write_files(self, key: list[int], unwritten: _Unwritten, retention: Retention) -> None:
+        def parts_at(length: int) -> list[Contents]:
+            return unwritten.get(length, []) if retention.may_be_written else []
 
         try:
-            while parts and is_wanted():
-                key, contents = parts.pop(0)
-                retention.add_files(self._points.files_of(key, contents), self._remove)
-                self._points.write(key, contents, is_wanted)
+            # The longest first, so that in a full folder the system turn outlasts it.
+            for length in sorted(unwritten, reverse=True):
+                if files := self._points.plan(key[:length], parts_at(length)):
+                    retention.add_files([each.name for each in files], self._remove)
+                    self._points.write(files, partial(parts_at, length))
         except Exception as error:  # a full disk, as a rule; safetensors has its own errors
             _log.warning("A saved point was not written to disk: %s", error)
         finally:
-            is_over.set()
+            unwritten.clear()
+
+
+def _parts(prefix: Prefix, point: SavedPoint) -> list[Contents]:
+    """The target's caches, and the drafter's context if there is any."""
+    caches, *states = prefix.dump(point)
+    target, context = Contents.of([caches], point.length), Contents.of(states, point.length)
+    return [target, context] if context.nbytes else [target]

@@ -13,8 +13,8 @@ from .file import Tensors
 
 @dataclass(frozen=True)
 class Contents:
-    """What `Prefix.dump` gave, as NumPy's views of the same memory. NumPy has no bfloat16, so such
-    an array is its bits."""
+    """A part of what `Prefix.dump` gave, as NumPy's views of the same memory. NumPy has no
+    bfloat16, so such an array is its bits."""
 
     # The dump, with {"rows" or "state": a tensor's name, "bfloat16": bool} for each array.
     outline: Any
@@ -22,14 +22,17 @@ class Contents:
     state: Tensors
 
     @classmethod
-    def of(cls, dump: Any) -> Self:
-        """Copies nothing. While this is held, a write to one of those arrays would copy it."""
+    def of(cls, dump: Any, length: int) -> Self:
+        """The dump is of `length` tokens. Nothing is copied, but while this is held, a write to one
+        of those arrays would copy it."""
         arrays: dict[str, dict[str, mx.array]] = {"rows": {}, "state": {}}
 
         def outlined(leaf: Any) -> Any:
-            part, array = ("rows", leaf.array) if isinstance(leaf, Growing) else ("state", leaf)
+            array = leaf.array if isinstance(leaf, Growing) else leaf
             if not isinstance(array, mx.array):
                 return leaf
+            # A drafter that joined a conversation late has fewer rows, which no other can share.
+            part = "rows" if isinstance(leaf, Growing) and array.shape[2] == length else "state"
             name, is_bfloat16 = f"{part}.{len(arrays[part])}", array.dtype == mx.bfloat16
             arrays[part][name] = array.view(mx.uint16 if is_bfloat16 else array.dtype)
             return {part: name, "bfloat16": is_bfloat16}

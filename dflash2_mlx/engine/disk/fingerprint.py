@@ -2,54 +2,51 @@
 
 import hashlib
 import json
-from typing import Any
+from importlib.metadata import version
+from typing import Any, NamedTuple
 
-import mlx.core as mx
-import mlx.nn as nn
-import numpy as np
 from mlx.utils import tree_flatten
 
 from ...decoding.decoder import Decoder
+from ...system.digest import arrays_digest, weights_digest
 from ...target.options import CacheOptions
 from .file import FORMAT
 
-_BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint32}  # by an item's bytes
+# Raise this when a change of ours alters what a prompt leaves in the caches, beyond rounding.
+# Points of format 1 were computed under 1, so they can then be adopted no longer.
+ARITHMETIC = 1
 
 
-def fingerprint(decoder: Decoder, options: CacheOptions, settings: Any) -> str:
-    """A digest of the weights as loaded, so of any adapter and the precision too, of the drafter,
-    of the vision tower and of the KV options. `settings` is JSON of all else that changes what the
-    model computes."""
-    quantized = options.kv_bits and [
-        options.kv_bits,
-        options.kv_group_size,
-        options.quantized_kv_start,
-    ]
-    described = [FORMAT, settings, options.max_kv_size, quantized, _weights(decoder.model)]
-    if decoder.drafter:
-        described += [decoder.drafter.context_layout, _weights(decoder.drafter)]
+class Fingerprint(NamedTuple):
+    target: str
+    context: str  # of the drafter's context alone; empty without a drafter
+
+    @property
+    def adopted(self) -> str:
+        """For the points of format 1, in which one file holds both parts."""
+        return short_digest(["adopted", self.target, self.context])
+
+
+def fingerprint(decoder: Decoder, options: CacheOptions, settings: Any) -> Fingerprint:
+    """Weights count as they are loaded, so with any adapter and cast. `settings` is JSON of all
+    else that changes what the model computes."""
+    target = [FORMAT, ARITHMETIC, version("mlx"), settings, *kv_layout(options)]
+    target.append(weights_digest(decoder.model))
     if decoder.vision:  # even with images off, so that turning them on loses no point
         family = decoder.vision.family
-        described.append(_digest(family.stored_tower()))
-        described += [path.read_bytes().hex() for path in family.processor_files]
+        target.append(arrays_digest(family.stored_tower()))
+        target += [path.read_bytes().hex() for path in family.processor_files]
+    if not (drafter := decoder.drafter):
+        return Fingerprint(short_digest(target), "")
+    weights = dict(tree_flatten([each.parameters() for each in drafter.context_modules]))
+    context = [drafter.context_layout, arrays_digest(weights)]
+    return Fingerprint(short_digest(target), short_digest(context))
+
+
+def kv_layout(options: CacheOptions) -> list[Any]:
+    quantization = [options.kv_bits, options.kv_group_size, options.quantized_kv_start]
+    return [options.max_kv_size, quantization if options.kv_bits else None]
+
+
+def short_digest(described: Any) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _weights(network: nn.Module) -> str:
-    return _digest(dict(tree_flatten(network.parameters())))
-
-
-def _digest(arrays: dict[str, mx.array]) -> str:
-    """Hashing 15 GB would take seconds. So the device adds up the bits of each row and of each
-    column, which every weight enters, and those sums are hashed.
-
-    It empties `arrays`, so that those that are read only for this do not pile up in memory.
-    """
-    digest = hashlib.sha256()
-    for name in sorted(arrays):
-        array = arrays.pop(name)
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        bits = array.reshape(-1, *(array.shape[-1:] or [1])).view(_BITS[array.itemsize])
-        for sums in (bits.sum(axis=0), bits.sum(axis=1)):
-            digest.update(np.array(sums.astype(mx.uint32)).data)
-    return digest.hexdigest()

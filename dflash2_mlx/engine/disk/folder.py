@@ -1,4 +1,4 @@
-"""The folder of saved points: which files are ours, and which go when it is full or they age.
+"""The folder of saved points: which files are ours, how they are written, and when they age.
 
 The files and their times are all the state there is, so several servers can share a folder.
 """
@@ -17,8 +17,11 @@ from ...system.files import whole_file
 from ...system.store import cache_folder, expanded
 
 USUAL_DAYS = 7
+KINDS = ("segment", "context", "point")  # in the order in which a point's files are written
 
-_NAME = re.compile(r"([0-9a-f]{16})-(point|segment)-([1-9][0-9]{0,9})-([0-9a-f]{32})\.safetensors")
+_NAME = re.compile(
+    rf"([0-9a-f]{{16}})-({'|'.join(KINDS)})-([1-9][0-9]{{0,9}})-([0-9a-f]{{32}})\.safetensors"
+)
 _STAGING = re.compile(r"\.dflash2-writing-([0-9]{1,9})")
 # What may stand beside the points in a folder that is all ours. Finder leaves the last.
 _BESIDE = re.compile(rf"{_STAGING.pattern}|\.?{re.escape(TAG_NAME)}.*|\.DS_Store")
@@ -26,7 +29,7 @@ _BESIDE = re.compile(rf"{_STAGING.pattern}|\.?{re.escape(TAG_NAME)}.*|\.DS_Store
 
 class Name(NamedTuple):
     fingerprint: str  # of the model that it belongs to
-    kind: str  # "point" or "segment"
+    kind: str
     length: int  # of the prefix that it ends
     digest: str  # of that prefix
 
@@ -53,7 +56,7 @@ class Folder:
 
     def prepare(self) -> None:
         """Makes the folder, and removes what is too old or was left half written."""
-        self._make()
+        self.make()
         self._remove_half_written()
         with suppress(OSError):  # a folder that we may only read still serves
             self.expire()
@@ -74,22 +77,25 @@ class Folder:
 
     def listing(self) -> list[Listed]:
         """Our files, the least recently used first."""
-        found = []
-        for name in self.names():
-            with suppress(FileNotFoundError):  # another server has just removed it
-                status = self.path_of(name).lstat()
-                found.append(Listed(status.st_mtime_ns, name, status.st_size))
-        return sorted(found)
+        return sorted(filter(None, map(self.listed, self.names())))
 
-    def possible_bytes(self) -> int:
-        """What our files could take on this disk: what is free, and what they take now."""
-        self._make()
-        return shutil.disk_usage(self.path).free + sum(each.size for each in self.listing())
+    def listed(self, name: Name) -> Listed | None:
+        try:
+            status = self.path_of(name).lstat()
+        except FileNotFoundError:  # another server has just removed it
+            return None
+        return Listed(status.st_mtime_ns, name, status.st_size)
+
+    def changed_at(self) -> int:
+        """When a file was last added or removed, in nanoseconds; 0 if there is no folder."""
+        try:
+            return self.path.stat().st_mtime_ns
+        except FileNotFoundError:
+            return 0
 
     @contextmanager
     def staged(self, name: Name) -> Iterator[Path]:
         """A path to write to. The file gets its name, for its owner alone, once it is whole."""
-        self._make()
         staging = self.path / f".dflash2-writing-{os.getpid()}"
         staging.mkdir(mode=0o700, exist_ok=True)
         try:
@@ -103,17 +109,9 @@ class Folder:
     def touch(self, names: list[Name]) -> None:
         """Marks these files as just used. Of them, the last will be the first to go."""
         now = time.time_ns()
-        for age, name in enumerate(names):
+        for rank, name in enumerate(reversed(names)):
             with suppress(OSError):
-                os.utime(self.path_of(name), ns=(now, now - 1000 * age))
-
-    def shrink(self, budget: int) -> None:
-        listing = self.listing()
-        excess = sum(each.size for each in listing) - budget
-        for each in listing:
-            if excess > 0:
-                self.remove(each.name)
-                excess -= each.size
+                os.utime(self.path_of(name), ns=(now, now + 1000 * rank))
 
     def expire(self) -> None:
         oldest = time.time_ns() - self.days * 86_400 * 10**9
@@ -130,8 +128,8 @@ class Folder:
         self._remove_half_written()
         remove_tag(self.path)
 
-    def _make(self) -> None:
-        """Makes and marks the folder, which its owner may have removed or cleared at any time."""
+    def make(self) -> None:
+        """Makes the folder, and marks it for backups to skip."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (self.path / TAG_NAME).exists() and self.is_all_ours:
             with suppress(OSError):  # then no point can be written either
