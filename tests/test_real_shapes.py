@@ -20,8 +20,7 @@ from dflash2_mlx.drafter.formats.checkpoint import empty_network
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
-from dflash2_mlx.kernels.keep_rows import keep_rows
-from dflash2_mlx.kernels.tree_delta import tree_delta
+from dflash2_mlx.kernels.gated_delta import METAL_DELTA
 from dflash2_mlx.planning.bidders import Claim
 from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.proposers.lattice import walk
@@ -66,8 +65,8 @@ def decoder(request):
         patch.object(target, "probe", return_value=Verdicts(None, True, True, True)),
         patch.object(dflash, "choose_kernels", return_value=METAL),
         patch.object(mtp, "choose_kernels", return_value=METAL),
-        patch.object(choice, "choose_tree_delta", return_value=tree_delta),
-        patch.object(choice, "choose_keep_rows", return_value=keep_rows),
+        patch.object(choice, "choose_delta", return_value=METAL_DELTA),
+        patch.object(choice, "choose_attention", return_value=Routes.all_by("kernel").attend),
     ):
         yield Decoder(model, drafter)
 
@@ -109,7 +108,8 @@ def bytes_read(graph):
     resident = {a[0]: size(a) for event in graph for a in event["inputs"] if a[0] not in produced}
     total = 0
     for event in graph:
-        sizes = [resident.get(array[0], 0) for array in event["inputs"]]
+        # A kernel's unused slots repeat an input, which it reads no more for that.
+        sizes = [resident.get(name, 0) for name in dict.fromkeys(a[0] for a in event["inputs"])]
         if event["name"] in VIEWS.split():
             resident |= {output[0]: min(sizes[0], size(output)) for output in event["outputs"]}
         else:
@@ -223,7 +223,7 @@ def fused_on_metal(queries, keys, mask):
 
 @pytest.mark.parametrize("way", ["kernel", "twin", "mlx"])
 def test_attention_at_32k_is_never_left_unfused(decoder, monkeypatch, way):
-    monkeypatch.setattr(decoder.target._views._attention, "_routes", lambda _: Routes.all_by(way))
+    choice.choose_attention.return_value = Routes.all_by(way).attend
     sequence = sequence_at_context(decoder, 32_768, block_size=1)
     cache, real, calls = sequence.prefix.cache, mx.fast.scaled_dot_product_attention, {}
     sizes = sized([2, 5, 6, 8, 9, 16, 32], soak=range(2, 33))
@@ -254,7 +254,7 @@ def test_one_primitive_keeps_a_recurrent_layers_rows(decoder, parents, path):
 
     def cycle():
         (verified,) = decoder.target.verify([Rows(cache, mx.array([1] * 5), parents)])
-        decoder.target.keep(cache, path)
+        decoder.target.keep({cache: path})
         states = [
             entry.state
             for entry in caches_of(sequence.prefix).entries

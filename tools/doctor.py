@@ -28,16 +28,13 @@ from dflash2_mlx.kernels import attention_routes
 from dflash2_mlx.kernels.choice import METAL, SAMPLER_TOP_KS, TWINS
 from dflash2_mlx.kernels.examples import (
     AttentionShapes,
-    DeltaShapes,
     Shapes,
+    delta_examples,
     examples,
-    keep_rows_examples,
     top_k_examples,
-    tree_delta_examples,
 )
-from dflash2_mlx.kernels.keep_rows import keep_rows, keep_rows_twin
+from dflash2_mlx.kernels.gated_delta import METAL_DELTA, TWIN_DELTA, DeltaShapes
 from dflash2_mlx.kernels.launch import on_metal
-from dflash2_mlx.kernels.tree_delta import tree_delta, tree_delta_twin
 from dflash2_mlx.kernels.trials import best_seconds, compiled_if_sound, fault_of
 from dflash2_mlx.sampling.noise import choose_gumbel, exact_gumbel, gumbel_examples
 
@@ -119,8 +116,8 @@ def kernel_checks() -> Iterator[Check]:
     for k in SAMPLER_TOP_KS:
         calls = top_k_examples(_DRAFTER_SHAPES.vocab, k)
         cases[f"top_k of {k}"] = METAL.top_k, TWINS.top_k, calls, True
-    cases["tree_delta"] = tree_delta, tree_delta_twin, tree_delta_examples(_DELTA_SHAPES), False
-    cases["keep_rows"] = keep_rows, keep_rows_twin, keep_rows_examples(_DELTA_SHAPES), False
+    for name, calls in delta_examples(_DELTA_SHAPES).items():
+        cases[name] = getattr(METAL_DELTA, name), getattr(TWIN_DELTA, name), calls, False
     for name, case in cases.items():
         yield _attempt(name, _check_kernel, *case)
     if on_metal():

@@ -21,7 +21,7 @@ from ..target.options import CacheOptions
 from ..target.parts import model_name
 from ..target.target import Target
 from .drafting import Drafting, proposer_for
-from .prefix import Prefix
+from .prefix import Prefix, close_blocks
 from .prompt import Prompt
 from .sequence import Batch, Sequence
 from .settings import Settings
@@ -166,8 +166,7 @@ class Decoder:
     def drop_refused_rows(self, batch: Batch, starts_device: bool) -> None:
         """Drops the last cycle's refused rows. A step that was started early has none."""
         prefixes = [sequence.prefix for sequence in batch if not sequence.started_block]
-        for prefix in prefixes:
-            prefix.close_block()
+        close_blocks(prefixes)
         if starts_device:
             self.target.start_recurrent_states(prefix.cache for prefix in prefixes)
 
@@ -219,8 +218,7 @@ class Decoder:
         following = [
             Block.of(each.next_anchor(own)) for each, own in zip(batch, picks, strict=True) if own
         ]
-        for sequence in batch:
-            sequence.prefix.close_block()
+        close_blocks([sequence.prefix for sequence in batch])
         # Built before the picks are queued: behind a sampler's many ops, `async_eval` waits for
         # the running step, and the device would then idle through this build.
         self._build_pass(dict(zip(batch, following, strict=True)))

@@ -102,17 +102,7 @@ class Prefix:
 
     def close_block(self) -> None:
         """Drops the refused rows from the caches."""
-        if (block := self._block) is None:
-            return
-        with uninterrupted():  # or some layers would be left with refused rows
-            if not block.kept and self._may_undo:
-                self.target.undo(self.cache)
-            else:
-                if not block.kept:
-                    self.keep([0], [int(block.anchor)])
-                self._show_kept_rows()
-                self.target.keep(self.cache, block.kept)
-            self._block = None
+        close_blocks([self])
 
     def settle(self, upcoming: int = 0) -> None:
         """Brings the caches up to `tokens`, and leaves no lazy graph on them."""
@@ -154,6 +144,19 @@ class Prefix:
         for state, own in zip(self.states.values(), states, strict=True):
             state.load(own, tokens)
 
+    def _end_block(self) -> list[int]:
+        """Lets go of the open block. Gives the rows that the target must keep, unless it has
+        undone them all."""
+        block = self._block
+        assert block is not None
+        if not block.kept and self._may_undo:
+            self.target.undo(self.cache)
+        elif not block.kept:
+            self.keep([0], [int(block.anchor)])
+        self._show_kept_rows()
+        self._block = None
+        return block.kept
+
     def _show_kept_rows(self) -> None:
         block = self._block
         if not (self.states and block and block.verified and block.kept) or self._is_observed:
@@ -164,6 +167,14 @@ class Prefix:
         features = features[: len(rows)] if in_place else features[mx.array(rows)]
         for state in self.states.values():
             state.observe(self.tokens[-len(rows) :], features)
+
+
+def close_blocks(prefixes: list[Prefix]) -> None:
+    """Drops the refused rows from the caches of several prefixes of one target, in one go."""
+    if still_open := [prefix for prefix in prefixes if prefix._block]:
+        with uninterrupted():  # or some layers would be left with refused rows
+            kept = {prefix.cache: prefix._end_block() for prefix in still_open}
+            still_open[0].target.keep({cache: rows for cache, rows in kept.items() if rows})
 
 
 def _arrays(states: States) -> list[list[mx.array]]:

@@ -7,22 +7,20 @@ from functools import cache
 import mlx.core as mx
 
 from ..system.store import Measurement
-from .attention_routes import Routes, choose_routes
+from .attention_routes import choose_attention
 from .convolution import convolve, convolve_twin
 from .examples import (
     AttentionShapes,
-    DeltaShapes,
     Shapes,
+    delta_examples,
     examples,
-    keep_rows_examples,
     top_k_examples,
-    tree_delta_examples,
 )
-from .keep_rows import keep_rows, keep_rows_twin
+from .gated_delta import METAL_DELTA, TWIN_DELTA, DeltaKernels, DeltaShapes
 from .launch import on_metal
 from .pair_scores import pair_scores, pair_scores_twin
 from .top_k import top_k, top_k_twin
-from .tree_delta import tree_delta, tree_delta_twin
+from .tree_attention import Way
 from .trials import Calls, best_seconds, compiled_if_sound, fault_of, warn_of
 from .walk import MAX_CANDIDATES, walk, walk_twin
 
@@ -47,14 +45,13 @@ class Kernels:
 class TargetKernels:
     """What a target's layers compute with, by their shapes."""
 
-    attention_routes: Callable[[AttentionShapes], Routes]
-    tree_delta: Callable[[DeltaShapes], Callable[..., mx.array]]
-    keep_rows: Callable[[DeltaShapes], Callable[..., list[mx.array]]]
+    attention: Callable[[AttentionShapes], Way]
+    delta: Callable[[DeltaShapes], DeltaKernels]
 
     @classmethod
     def chosen_at_first_use(cls) -> "TargetKernels":
         """Each is checked and chosen when a layer first asks, as a rule during the probe."""
-        return cls(cache(choose_routes), cache(choose_tree_delta), cache(choose_keep_rows))
+        return cls(cache(choose_attention), cache(choose_delta))
 
 
 METAL = Kernels(convolve, top_k, pair_scores, walk)
@@ -84,19 +81,21 @@ def choose_top_ks(vocab: int) -> dict[int, Callable[..., tuple[mx.array, mx.arra
     }
 
 
-# These two twins have another graph for each tree or path, so they are never compiled.
-def choose_tree_delta(shapes: DeltaShapes) -> Callable[..., mx.array]:
+def choose_delta(shapes: DeltaShapes) -> DeltaKernels:
     if not on_metal():
-        return tree_delta_twin
-    calls = tree_delta_examples(shapes)
-    return _better("tree_delta", shapes, tree_delta, tree_delta_twin, calls, compiles=False)
-
-
-def choose_keep_rows(shapes: DeltaShapes) -> Callable[..., list[mx.array]]:
-    if not on_metal():
-        return keep_rows_twin
-    calls = keep_rows_examples(shapes)
-    return _better("keep_rows", shapes, keep_rows, keep_rows_twin, calls, compiles=False)
+        return TWIN_DELTA
+    chosen = {
+        name: _better(
+            name,
+            shapes,
+            getattr(METAL_DELTA, name),
+            getattr(TWIN_DELTA, name),
+            calls,
+            compiles=False,
+        )
+        for name, calls in delta_examples(shapes).items()
+    }
+    return DeltaKernels(**chosen)
 
 
 def _checked_kernels(shapes: Shapes) -> Kernels:

@@ -1,13 +1,19 @@
 """Arguments on which a kernel and its twin must agree, whatever the GPU's rounding."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from .forest import Forest, Paths, chain_of
+from .gated_delta import DeltaShapes
+from .launch import SLOTS
 from .pair_scores import NO_ANCHOR
+from .sight import Sight, Stored
 
 # The codebooks' height is no part of the compiled kernel, so short ones check as much.
 _CODEBOOK_ROWS = 512
@@ -15,6 +21,8 @@ _CODEBOOK_ROWS = 512
 _SMALL_INPUT = 8
 # Rows that follow their parent, and rows that branch off at several depths.
 _PARENTS = (-1, 0, 1, 0, 2, 3, 1, 4)
+# A lone sequence, and one in every slot: each of which is a build of its own.
+_FORESTS = ([_PARENTS], [[-1], _PARENTS, chain_of(3), [-1, 0, 0], [-1], [-1, 0], [-1], [-1, 0]])
 
 
 @dataclass(frozen=True)
@@ -28,21 +36,6 @@ class Shapes:
     rank: int
     dtype: mx.Dtype
     logits_dtype: mx.Dtype
-
-
-class DeltaShapes(NamedTuple):
-    """The sizes of a target's gated-delta layer."""
-
-    key_heads: int
-    key_width: int
-    heads: int
-    width: int
-    dtype: mx.Dtype
-    taps: int = 4  # of its convolution
-
-    @property
-    def state(self) -> tuple[int, int, int, int]:
-        return 1, self.heads, self.width, self.key_width
 
 
 class AttentionShapes(NamedTuple):
@@ -98,57 +91,67 @@ def top_k_examples(vocab: int, k: int, rows: int = 8) -> list[tuple[Any, ...]]:
     return [(_logits(np.random.default_rng(0), rows, vocab, k), k)]
 
 
-def tree_delta_examples(
-    shapes: DeltaShapes, parents: Sequence[int] = _PARENTS
-) -> list[tuple[Any, ...]]:
-    random, rows = np.random.default_rng(0), len(parents)
-    q, k = random.standard_normal((2, rows, shapes.key_heads, shapes.key_width))
-    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
-    v = random.standard_normal((rows, shapes.heads, shapes.width))
-    g, beta = random.uniform(0.5, 1, (2, rows, shapes.heads))
-    state = random.standard_normal(shapes.state)
+def delta_examples(
+    shapes: DeltaShapes, forests: Sequence[Sequence[Sequence[int]]] = _FORESTS
+) -> dict[str, list[tuple[Any, ...]]]:
+    """Argument lists by kernel name, with one for each forest."""
+    seeds, remembered = count(), shapes.taps - 1
 
-    call = [mx.array(x, shapes.dtype) for x in (q, k, v)]
-    call += [mx.array(g, mx.float32), mx.array(beta, shapes.dtype), mx.array(state, mx.float32)]
-    mx.eval(call)
-    return [(*call, mx.array(list(parents), mx.int32))]
+    def normal(*shape: int, dtype: mx.Dtype = shapes.dtype, scale: float = 1) -> mx.array:
+        return (scale * mx.random.normal(shape, key=mx.random.key(next(seeds)))).astype(dtype)
+
+    calls: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+    for forest in map(Forest, forests):
+        rows, sequences = forest.starts[-1], len(forest.rows)
+        earlier = [normal(1, remembered, shapes.channels) for _ in range(sequences)]
+        inputs, weight = normal(1, rows, shapes.channels), normal(shapes.channels, shapes.taps, 1)
+        # With a model's own scale, q would be too small for an error in it to show.
+        calls["delta_inputs"].append((shapes, inputs, earlier, weight, 0.75, forest))
+
+        mixed = normal(rows, shapes.channels, scale=shapes.key_width**-0.5)
+        g = mx.sigmoid(1 + normal(1, rows, shapes.heads, dtype=mx.float32))
+        by_row = shapes, mixed, g, mx.sigmoid(1 + normal(1, rows, shapes.heads))
+        states = [normal(*shapes.state, dtype=mx.float32) for _ in range(sequences)]
+        calls["tree_delta"].append((*by_row, states, forest))
+
+        # The third sequence keeps nothing yet, which leaves a slot unused.
+        kept = {place: paths[-1] for place, paths in enumerate(forest.paths) if place != 2}
+        joined, own = mx.concatenate([*earlier, inputs], 1), [states[place] for place in kept]
+        calls["path_delta"].append((*by_row, joined, own, Paths(forest, kept)))
+    mx.eval(calls)
+    return calls
 
 
-def keep_rows_examples(shapes: DeltaShapes, rows: int = 16) -> list[tuple[Any, ...]]:
-    """Paths shorter and longer than the convolution's memory, and than MLX's constant inputs."""
-    ((_, k, v, g, beta, state, _),) = tree_delta_examples(shapes, range(-1, rows - 1))
-    size = (1, shapes.taps - 1 + rows, 2 * k[0].size + v[0].size)
-    inputs = mx.array(np.random.default_rng(0).standard_normal(size), shapes.dtype)
-    paths = [0, 3], [0, 1, 4, 6, 7], [0, *range(2, rows, 2), rows - 1]
-    return [(k, v, g, beta, inputs, state, mx.array(path, mx.int32)) for path in paths]
+def binary_tree(rows: int) -> list[int]:
+    return [(row - 1) // 2 for row in range(rows)]
 
 
-def attention_examples(
-    shapes: AttentionShapes, context: int, sizes: Sequence[int]
-) -> dict[tuple[int, bool], tuple[Any, ...]]:
-    """A call for each number of rows and whether they branch, all on slices of one cache."""
+def attention_examples(shapes: AttentionShapes, sights: Sequence[Sight]) -> list[tuple[Any, ...]]:
+    """A call for each sight. All their sequences are slices of one cache, each from another row."""
     heads, kv_heads, width, dtype = shapes
 
     def normal(seed: int, *shape: int) -> mx.array:
         return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
 
-    buffers = [normal(seed, 1, kv_heads, context + max(sizes) + 1, width) for seed in (0, 1)]
-    calls: dict[tuple[int, bool], tuple[Any, ...]] = {}
-    for rows in sizes:
-        keys, values = (buffer[:, :, : context + rows] for buffer in buffers)
-        # Each query leans to one of the block's keys, or the context would drown a wrong mask.
-        favourites = context + mx.arange(heads * rows).reshape(kv_heads, -1, 1) * 7 // 3 % rows
-        leaning = mx.take_along_axis(keys[0], favourites, axis=1).reshape(1, heads, rows, width)
-        queries = normal(rows, 1, rows, heads, width).swapaxes(1, 2) + 8 * width**-0.5 * leaning
-        mask = np.ones((rows, context + rows), bool)
-        mask[:, context:] = np.eye(rows)
-        for row in range(1, rows):
-            mask[row] |= mask[(row - 1) // 2]  # a binary tree
-        calls[rows, False] = (queries, keys, values, width**-0.5, "causal")
-        # A tree's RoPE leaves the heads of a row side by side.
-        by_row = mx.contiguous(queries.swapaxes(1, 2)).swapaxes(1, 2)
-        calls[rows, True] = (by_row, keys, values, width**-0.5, mx.array(mask))
-    mx.eval(list(calls.values()))
+    capacity = max(max(sight.contexts) + max(sight.forest.rows) for sight in sights) + SLOTS
+    buffers, calls = [normal(seed, 1, kv_heads, capacity, width) for seed in (0, 1)], []
+    for sight in sights:
+        stored, queries = [], []
+        for first, (context, rows) in enumerate(
+            zip(sight.contexts, sight.forest.rows, strict=True)
+        ):
+            keys, values = (buffer[:, :, first : first + context + rows] for buffer in buffers)
+            stored.append(Stored(keys, values, buffers, first))
+            # Each query leans to a key that a mask may hide, or the rest would drown a wrong mask.
+            favourites = mx.arange(heads * rows).reshape(kv_heads, -1, 1) * 7 // 3 % rows + context
+            if sight.window and context >= sight.window:
+                favourites[:, ::2] -= sight.window
+            leaning = mx.take_along_axis(keys[0], favourites, axis=1).reshape(1, heads, rows, width)
+            queries.append(normal(2 + first, 1, heads, rows, width) + 8 * width**-0.5 * leaning)
+        # RoPE by rows leaves the heads of a row side by side.
+        by_row = mx.contiguous(mx.concatenate(queries, axis=2).swapaxes(1, 2)).swapaxes(1, 2)
+        calls.append((by_row, stored, width**-0.5, sight))
+    mx.eval(calls)
     return calls
 
 

@@ -1,17 +1,21 @@
-"""Attention of a block's rows over a long context and each other, in three ways.
+"""Attention of blocks' rows over their long contexts and each other, in several ways.
 
-queries, result  [1, heads, rows, width]
-keys, values     [1, KV heads, context + rows, width]; they may be slices of a cache's buffer
-mask             "causal" for a chain, or bool [rows, context + rows] that hides none of the context
+queries, result  [1, heads, all rows, width]
+stored           each sequence's keys and values
+sight            which of those each row sees
 """
 
 import math
-from functools import cache
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import mlx.core as mx
-import numpy as np
 
-from .launch import MAX_THREADS, metal_kernel
+from .forest import built_once
+from .launch import MAX_THREADS, SLOTS, filled, metal_kernel
+from .sight import Sight, Stored
+
+Way = Callable[[mx.array, Sequence[Stored], float, Sight], mx.array]
 
 WIDTHS = (64, 128, 256)
 
@@ -27,29 +31,40 @@ _FUSED_ROWS, _FUSED_WITH_A_MASK, _FUSED_IN_A_CHAIN = 8, 32, 128
 
 
 def tree_attention(
-    queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | str
+    queries: mx.array, stored: Sequence[Stored], scale: float, sight: Sight, tiles: int = 0
 ) -> mx.array:
-    """Two dispatches: each span of the keys, and then their merge."""
-    _, heads, rows, width = queries.shape
-    _, kv_heads, length, _ = keys.shape
-    batches, tiles = tiling(heads // kv_heads * rows, width)
-    spans = min(math.ceil(length / (2 * _KEYS_PER_STEP)), _MOST_SPANS)
-    seen = _chain_mask(rows) if isinstance(mask, str) else mask
+    """Two dispatches for all the sequences: each span of their keys, and then the spans' merge.
 
-    by_span = metal_kernel(
-        "tree_attention", "queries keys values scale mask", "sums norms", takes_strides=True
-    )(
-        inputs=[queries, keys, values, mx.array([scale], mx.float32), seen],
-        template=[("WIDTH", width), ("TILES", tiles)],
-        grid=(spans * MAX_THREADS, kv_heads, batches),
+    A block has at most 64 rows. With `tiles`, one build of the kernel serves every size.
+    """
+    _, heads, rows, width = queries.shape
+    kv_heads = stored[0].keys.shape[1]
+    most_queries = heads // kv_heads * max(sight.forest.rows)
+    tiles = tiles or tiles_for(most_queries, width)
+    places = tuple((each.first, each.buffers[0].shape[2]) for each in stored)
+    table, spans, partial_rows = _layout(sight, places)
+    keys, values = ([each.buffers[index] for each in stored] for index in (0, 1))
+
+    names = "queries scale forest table keys* values*", "sums norms"
+    by_span = metal_kernel("tree_attention", *names)(
+        inputs=[
+            queries.swapaxes(1, 2),  # as RoPE by rows leaves them, so that MLX need not copy them
+            mx.array([scale], mx.float32),
+            sight.forest.table,
+            table,
+            *filled(keys),
+            *filled(values),
+        ],
+        template=[("HEADS", heads), ("KV_HEADS", kv_heads), ("WIDTH", width), ("TILES", tiles)],
+        grid=(spans * MAX_THREADS, kv_heads, math.ceil(most_queries / (8 * tiles))),
         threadgroup=(MAX_THREADS, 1, 1),
-        output_shapes=[(spans, rows, heads, width), (spans, rows, heads, 2)],
+        output_shapes=[(partial_rows, heads, width), (partial_rows, heads, 2)],
         output_dtypes=[mx.float32, mx.float32],
     )
-    (out,) = metal_kernel("tree_attention_merge", "sums norms", "out")(
-        inputs=by_span,
-        template=[("T", queries.dtype), ("WIDTH", width)],
-        grid=(width, rows * heads, 1),
+    (out,) = metal_kernel("tree_attention_merge", "sums norms forest table", "out")(
+        inputs=[*by_span, sight.forest.table, table],
+        template=[("T", queries.dtype), ("HEADS", heads), ("WIDTH", width)],
+        grid=(width, heads, rows),
         threadgroup=(width, 1, 1),
         output_shapes=[(1, rows, heads, width)],
         output_dtypes=[queries.dtype],
@@ -57,40 +72,98 @@ def tree_attention(
     return out.swapaxes(1, 2)  # models swap them back, and then need no copy
 
 
-def tiling(queries: int, width: int) -> tuple[int, int]:
-    """How many threadgroups share a KV head's queries, and the tiles of each.
+def tiles_for(queries: int, width: int) -> int:
+    """The tiles of each of the fewest threadgroups that can share a KV head's queries.
 
     Metal builds the kernel anew for each number of tiles.
     """
     tiles = math.ceil(queries / 8)
-    batches = math.ceil(tiles / min(_MOST_TILES, _MOST_SUMS_PER_THREAD * 32 // width))
-    return batches, math.ceil(tiles / batches)
+    threadgroups = math.ceil(tiles / min(_MOST_TILES, _MOST_SUMS_PER_THREAD * 32 // width))
+    return math.ceil(tiles / threadgroups)
 
 
-def tree_attention_twin(
-    queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | str
+@built_once
+def _layout(sight: Sight, places: tuple[tuple[int, int], ...]) -> tuple[mx.array, int, int]:
+    """The kernel's `table`, the number of spans, and of the rows that those give together.
+
+    `places` has each sequence's first row in its buffers, and their capacity. The sequences share
+    the spans by their lengths.
+    """
+    rows = sight.forest.rows
+    lengths = [context + own for context, own in zip(sight.contexts, rows, strict=True)]
+    span_length = max(2 * _KEYS_PER_STEP, sum(lengths) / _MOST_SPANS)
+    spans = [math.ceil(length / span_length) for length in lengths]
+    first_spans = [0, *accumulate(spans)]
+    first_rows = [0, *accumulate(count * own for count, own in zip(spans, rows, strict=True))]
+
+    table = [sight.window or 0, int(sight.sees_whole_block)]
+    for place in filled(range(len(rows)), SLOTS):
+        table += [first_spans[place], spans[place], first_rows[place], lengths[place]]
+        table += places[place]
+    return mx.array(table, mx.int32), first_spans[-1], first_rows[-1]
+
+
+def apart(
+    way_for: Callable[[Sight], Way],
+    queries: mx.array,
+    stored: Sequence[Stored],
+    scale: float,
+    sight: Sight,
 ) -> mx.array:
-    """MLX's attention on a few rows at a time, so that each call stays fused."""
-    _, heads, rows, _ = queries.shape
-    context, group = keys.shape[2] - rows, heads // keys.shape[1]
-    fused = _FUSED_IN_A_CHAIN if isinstance(mask, str) else _FUSED_WITH_A_MASK
-    at_once, parts = min(max(fused // group, 1), _FUSED_ROWS), []
-    for start in range(0, rows, at_once):
-        stop = min(start + at_once, rows)
-        # No row sees a later one, and "causal" lines the last row up with the last key.
-        own_keys, own_values = (each[:, :, : context + stop] for each in (keys, values))
-        own_mask = mask if isinstance(mask, str) else mask[start:stop, : context + stop]
-        parts.append(one_call(queries[:, :, start:stop], own_keys, own_values, scale, own_mask))
-    return mx.concatenate(parts, axis=2)
+    """Each sequence by itself, in the way that `way_for` gives it."""
+    if len(stored) == 1:
+        return way_for(sight)(queries, stored, scale, sight)
+    each = zip(mx.split(queries, sight.forest.starts[1:-1], 2), stored, sight.each, strict=True)
+    return joined_by_rows([way_for(own)(q, [kv], scale, own) for q, kv, own in each])
 
 
-def one_call(
-    queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: mx.array | str
-) -> mx.array:
-    """MLX's own attention, as the model would call it."""
+def joined_by_rows(results: Sequence[mx.array]) -> mx.array:
+    """With the rows first in memory, as models swap them there next, and then need no copy."""
+    if len(results) == 1:
+        return results[0]
+    return mx.concatenate([each.swapaxes(1, 2) for each in results], axis=1).swapaxes(1, 2)
+
+
+def one_call(queries: mx.array, stored: Sequence[Stored], scale: float, sight: Sight) -> mx.array:
+    """For one sequence: MLX's own attention, as the model would call it."""
+    ((keys, values, *_),) = stored
+    mask = sight.mask(0)
     return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
 
 
-@cache
-def _chain_mask(rows: int) -> mx.array:
-    return mx.array(np.tri(rows, dtype=bool))
+def fused_calls(
+    queries: mx.array, stored: Sequence[Stored], scale: float, sight: Sight
+) -> mx.array:
+    """For one sequence whose rows see no later one: MLX's attention on a few rows at a time, so
+    that each call stays fused."""
+    ((keys, values, *_),), (context,), mask = stored, sight.contexts, sight.mask(0)
+    _, heads, rows, _ = queries.shape
+    fused = _FUSED_WITH_A_MASK if isinstance(mask, mx.array) else _FUSED_IN_A_CHAIN
+    at_once, parts = min(max(fused * keys.shape[1] // heads, 1), _FUSED_ROWS), []
+    for start in range(0, rows, at_once):
+        stop = min(start + at_once, rows)
+        # "causal" lines the last row up with the last key.
+        seen = (each[:, :, : context + stop] for each in (keys, values))
+        own_mask = mask[start:stop, : context + stop] if isinstance(mask, mx.array) else mask
+        own = queries[:, :, start:stop]
+        parts.append(mx.fast.scaled_dot_product_attention(own, *seen, scale=scale, mask=own_mask))
+    return mx.concatenate(parts, axis=2)
+
+
+def folded(queries: mx.array, stored: Sequence[Stored], scale: float, sight: Sight) -> mx.array:
+    """The way for a CPU, where nothing is fused: two products and a softmax for each sequence.
+
+    The heads of a group are folded into the rows, so a KV head's keys are read once.
+    """
+    _, heads, rows, width = queries.shape
+    group = heads // (kv_heads := stored[0].keys.shape[1])
+    by_row = (queries * scale).reshape(kv_heads, group, rows, width).swapaxes(1, 2)
+    bounds = [start * group for start in sight.forest.starts[1:-1]]
+    mixed = []
+    for place, own in enumerate(mx.split(by_row.reshape(1, kv_heads, -1, width), bounds, 2)):
+        keys, values = stored[place].keys.swapaxes(2, 3), stored[place].values
+        bias = sight.bias(place, group, queries.dtype)
+        scores = own @ keys if bias is None else mx.addmm(bias, own, keys)
+        mixed.append(mx.softmax(scores, axis=-1, precise=True) @ values)
+    by_head = mx.concatenate(mixed, axis=2).reshape(kv_heads, rows, group, width)
+    return by_head.swapaxes(0, 1).reshape(1, rows, heads, width).swapaxes(1, 2)

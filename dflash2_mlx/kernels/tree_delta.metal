@@ -1,16 +1,24 @@
-// The gated delta rule over a tree. One SIMD group per (value channel, head), which holds that
-// row of the state in registers. No state is written: a row that does not follow its parent
-// rebuilds the parent's from the first state and its ancestors' rank-one updates.
-//   q, k     [rows, KEY_HEADS, KEY_WIDTH]
-//   v, out   [rows, HEADS, WIDTH]
-//   g, beta  [rows, HEADS]
-//   state    [1, HEADS, WIDTH, KEY_WIDTH]
-//   parents  [rows], at most 64
+// The gated delta rule over trees. One SIMD group per (value channel, head, sequence), which holds
+// that row of the state in registers. No state is written: a row that does not follow its parent
+// rebuilds the parent's from the first state, by its ancestors' rank-one updates in their order.
+// So a row's sums are those of path_delta.metal.
+//   mixed        [rows, CHANNELS]: q, k and v
+//   g, beta      [1, rows, HEADS]
+//   table        [9 + rows]: each sequence's first row and the last one's end, then the parents
+//   state_of(s)  [1, HEADS, WIDTH, KEY_WIDTH]
+//   answers      [1, rows, HEADS, WIDTH]
+constexpr int KEYS = KEY_HEADS * KEY_WIDTH;
+constexpr int CHANNELS = 2 * KEYS + HEADS * WIDTH;
 constexpr int HELD = (KEY_WIDTH + 31) / 32;
 const int lane = thread_position_in_grid.x;
 const int channel = thread_position_in_grid.y;
-const int head = thread_position_in_grid.z;
-const int key_head = head / (HEADS / KEY_HEADS);
+const int head = int(thread_position_in_grid.z) % HEADS;
+const int sequence = int(thread_position_in_grid.z) / HEADS;
+const int root = table[sequence];
+const int rows = table[sequence + 1] - root;
+const auto parents = table + 9 + root;
+const auto state = state_of(sequence);
+const int query_start = head / (HEADS / KEY_HEADS) * KEY_WIDTH;
 
 // A lane's entry of the vector that starts at `start`; past a ragged end, zero.
 #define ENTRY(source, start, i) \
@@ -24,46 +32,50 @@ EACH_HELD(i) {
     first[i] = ENTRY(state, (head * WIDTH + channel) * KEY_WIDTH, i);
     current[i] = first[i];
 }
-// Lane n remembers the updates of rows n and n + 32.
+// Lane n remembers the updates of rows n and n + 32. Only a chain has more rows.
 float early_update = 0.0f;
 float late_update = 0.0f;
 
-for (int row = 0; row < parents_shape[0]; row++) {
+for (int row = 0; row < rows; row++) {
     if (parents[row] != row - 1) {
-        float decay = 1.0f;
-        EACH_HELD(i) { current[i] = 0.0f; }
+        uint64_t ancestors = 0;
         for (int above = parents[row]; above >= 0; above = parents[above]) {
-            const float remembered = above < 32 ? early_update : late_update;
-            const float weight = decay * simd_broadcast(remembered, ushort(above % 32));
-            const int start = (above * KEY_HEADS + key_head) * KEY_WIDTH;
-            EACH_HELD(i) { current[i] += weight * ENTRY(k, start, i); }
-            decay *= float(g[above * HEADS + head]);
+            ancestors |= uint64_t(1) << above;
         }
-        EACH_HELD(i) { current[i] += decay * first[i]; }
+        EACH_HELD(i) { current[i] = first[i]; }
+        for (int above = 0; above <= parents[row]; above++) {
+            if ((ancestors >> above & 1) != 0) {
+                const float remembered = above < 32 ? early_update : late_update;
+                const float update = simd_broadcast(remembered, ushort(above % 32));
+                const float decay = float(g[(root + above) * HEADS + head]);
+                const int start = (root + above) * CHANNELS + KEYS + query_start;
+                EACH_HELD(i) { current[i] = metal::fma(update, ENTRY(mixed, start, i), current[i] * decay); }
+            }
+        }
     }
 
-    const int start = (row * KEY_HEADS + key_head) * KEY_WIDTH;
-    const int gate = row * HEADS + head;
+    const int start = (root + row) * CHANNELS;
+    const int gate = (root + row) * HEADS + head;
     float key[HELD];
     float recalled = 0.0f;
     EACH_HELD(i) {
-        key[i] = ENTRY(k, start, i);
+        key[i] = ENTRY(mixed, start + KEYS + query_start, i);
         current[i] *= float(g[gate]);
-        recalled += current[i] * key[i];
+        recalled = metal::fma(current[i], key[i], recalled);
     }
-    recalled = simd_sum(recalled);
-    const float update = float(beta[gate]) * (float(v[gate * WIDTH + channel]) - recalled);
+    const float value = float(mixed[start + 2 * KEYS + head * WIDTH + channel]);
+    const float update = float(beta[gate]) * (value - simd_sum(recalled));
     early_update = row == lane ? update : early_update;
     late_update = row == lane + 32 ? update : late_update;
 
     float answer = 0.0f;
     EACH_HELD(i) {
-        current[i] += update * key[i];
-        answer += current[i] * ENTRY(q, start, i);
+        current[i] = metal::fma(update, key[i], current[i]);
+        answer = metal::fma(current[i], ENTRY(mixed, start + query_start, i), answer);
     }
     answer = simd_sum(answer);
     if (lane == 0) {
-        out[gate * WIDTH + channel] = static_cast<T>(answer);
+        answers[gate * WIDTH + channel] = static_cast<T>(answer);
     }
 }
 

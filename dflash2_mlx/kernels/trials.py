@@ -1,5 +1,6 @@
 """Comparing and timing several ways to compute one thing."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,9 @@ def fault_of(kernel: Callable, twin: Callable, calls: Calls) -> str | None:
     try:
         agrees = _agree([kernel(*call) for call in calls], expected)
     except Exception as error:  # whatever the driver raises, the twin can still serve
-        return f"did not run ({' '.join(str(error).split())[:200]})"
+        # MLX's name for a build lists every input's type, and would crowd out the cause.
+        cause = re.sub(r"custom_kernel_\w+", "the kernel", " ".join(str(error).split()))
+        return f"did not run ({cause[:200]})"
     return None if agrees else "disagrees with its twin"
 
 

@@ -7,7 +7,7 @@ its RoPE, and its call of mlx-lm's attention, which becomes `AttentionLayers.att
 import copy
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,9 +15,10 @@ from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
-from ..kernels.attention_routes import LEAST_CONTEXT, Routes
 from ..kernels.examples import AttentionShapes
-from .rows import ForEach, PackedCache, Tree
+from ..kernels.sight import Sight, Stored
+from ..kernels.tree_attention import Way, joined_by_rows
+from .rows import ForEach, PackedCache, PassPart, in_forests
 
 _FUNCTION = "scaled_dot_product_attention"
 # Exact types, whose angles depend on the position alone. Dynamic NTK and LongRoPE are defined by
@@ -28,20 +29,24 @@ _ROPES_BY_POSITION = (nn.RoPE, Llama3RoPE, ProportionalRoPE, YarnRoPE)
 class SequenceKV:
     """One sequence's KV cache, with the positions and the mask of a block.
 
-    It is needed for a tree, for rows that images have shifted, and for a rotating cache that pins
-    its first rows. Writes go to the cache itself.
+    Writes go to the cache itself.
     """
 
-    def __init__(self, cache: Any, tree: Tree | None, shift: int) -> None:
-        self.cache, self._tree = cache, tree
+    def __init__(self, cache: Any, part: PassPart) -> None:
+        self.cache, self.sight, self.place, self._tree = cache, part.sight, part.place, part.tree
         self._context, self._window, self._pinned = cache.offset, 0, 0
         if type(cache) is RotatingKVCache:  # any other has no window of its own
             self._context = min(cache.offset, cache.max_size - 1)
             self._window, self._pinned = cache.max_size - cache.keep, cache.keep
-        # A tree has one for each row. A model that uses it for more than RoPE fails in the probe,
-        # where a single number would let it be wrong in silence.
-        self.offset = tree.positions(cache.offset + shift) if tree else cache.offset + shift
-        self.written: tuple[mx.array, ...] = ()  # a tree's keys and values
+        if part.tree:
+            # One for each row. A model that uses it for more than RoPE fails in the probe, where a
+            # single number would let it be wrong in silence.
+            self.offset: Any = part.tree.positions(cache.offset + part.shift)
+        elif part.shift:
+            self.offset = cache.offset + part.shift
+        # The new keys and values, its own or all of its forest's; and the cache's answer to them.
+        self.written: tuple[mx.array, ...] = ()
+        self._fetched: tuple[Any, Any] = None, None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.cache, name)
@@ -57,14 +62,20 @@ class SequenceKV:
         distance = key[-rows:, None] - key
         return (distance >= 0) & ((key < self._pinned) | (distance < self._window))
 
-    def is_whole_tree(self, mask: Any) -> bool:
-        """Whether `mask` is the tree's own, over all of the context."""
-        return self._tree is not None and mask is self._tree.mask(self._context, None, 0)
-
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
+        self.written, self._fetched = (keys, values), self.cache.update_and_fetch(keys, values)
+        return self._fetched
+
+    def is_plain_and_gave(self, keys: Any, values: Any) -> bool:
+        own_keys, own_values = self._fetched
+        return type(self.cache) is KVCache and keys is own_keys and values is own_values
+
+    def hides_no_context(self, mask: Any, rows: int) -> bool:
+        if self.cache.offset - rows != self.sight.contexts[self.place]:
+            return False  # this layer counts rows in a way of its own
         if self._tree:
-            self.written = keys, values
-        return self.cache.update_and_fetch(keys, values)
+            return mask is self._tree.mask(self._context, None, 0)
+        return isinstance(mask, str) or (mask is None and rows == 1)
 
 
 class PackedKV(PackedCache):
@@ -78,6 +89,10 @@ class PackedKV(PackedCache):
         layout = self.layout
         each = zip(self.entries, layout.split(keys), layout.split(values), strict=True)
         all_keys, all_values = zip(*(own.update_and_fetch(k, v) for own, k, v in each), strict=True)
+        for entries, *written in layout.by_forest(self.entries, keys, values):
+            for own in entries:
+                if isinstance(own, SequenceKV):
+                    own.written = tuple(written)  # so one gather finds the kept rows of them all
         return ForEach(layout, list(all_keys)), ForEach(layout, list(all_values))
 
 
@@ -103,12 +118,31 @@ def has_other_rope(model: nn.Module) -> bool:
     return not all(map(rotates_by_position, ropes))
 
 
+class _Asked(NamedTuple):
+    """What a layer gives mlx-lm's attention for one sequence."""
+
+    keys: Any
+    values: Any
+    cache: Any
+    mask: Any
+
+    def stored(self, rows: int, dtype: mx.Dtype) -> Stored | None:
+        """What our own ways need, if they cover this: a plain KV cache as it is, with keys like its
+        values, and no window or other mask of the model's."""
+        keys, values, cache, mask = self
+        if not isinstance(cache, SequenceKV) or not cache.is_plain_and_gave(keys, values):
+            return None
+        is_even = keys.shape == values.shape and keys.dtype == values.dtype == dtype
+        if is_even and cache.hides_no_context(mask, rows):
+            return Stored(keys, values, (cache.keys, cache.values))
+        return None
+
+
 class AttentionLayers:
     """Makes the stand-ins for one model's attention layers, and attends for them."""
 
-    def __init__(self, routes: Callable[[AttentionShapes], Routes]) -> None:
-        """`routes` gives the fastest way for each size of block."""
-        self._routes = routes
+    def __init__(self, choose_way: Callable[[AttentionShapes], Way]) -> None:
+        self._choose_way = choose_way
         self._subclasses: dict[type, type | None] = {}
 
     def for_one(self, module: Any) -> Any:
@@ -143,46 +177,36 @@ class AttentionLayers:
     ) -> mx.array:
         """One layer's attention, for every sequence of the pass: `[1, heads, all rows, width]`."""
         if not isinstance(keys, ForEach):
-            return self._attend_one(queries, keys, values, cache, mask, scale, sinks)
-        count = len(keys.items)
+            return self._attend_one(_Asked(keys, values, cache, mask), queries, scale, sinks)
+        layout, count = keys.layout, len(keys.items)
         caches = cache.entries if cache else [None] * count  # none if it borrows another's keys
         masks = mask.items if mask else [None] * count
-        each = zip(keys.layout.split(queries), keys.items, values.items, caches, masks, strict=True)
-        # Joined with the rows first, as models swap them there next, and then need no copy.
-        mixed = [self._attend_one(*own, scale, sinks).swapaxes(1, 2) for own in each]
-        return mx.concatenate(mixed, axis=1).swapaxes(1, 2)
+        asked = list(map(_Asked, keys.items, values.items, caches, masks))
+        stored = [
+            own.stored(rows, queries.dtype) for own, rows in zip(asked, layout.rows, strict=True)
+        ]
+        if sinks is None and all(stored):
+            forests = zip(in_forests(caches), layout.by_forest(stored, queries), strict=True)
+            mixed = [self._our_way(q, own, scale, each[0].sight) for each, (own, q) in forests]
+        else:
+            shares = zip(asked, layout.split(queries), strict=True)
+            mixed = [self._attend_one(own, q, scale, sinks) for own, q in shares]
+        return joined_by_rows(mixed)
 
     def _attend_one(
-        self,
-        queries: mx.array,
-        keys: Any,
-        values: Any,
-        cache: Any,
-        mask: Any,
-        scale: float,
-        sinks: mx.array | None,
+        self, asked: _Asked, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        is_covered = sinks is None and _sees_all_the_context(cache, mask)
-        if is_covered and (way := self._way(queries, keys, values, isinstance(mask, mx.array))):
-            return way(queries, keys, values, scale, mask)
+        keys, values, cache, mask = asked
+        if sinks is None and (stored := asked.stored(queries.shape[2], queries.dtype)):
+            return self._our_way(queries, [stored], scale, cache.sight.each[cache.place])
         return scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
 
-    def _way(
-        self, queries: mx.array, keys: mx.array, values: mx.array, branches: bool
-    ) -> Callable[..., mx.array] | None:
-        _, heads, rows, width = queries.shape
-        if keys.shape != values.shape or not queries.dtype == keys.dtype == values.dtype:
-            return None
-        # Chosen before the context is looked at, so that the probe's short passes do it at load.
-        routes = self._routes(AttentionShapes(heads, keys.shape[1], width, queries.dtype))
-        return routes.way(rows, branches) if keys.shape[2] - rows >= LEAST_CONTEXT else None
-
-
-def _sees_all_the_context(cache: Any, mask: Any) -> bool:
-    """Whether this is a block over a plain KV cache, with no window and no mask of the model's."""
-    if not isinstance(cache, SequenceKV):
-        return type(cache) is KVCache and isinstance(mask, str)
-    return type(cache.cache) is KVCache and (isinstance(mask, str) or cache.is_whole_tree(mask))
+    def _our_way(
+        self, queries: mx.array, stored: list[Stored], scale: float, sight: Sight
+    ) -> mx.array:
+        _, heads, _, width = queries.shape
+        shapes = AttentionShapes(heads, stored[0].keys.shape[1], width, queries.dtype)
+        return self._choose_way(shapes)(queries, stored, scale, sight)
 
 
 def _calling(layer: type, attend: Callable[..., mx.array]) -> type | None:

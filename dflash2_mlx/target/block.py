@@ -8,7 +8,7 @@ from typing import NamedTuple, NewType
 import mlx.core as mx
 import numpy as np
 
-from .rows import paths_of
+from ..kernels.forest import paths_of
 
 CacheId = NewType("CacheId", int)  # the handle of one sequence's caches
 

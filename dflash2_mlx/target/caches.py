@@ -1,6 +1,7 @@
 """One sequence's caches, which are mlx-lm's, and how each kind is saved, forked and cut back."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +20,7 @@ from mlx_lm.models.cache import (
 from .attention import SequenceKV
 from .delta import DeltaBlock, is_gated_delta
 from .options import CacheOptions, check_cache
-from .rows import Kept, Tree
+from .rows import Kept, PassPart
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,6 @@ class CacheFacts(NamedTuple):
     is_callers: bool  # whether they are a caller's `prompt_cache`, which is updated in place
     start: int  # the position of the first row that we read
     unquantized_rows: int  # how many rows from there on are read before the KV is quantized
-
-
-class PassPart(NamedTuple):
-    """One sequence's part in a pass, as far as its caches must know."""
-
-    tree: Tree | None  # None for a chain
-    shift: int  # a row's position minus its index, after the prompt's images
-    is_lone_step: bool  # the pass has this one row alone, which mlx-lm's own layers then take
 
 
 class CacheKind:
@@ -82,10 +75,11 @@ class CacheKind:
         if part.tree:
             raise ValueError(f"a {type(cache).__name__} cannot verify a tree")
         is_shifted = part.shift and hasattr(cache, "offset")
-        return SequenceKV(cache, None, part.shift) if is_shifted else cache
+        return SequenceKV(cache, part) if is_shifted else cache
 
-    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
-        """Leaves some or all rows of the pass in which the layer had `given`."""
+    def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:
+        """Leaves some or all of several sequences' rows, from a pass in which the layer had
+        `given` in place of their caches."""
         raise NotImplementedError("only for kinds that drop rows")
 
     def shed_rows(self, cache: Any) -> None:
@@ -121,13 +115,14 @@ class FullKV(CacheKind):
         return super().load(QuantizedKVCache() if is_quantized else cache, dump)
 
     def for_pass(self, cache: Any, part: PassPart) -> Any:
-        return SequenceKV(cache, part.tree, part.shift) if part.tree or part.shift else cache
+        return cache if part.is_lone_step and not part.shift else SequenceKV(cache, part)
 
-    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
-        cache.trim(kept.dropped + kept.moved)
-        if kept.moved:
-            # From the pass's own rows: MLX would copy a whole buffer that is still being read.
-            cache.update_and_fetch(*map(kept.moved_of, given.written))
+    def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:
+        each = zip(caches, kept.taken_out, _moved_rows(given, kept), strict=True)
+        for cache, taken_out, moved in each:
+            cache.trim(taken_out)
+            if moved:
+                cache.update_and_fetch(*moved)
 
 
 class RotatingKV(CacheKind):
@@ -137,18 +132,21 @@ class RotatingKV(CacheKind):
 
     def for_pass(self, cache: Any, part: PassPart) -> Any:
         differs = part.tree or part.shift or cache.keep
-        return SequenceKV(cache, part.tree, part.shift) if differs else cache
+        return SequenceKV(cache, part) if differs else cache
 
-    def keep(self, cache: Any, given: Any, kept: Kept) -> None:
-        if not kept.dropped:
-            return
+    def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:
+        each = zip(caches, kept.taken_out, _moved_rows(given, kept), strict=True)
+        for cache, taken_out, moved in each:
+            if taken_out:
+                self._replace_last_rows(cache, taken_out, moved)
+
+    def _replace_last_rows(self, cache: Any, count: int, by: list[mx.array]) -> None:
         # A pass of several rows leaves the cache in time order, with those rows last.
-        arrays = [x[:, :, : -kept.dropped - kept.moved] for x in (cache.keys, cache.values)]
-        if kept.moved:
-            moved = map(kept.moved_of, given.written)
-            arrays = [mx.concatenate(list(pair), 2) for pair in zip(arrays, moved, strict=True)]
+        arrays = [x[:, :, :-count] for x in (cache.keys, cache.values)]
+        if by:
+            arrays = [mx.concatenate(list(pair), 2) for pair in zip(arrays, by, strict=True)]
+        cache.offset -= cache.keys.shape[2] - arrays[0].shape[2]
         cache.keys, cache.values = arrays
-        cache.offset -= kept.dropped
         cache._idx = cache.keys.shape[2]
 
     def shed_rows(self, cache: Any) -> None:
@@ -170,10 +168,11 @@ class GatedDelta(CacheKind):
         cache.cache = list(saved)
 
     def for_pass(self, cache: Any, part: PassPart) -> Any:
-        return cache if part.is_lone_step else DeltaBlock(part.tree, *cache.cache)
+        return cache if part.is_lone_step else DeltaBlock(part.sight.forest, *cache.cache)
 
-    def keep(self, cache: Any, given: DeltaBlock, kept: Kept) -> None:
-        cache.cache = given.after(kept)
+    def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:
+        for cache, after in zip(caches, given[0].caches_after(kept), strict=True):
+            cache.cache = after
 
 
 class Caches:
@@ -193,6 +192,7 @@ class Caches:
                 CacheKind() if type(kind) is GatedDelta else kind for kind in self._kinds
             ]
 
+        self.kinds = tuple(map(type, self._kinds))
         start, unquantized_rows = self.length, 0
         if options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries):
             unquantized_rows = options.quantized_kv_start - start
@@ -214,9 +214,13 @@ class Caches:
     def for_pass(self, part: PassPart) -> list[Any]:
         return [kind.for_pass(entry, part) for kind, entry in self._each()]
 
-    def keep(self, given: list[Any], kept: Kept) -> None:
-        for (kind, entry), stand_in in zip(self._each(), given, strict=True):
-            kind.keep(entry, stand_in, kept)
+    @staticmethod
+    def keep(together: Sequence["Caches"], given: Sequence[list[Any]], kept: Kept) -> None:
+        """Leaves the kept rows in several sequences' caches, which have the same `kinds`."""
+        entries = zip(*(caches.entries for caches in together), strict=True)
+        by_layer = zip(together[0]._kinds, entries, zip(*given, strict=True), strict=True)
+        for kind, own_entries, own_given in by_layer:
+            kind.keep(own_entries, own_given, kept)
 
     def shed_rows(self) -> None:
         for kind, entry in self._each():
@@ -266,6 +270,16 @@ class Caches:
 def can_fill_with_noise(model: nn.Module) -> bool:
     known = (KVCache, RotatingKVCache, ArraysCache)
     return all(type(entry) in known for entry in make_prompt_cache(model))
+
+
+def _moved_rows(given: Sequence[Any], kept: Kept) -> list[list[mx.array]]:
+    """For each sequence, the keys and values of its kept rows that are out of place, if any are.
+
+    They come from the pass's own rows: MLX would copy a whole buffer that is still being read.
+    """
+    written = [own.written for own, moved in zip(given, kept.moved, strict=True) if moved]
+    found = zip(*(kept.moved_of(list(each)) for each in zip(*written, strict=True)), strict=True)
+    return [list(next(found)) if moved else [] for moved in kept.moved]
 
 
 def _kind_of(entry: Any, layer: nn.Module) -> CacheKind:

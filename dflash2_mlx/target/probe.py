@@ -133,7 +133,7 @@ class _Trial:
             blocks = [(caches[0], tokens, parents), (caches[1], [second, decoy], None)]
             logits, passed = [], self._verify(blocks[::order], tried)[::order]
             for cache, verified, path in zip(caches, passed, paths, strict=True):
-                self._target.keep(cache, path)
+                self._target.keep({cache: path})
                 logits.append(verified.logits[mx.array(path)])
             steps = self._verify([(cache, [third], None) for cache in caches], tried)
             results.append(mx.concatenate([logits[0], steps[0].logits, logits[1], steps[1].logits]))
@@ -146,7 +146,7 @@ class _Trial:
         for sibling, nephew in self._decoys:
             cache, tokens = self._after_prompt(), [first, sibling, second, nephew, third]
             (verified,) = self._verify([(cache, tokens, [-1, 0, 0, 1, 2])])
-            self._target.keep(cache, [0, 2])
+            self._target.keep({cache: [0, 2]})
             (stepped,) = self._verify([(cache, [third], None)])
             on_path.append(mx.concatenate([verified.logits[::2], stepped.logits]))
         plain = mx.concatenate([self._plain, self._plain[2:]])
@@ -169,7 +169,7 @@ class _Trial:
     ) -> mx.array:
         """The logits of the rows on `path`, and of a plain step after keeping them."""
         (verified,) = self._verify([(cache, tokens, parents)])
-        self._target.keep(cache, path)
+        self._target.keep({cache: path})
         (stepped,) = self._verify([(cache, self._path[2:], None)])
         logits = mx.concatenate([verified.logits[mx.array(path)], stepped.logits])
         mx.eval(logits)

@@ -1,22 +1,16 @@
 """How the rows of one pass hang together: as a tree, as kept rows, and as several sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
-from ..kernels.tree_delta import MAX_ROWS
-
-
-def paths_of(parents: Sequence[int]) -> list[list[int]]:
-    """For each row, the rows from the root down to it. The root's parent is -1."""
-    paths = [[0]]
-    for row, parent in enumerate(parents[1:], 1):
-        paths.append([*paths[parent], row])
-    return paths
+from ..kernels.forest import MAX_TREE_ROWS, Paths, built_once, on_path, paths_of
+from ..kernels.launch import SLOTS
+from ..kernels.sight import Sight
 
 
 class Tree:
@@ -26,76 +20,80 @@ class Tree:
     """
 
     def __init__(self, parents: Sequence[int]) -> None:
-        if len(parents) > MAX_ROWS:
-            raise ValueError(f"a tree has at most {MAX_ROWS} rows, not {len(parents)}")
+        if len(parents) > MAX_TREE_ROWS:
+            raise ValueError(f"a tree has at most {MAX_TREE_ROWS} rows, not {len(parents)}")
         if parents[0] != -1 or not all(0 <= p <= row for row, p in enumerate(parents[1:])):
             raise ValueError(f"parents must be -1 and then earlier rows, not {list(parents)}")
         self._paths = paths_of(parents)
         self.depths = [len(path) - 1 for path in self._paths]
-        self.parents = mx.array(list(parents), mx.int32)
-        self._built: dict[tuple, mx.array] = {}
 
-    def is_path(self, rows: Sequence[int]) -> bool:
-        return 0 <= rows[-1] < len(self._paths) and list(rows) == self._paths[rows[-1]]
-
+    @built_once
     def positions(self, start: int) -> mx.array:
         """Each row's position, when the root is at `start`."""
-        if (key := ("positions", start)) not in self._built:
-            self._built[key] = mx.array([start + depth for depth in self.depths])
-        return self._built[key]
+        return mx.array([start + depth for depth in self.depths])
 
+    @built_once
     def mask(self, context: int, window: int | None, pinned: int) -> mx.array:
         """Which keys each row sees.
 
         `[rows, context + rows]`. A row sees the context and its own path: of those, the last
         `window` positions and the first `pinned`.
         """
-        if (key := ("mask", context, window, pinned)) not in self._built:
-            mask = mx.pad(self._on_path, [(0, 0), (context, 0)], constant_values=True)
-            if window is not None and context + len(self._paths) > window + pinned:
-                own = self.positions(context)
-                keys = mx.concatenate([mx.arange(context), own])
-                near = keys > own[:, None] - window
-                mask &= (near | (keys < pinned)) if pinned else near
-            self._built[key] = mask
-        return self._built[key]
-
-    def taps(self, count: int) -> mx.array:
-        """`[rows, count]`: a convolution's inputs, oldest first, as indices into the `count - 1`
-        inputs before the root followed by the rows."""
-        if (key := ("taps", count)) not in self._built:
-            tails = [[*range(1 - count, 0), *path[-count:]][-count:] for path in self._paths]
-            self._built[key] = mx.array((np.array(tails) + count - 1).astype(np.uint32))
-        return self._built[key]
-
-    @cached_property
-    def _on_path(self) -> mx.array:
-        table = np.zeros((len(self._paths),) * 2, bool)
-        for row, path in enumerate(self._paths):
-            table[row, path] = True
-        return mx.array(table)
+        mask = mx.pad(on_path(self._paths), [(0, 0), (context, 0)], constant_values=True)
+        if window is not None and context + len(self._paths) > window + pinned:
+            own = self.positions(context)
+            keys = mx.concatenate([mx.arange(context), own])
+            near = keys > own[:, None] - window
+            mask &= (near | (keys < pinned)) if pinned else near
+        return mask
 
 
-class Kept:
-    """The rows that stay after a pass: one path from the root."""
+class PassPart(NamedTuple):
+    """One sequence's part in a pass, as far as its caches must know."""
 
-    def __init__(self, rows: Sequence[int], verified: int) -> None:
-        """`rows` are among `verified` rows."""
-        self.count, self._rows = len(rows), list(rows)
-        self.dropped = verified - len(rows)
-        # Rows only increase, so those that are where they belong come first.
-        self.in_place = sum(row == place for place, row in enumerate(rows))
-        self.moved = self.count - self.in_place
-        if self.moved:
-            self._moved_rows = mx.array(self._rows[self.in_place :], mx.uint32)
+    sight: Sight  # of its rows, and those of the sequences that share its launches
+    place: int  # among those
+    tree: Tree | None  # None for a chain
+    shift: int  # a row's position minus its index, after the prompt's images
+    is_lone_step: bool  # the pass has this one row alone, which mlx-lm's own layers then take
+
+    def has_path(self, rows: Sequence[int]) -> bool:
+        """Whether these rows lead from the root down to the last of them."""
+        parents = self.sight.forest.parents[self.place]
+        is_inside = all(0 <= row < len(parents) for row in rows)
+        return bool(rows) and is_inside and [parents[row] for row in rows] == [-1, *rows[:-1]]
+
+
+class Kept(Paths):
+    """The rows that stay after a pass, for some sequences of a forest. Lists are in their order."""
 
     @cached_property
-    def path(self) -> mx.array:
-        return mx.array(self._rows, mx.int32)
+    def taken_out(self) -> list[int]:
+        """How many of a KV cache's last rows are refused, or out of place."""
+        each = zip(self.by_place.items(), self.moved, strict=True)
+        return [self.forest.rows[place] - len(path) + len(moved) for (place, path), moved in each]
 
-    def moved_of(self, x: mx.array) -> mx.array:
-        """The kept rows of `[1, heads, own rows, width]` that are out of place, if any are."""
-        return mx.take(x, self._moved_rows, axis=2)
+    @cached_property
+    def moved(self) -> list[list[int]]:
+        """The kept rows that are out of place. Rows only increase, so those come last."""
+        paths = self.by_place.values()
+        return [[row for index, row in enumerate(path) if row != index] for path in paths]
+
+    def moved_of(self, written: list[mx.array]) -> list[mx.array]:
+        """The moved rows of each sequence that has any. `written` is `[1, heads, rows, width]` for
+        each of those, with its own rows or with all the forest's."""
+        if written[0].shape[2] < self.forest.starts[-1]:
+            each = zip(written, filter(None, self.moved), strict=True)
+            return [mx.take(own, mx.array(rows), axis=2) for own, rows in each]
+        rows, bounds = self._moved_in_forest
+        return list(mx.split(mx.take(written[0], rows, axis=2), bounds, axis=2))
+
+    @cached_property
+    def _moved_in_forest(self) -> tuple[mx.array, list[int]]:
+        each = zip(self.by_place, self.moved, strict=True)
+        rows = [self.forest.starts[place] + row for place, own in each for row in own]
+        counts = [len(own) for own in self.moved if own]
+        return mx.array(rows, mx.uint32), list(accumulate(counts[:-1]))
 
 
 class Layout(NamedTuple):
@@ -109,6 +107,17 @@ class Layout(NamedTuple):
     def split(self, x: mx.array) -> list[mx.array]:
         """Each sequence's share of `[..., rows, width]`."""
         return list(mx.split(x, self.bounds, axis=-2))
+
+    def by_forest(self, items: list[Any], *arrays: mx.array) -> Iterator[tuple[Any, ...]]:
+        """For each forest: its sequences' `items`, and its share of each `[..., rows, width]`."""
+        bounds = self.bounds[SLOTS - 1 :: SLOTS]
+        shares = (mx.split(x, bounds, axis=-2) if bounds else [x] for x in arrays)
+        return zip(in_forests(items), *shares, strict=True)
+
+
+def in_forests(items: list[Any]) -> list[list[Any]]:
+    """Divides something of each of a pass's sequences among its forests."""
+    return [items[first : first + SLOTS] for first in range(0, len(items), SLOTS)]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ Callers hold only handles, and pass only numbers, tokens and options. So nothing
 package can reach into a cache, and another process could replay the calls.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, count
@@ -14,16 +15,18 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels.choice import TargetKernels
+from ..kernels.forest import Forest, chain_of
+from ..kernels.sight import Sight
 from ..system.memory import array_bytes
 from .attention import PackedKV
 from .block import CacheId, Rows, Verified
-from .caches import CacheFacts, Caches, PassPart
+from .caches import CacheFacts, Caches
 from .image_rows import ImageRows
 from .options import CacheOptions
 from .pacing import Pacer
 from .parts import find_parts
 from .probe import Verdicts, probe
-from .rows import Kept, Layout, PackedCache, Tree
+from .rows import Kept, Layout, PackedCache, PassPart, Tree, in_forests
 from .views import Tape, Views
 
 SnapshotId = NewType("SnapshotId", int)  # a state that a sequence's caches can go back to
@@ -154,8 +157,7 @@ class Target:
         probe itself gives the `verdicts` that it is trying. With `starts_early`, the device starts
         on the first layers while the rest are built.
         """
-        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1
-        passes = [self._opened(rows, is_lone_step) for rows in blocks]
+        passes = list(map(self._opened, blocks, self._parts_of(blocks)))
         start_at = self._views.starts if starts_early else ()
         with _restored_on_failure([(self._caches[p.rows.cache], p.before) for p in passes]):
             if len(passes) == 1:
@@ -163,25 +165,32 @@ class Target:
             else:
                 verified = self._verify_several(passes, start_at, verdicts or self.verdicts)
         for each in passes:
+            each.part.sight.forget()
             self._open[each.rows.cache] = (
                 each if self._may_go_back(each) else each._replace(before=[])
             )
         return verified
 
-    def keep(self, cache: CacheId, path: Sequence[int]) -> None:
-        """Keeps these rows of the last pass, one path from its root, and drops the others."""
-        caches, (rows, part, given, before) = self._caches[cache], self._open[cache]
-        kept = Kept(path, len(rows.tokens))
-        is_path = path and (part.tree.is_path(path) if part.tree else not kept.moved)
-        if not is_path or kept.dropped < 0:
-            raise ValueError(f"rows {list(path)} are not a path from the root")
-        del self._open[cache]
-        if caches.drops_rows and not part.is_lone_step:
-            caches.keep(given, kept)
-        elif kept.dropped:
-            caches.restore(before)
-            self._views.reading(rows.tokens[: kept.count], caches.for_pass(part))
-        caches.quantize_when_due()
+    def keep(self, paths: Mapping[CacheId, Sequence[int]]) -> None:
+        """Keeps these rows of each sequence's last pass, one path from its root, and drops the
+        others. Sequences that shared a pass share this work too."""
+        for cache, path in paths.items():
+            if not self._open[cache].part.has_path(path):
+                raise ValueError(f"rows {list(path)} are not a path from the root")
+        alike: dict[tuple[Forest, object], list[_OpenPass]] = defaultdict(list)
+        for cache, path in paths.items():
+            caches, opened = self._caches[cache], self._open.pop(cache)
+            if caches.drops_rows and not opened.part.is_lone_step:
+                alike[opened.part.sight.forest, caches.kinds].append(opened)
+            elif len(path) < len(opened.rows.tokens):
+                caches.restore(opened.before)
+                self._views.reading(opened.rows.tokens[: len(path)], caches.for_pass(opened.part))
+        for (forest, _), passes in alike.items():
+            kept = Kept(forest, {each.part.place: paths[each.rows.cache] for each in passes})
+            together = [self._caches[each.rows.cache] for each in passes]
+            Caches.keep(together, [each.given for each in passes], kept)
+        for cache in paths:
+            self._caches[cache].quantize_when_due()
 
     def undo(self, cache: CacheId) -> None:
         """Drops every row of the last pass, which must have had `may_undo`."""
@@ -191,8 +200,16 @@ class Target:
         self._caches[handle := CacheId(next(self._handles))] = caches
         return handle
 
-    def _opened(self, rows: Rows, is_lone_step: bool) -> _OpenPass:
-        caches, part = self._caches[rows.cache], PassPart(_tree_of(rows), rows.shift, is_lone_step)
+    def _parts_of(self, blocks: Sequence[Rows]) -> Iterator[PassPart]:
+        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1
+        for together in in_forests(list(blocks)):
+            forest = Forest([rows.parents or chain_of(len(rows.tokens)) for rows in together])
+            sight = Sight(forest, [self._caches[rows.cache].length for rows in together])
+            for place, rows in enumerate(together):
+                yield PassPart(sight, place, _tree_of(rows), rows.shift, is_lone_step)
+
+    def _opened(self, rows: Rows, part: PassPart) -> _OpenPass:
+        caches = self._caches[rows.cache]
         return _OpenPass(rows, part, caches.for_pass(part), caches.save())
 
     def _may_go_back(self, opened: _OpenPass) -> bool:
@@ -220,7 +237,7 @@ class Target:
     def _layout_of(self, passes: list[_OpenPass]) -> Layout:
         counts, positions = [len(each.rows.tokens) for each in passes], []
         for (rows, part, *_), size in zip(passes, counts, strict=True):
-            start = self._caches[rows.cache].length + rows.shift
+            start = part.sight.contexts[part.place] + rows.shift
             positions += [
                 start + depth for depth in (part.tree.depths if part.tree else range(size))
             ]
@@ -236,7 +253,7 @@ class Target:
 def _tree_of(rows: Rows) -> Tree | None:
     """None for a chain, which needs no mask array."""
     count = len(rows.tokens)
-    if rows.parents is None or list(rows.parents) == list(range(-1, count - 1)):
+    if rows.parents is None or list(rows.parents) == chain_of(count):
         return None
     if len(rows.parents) != count:
         raise ValueError(f"{count} rows need as many parents, not {len(rows.parents)}")

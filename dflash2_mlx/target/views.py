@@ -77,7 +77,7 @@ class Views:
         self, model: nn.Module, layer_ids: tuple[int, ...], kernels: TargetKernels
     ) -> None:
         self._model, self._layer_ids, self._kernels = model, layer_ids, kernels
-        self._attention = AttentionLayers(kernels.attention_routes)
+        self._attention = AttentionLayers(kernels.attention)
         self.starts = {0, *range(1, len(model.layers) - 1, _LAYERS_PER_START)}
 
     def reading_with(self, adapt: Adapt) -> RecordingView:

@@ -3,7 +3,8 @@
 import mlx.core as mx
 import numpy as np
 
-from dflash2_mlx.kernels.examples import AttentionShapes, DeltaShapes, Shapes
+from dflash2_mlx.kernels.examples import AttentionShapes, Shapes
+from dflash2_mlx.kernels.gated_delta import DeltaShapes
 
 # The published drafter for Qwen3.8-27B, at a block of 8.
 QWEN = Shapes(

@@ -10,16 +10,16 @@ import pytest
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.examples import (
     AttentionShapes,
-    DeltaShapes,
     Shapes,
     attention_examples,
+    binary_tree,
+    delta_examples,
     examples,
-    keep_rows_examples,
-    tree_delta_examples,
 )
-from dflash2_mlx.kernels.keep_rows import keep_rows
+from dflash2_mlx.kernels.forest import Forest
+from dflash2_mlx.kernels.gated_delta import METAL_DELTA, DeltaShapes
+from dflash2_mlx.kernels.sight import Sight
 from dflash2_mlx.kernels.tree_attention import tree_attention
-from dflash2_mlx.kernels.tree_delta import tree_delta
 from tests.metal_on_cpu.build import SOURCES
 from tests.metal_on_cpu.trace import Launch, primitives
 from tests.metal_on_cpu.translate import translate
@@ -55,19 +55,12 @@ def test_clang_has_no_complaint(name, shapes):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "rows"),
-    [(QWEN_DELTA, 8), (DeltaShapes(1, 2, 1, 2, mx.float32), 2)],
-    ids=["device", "constant"],
+    "shapes", [QWEN_DELTA, DeltaShapes(1, 1, 1, 2, mx.float16, 2)], ids=["device", "constant"]
 )
-def test_clang_has_no_complaint_about_the_tree_kernel(shapes, rows):
-    (call,) = tree_delta_examples(shapes, range(-1, rows - 1))
-    assert [complaints(Launch.of(found)) for found in primitives(tree_delta, *call)] == [""]
-
-
-@pytest.mark.parametrize("shapes", [QWEN_DELTA, DeltaShapes(1, 2, 1, 2, mx.float16)], ids=str)
-def test_clang_has_no_complaint_about_keeping_rows(shapes):
-    found = [each for call in keep_rows_examples(shapes) for each in primitives(keep_rows, *call)]
-    assert {complaints(Launch.of(each)) for each in found} == {""}
+def test_clang_has_no_complaint_about_the_gated_delta(shapes):
+    for name, calls in delta_examples(shapes, [[[-1]], [[-1], [-1, 0]]]).items():
+        found = [each for call in calls for each in primitives(getattr(METAL_DELTA, name), *call)]
+        assert {complaints(Launch.of(each)) for each in found} == {""}
 
 
 @pytest.mark.parametrize(
@@ -76,8 +69,8 @@ def test_clang_has_no_complaint_about_keeping_rows(shapes):
     ids=["device", "constant"],
 )
 def test_clang_has_no_complaint_about_attention(shapes, context, rows):
-    call = attention_examples(shapes, context, [rows])[rows, True]
-    kernels = primitives(tree_attention, *call)[:2]
+    (call,) = attention_examples(shapes, [Sight(Forest([binary_tree(rows)]), [context])])
+    kernels = primitives(tree_attention, *call)[1:3]
     assert [complaints(Launch.of(each)) for each in kernels] == ["", ""]
 
 

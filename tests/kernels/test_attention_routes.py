@@ -5,9 +5,11 @@ import pytest
 
 from dflash2_mlx import batch_generate, stream_generate
 from dflash2_mlx.kernels import attention_routes, choice
-from dflash2_mlx.kernels.attention_routes import LEAST_CONTEXT, WAYS, Routes, choose_routes
-from dflash2_mlx.kernels.examples import AttentionShapes
-from dflash2_mlx.kernels.tree_attention import one_call, tiling, tree_attention, tree_attention_twin
+from dflash2_mlx.kernels.attention_routes import LEAST_CONTEXT, WAYS, Routes, checked_routes
+from dflash2_mlx.kernels.examples import AttentionShapes, attention_examples, binary_tree
+from dflash2_mlx.kernels.forest import Forest, chain_of
+from dflash2_mlx.kernels.sight import Sight
+from dflash2_mlx.kernels.tree_attention import fused_calls, one_call, tiles_for, tree_attention
 from tests.support.scripted import Scripted, assert_same_reply, plain_reply, tokens_of
 from tests.support.soak import sized
 from tests.support.tiny import FAMILIES, random_prompt, tiny_target, tiny_tokenizer
@@ -21,47 +23,66 @@ pytestmark = pytest.mark.filterwarnings("error:Metal kernel:RuntimeWarning")
 
 @pytest.fixture
 def timed(monkeypatch, launched):
-    """A GPU on which MLX is fastest for a chain of 2, the twin for a tree of 2, and else the
-    kernel. Lists the context of each timing."""
+    """A GPU on which MLX is fastest for a chain of 3, the twin for a tree of 3, and else the
+    kernel, but not for a batch of plain steps at a long context. Lists each timing's context."""
     contexts = []
 
     def best_seconds(ways, calls, _):
-        ((queries, keys, *_, mask),) = calls
-        contexts.append(keys.shape[2] - queries.shape[2])
-        best = one_call if isinstance(mask, str) else tree_attention_twin
-        order = [best, tree_attention] if queries.shape[2] == 2 else [tree_attention, best]
+        ((*_, sight),) = calls
+        contexts.append(sight.contexts[0])
+        if len(sight.contexts) > 1:
+            return [2 if sight.forest.is_plain and sight.contexts[0] > 2000 else 0, 1]
+        best = fused_calls if sight.forest.branches[0] else one_call
+        order = [best, tree_attention] if sight.forest.rows[0] <= 3 else [tree_attention, best]
         return [order.index(way) if way in order else 9 for way in ways]
 
     monkeypatch.setattr(attention_routes, "on_metal", lambda: True)
-    monkeypatch.setattr(attention_routes, "ROWS", (2, 6))
+    monkeypatch.setattr(attention_routes, "ROWS", (3, 6))
     monkeypatch.setattr(attention_routes, "best_seconds", best_seconds)
     return contexts
 
 
+def way_of(routes, parents, context=LEAST_CONTEXT):
+    return routes.way_alone(Sight(Forest([parents]), [context]))
+
+
 def test_each_size_takes_its_fastest_way_at_a_long_context(timed):
-    routes = choose_routes(SHAPES)
-    assert timed == [32_768] * 4
-    assert [routes.way(2, branches) for branches in (False, True)] == [
-        one_call,
-        tree_attention_twin,
-    ]
-    assert {routes.way(rows, True) for rows in range(3, 7)} == {tree_attention}
-    assert routes.way(7, True) is one_call
+    routes = checked_routes(SHAPES)
+    assert timed[:4] == [32_768] * 4
+    assert (way_of(routes, chain_of(2)), way_of(routes, binary_tree(3))) == (one_call, fused_calls)
+    assert {way_of(routes, binary_tree(rows)) for rows in range(4, 7)} == {tree_attention}
+    assert way_of(routes, binary_tree(7)) is way_of(routes, binary_tree(5), 9) is one_call
+
+
+@pytest.mark.parametrize(
+    ("rows", "context", "shares"), [(1, 50, True), (1, 6000, False), (2, 6000, True), (7, 9, False)]
+)
+def test_a_batch_shares_one_launch_where_that_is_faster(timed, launched, rows, context, shares):
+    routes = checked_routes(SHAPES)
+    launched.clear()
+    sight = Sight(Forest([[-1], chain_of(rows), [-1]]), [3, 20, context])
+    routes.attend(*attention_examples(SHAPES, [sight])[0])
+    assert launched.count("dflash2_tree_attention") == shares
 
 
 def test_after_a_restart_the_kernel_is_checked_but_nothing_is_timed(timed, launched):
-    first = choose_routes(SHAPES)
+    first = checked_routes(SHAPES)
     timed.clear()
     launched.clear()
-    assert (choose_routes(SHAPES), timed) == (first, [])
+    assert (checked_routes(SHAPES), timed) == (first, [])
     assert launched
 
 
 def test_a_wrong_kernel_serves_no_size_even_if_it_once_did(timed, monkeypatch):
-    choose_routes(SHAPES)
-    monkeypatch.setitem(WAYS, "kernel", lambda *call: tree_attention(*call[:-1], "causal"))
+    checked_routes(SHAPES)
+
+    def as_chains(queries, stored, scale, sight):
+        chains = Forest(list(map(chain_of, sight.forest.rows)))
+        return tree_attention(queries, stored, scale, Sight(chains, sight.contexts))
+
+    monkeypatch.setitem(WAYS, "kernel", as_chains)
     with pytest.warns(RuntimeWarning, match="tree_attention disagrees"):
-        assert choose_routes(SHAPES) == Routes(["mlx", "mlx"], ["twin", "twin"])
+        assert checked_routes(SHAPES) == Routes(["mlx", "mlx"], ["twin", "twin"])
 
 
 @pytest.mark.parametrize(("group", "width"), [(2, 128), (4, 128), (6, 256), (8, 256)])
@@ -69,12 +90,12 @@ def test_the_check_runs_every_variant_that_a_reply_can_need(monkeypatch, group, 
     checked = []
     monkeypatch.setattr(attention_routes, "fault_of", lambda _, __, calls: checked.extend(calls))
     attention_routes.kernel_fault(AttentionShapes(group, 1, width, mx.float32))
-    built = {tiling(group * queries.shape[2], width)[1] for queries, *_ in checked}
-    assert built == {tiling(group * rows, width)[1] for rows in range(2, 65)}
+    built = {tiles_for(group * max(sight.forest.rows), width) for *_, sight in checked}
+    assert built == {tiles_for(group * rows, width) for rows in range(1, 65)}
 
 
 def test_heads_of_another_width_do_without_the_kernel(timed, launched):
-    assert choose_routes(SHAPES._replace(width=96)).trees == ["twin", "twin"]
+    assert checked_routes(SHAPES._replace(width=96)).trees == ["twin", "twin"]
     assert launched == []
 
 
@@ -83,12 +104,12 @@ def by_twin(monkeypatch):
     """Routes every covered block to the twin, and lists their contexts."""
     contexts = []
 
-    def twin(queries, keys, *rest):
-        contexts.append(keys.shape[2] - queries.shape[2])
-        return tree_attention_twin(queries, keys, *rest)
+    def twin(*call):
+        contexts.extend(call[-1].contexts)
+        return fused_calls(*call)
 
     monkeypatch.setitem(WAYS, "twin", twin)
-    monkeypatch.setattr(choice, "choose_routes", lambda _: Routes.all_by("twin"))
+    monkeypatch.setattr(choice, "choose_attention", lambda _: Routes.all_by("twin").attend)
     return contexts
 
 
@@ -136,5 +157,5 @@ def test_a_whole_reply_through_the_targets_kernels(timed, launched, monkeypatch)
     assert Scripted(model).decoder.target.verdicts.takes_trees
     launched.clear()
     assert_exact(model, [{"block_size": 6, "proposal": "tree"}, {"block_size": 6}], count=10)
-    for name in ("tree_attention", "tree_attention_merge", "tree_delta", "keep_rows", "top_k"):
+    for name in ("tree_attention", "tree_attention_merge", "tree_delta", "path_delta", "top_k"):
         assert f"dflash2_{name}" in launched

@@ -106,10 +106,10 @@ def test_kernels_that_agree_are_chosen(choose, launched, shapes):
 
 def test_a_target_checks_once_for_the_same_shapes(monkeypatch):
     checked = []
-    monkeypatch.setattr(choice, "choose_tree_delta", checked.append)
+    monkeypatch.setattr(choice, "choose_delta", checked.append)
     one, other = (choice.TargetKernels.chosen_at_first_use() for _ in range(2))
     for kernels in (one, one, other):
-        kernels.tree_delta(SMALL)
+        kernels.delta(SMALL)
     assert len(checked) == 2
 
 

@@ -1,6 +1,6 @@
 import re
 from collections import Counter
-from importlib.resources import files
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -8,41 +8,65 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash2_mlx.kernels.examples import AttentionShapes, attention_examples
-from dflash2_mlx.kernels.tree_attention import tree_attention, tree_attention_twin
+from dflash2_mlx.kernels.attention_routes import in_float32
+from dflash2_mlx.kernels.examples import AttentionShapes, attention_examples, binary_tree
+from dflash2_mlx.kernels.forest import Forest, chain_of
+from dflash2_mlx.kernels.sight import Sight
+from dflash2_mlx.kernels.tree_attention import apart, folded, fused_calls, one_call, tree_attention
 from dflash2_mlx.kernels.trials import fault_of
-from dflash2_mlx.target.rows import Tree
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.metal_on_cpu.trace import Launch, primitives
-from tests.target.shapes import trees
+from tests.target.shapes import path_to, trees
 
 from .arrays import QWEN_ATTENTION, assert_close, exact
+from .planting import needs_the_runner, planted_in
 
 RAGGED = AttentionShapes(heads=3, kv_heads=1, width=64, dtype=mx.float32)
-needs_the_runner = pytest.mark.skipif(
-    mx.metal.is_available(), reason="only the CPU runner counts loads and sees races"
-)
+GROUPED = RAGGED._replace(heads=6, kv_heads=2)
+
+
+def call_on(shapes, forest, contexts, **sight):
+    return attention_examples(shapes, [Sight(Forest(forest), contexts, **sight)])[0]
 
 
 def call_of(shapes, context, rows, branches=True):
-    return attention_examples(shapes, context, [rows])[rows, branches]
+    return call_on(shapes, [binary_tree(rows) if branches else chain_of(rows)], [context])
 
 
-def formula(queries, keys, values, scale, mask):
-    q, k, v = map(exact, (queries, keys, values))
-    k, v = (np.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v))
-    rows, length = q.shape[2], k.shape[2]
-    seen = np.tri(rows, length, length - rows, bool) if isinstance(mask, str) else np.array(mask)
-    scores = np.where(seen, q @ k.swapaxes(2, 3) * scale, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True) @ v
+def formula(queries, stored, scale, sight):
+    """Row by row, over the keys that the row sees."""
+    (queries,), results = exact(queries), []
+    for own, parents, context in zip(stored, sight.forest.parents, sight.contexts, strict=True):
+        k, v = (np.repeat(exact(x)[0], len(queries) // x.shape[1], axis=0) for x in own[:2])
+        for row in range(len(parents)):
+            rows = range(len(parents)) if sight.sees_whole_block else path_to(row, parents)
+            first = max(0, context + row + 1 - sight.window) if sight.window else 0
+            seen = [*range(first, context), *np.add(context, rows)]
+            scores = np.einsum("hw,hkw->hk", queries[:, len(results)], k[:, seen]) * scale
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            results.append(np.einsum("hk,hkw->hw", weights / weights.sum(-1)[:, None], v[:, seen]))
+    return np.stack(results, axis=1)[None]
 
 
-@pytest.mark.parametrize("branches", [False, True], ids=["chain", "tree"])
-@pytest.mark.parametrize("heads", [1, 6, 40])
-def test_the_twin_is_the_formula(heads, branches):
-    call = call_of(RAGGED._replace(heads=heads), 20, 19, branches)
-    assert_close(tree_attention_twin(*call), formula(*call))
+def each_by(way):
+    return partial(apart, lambda _: way)
+
+
+@pytest.mark.parametrize("way", [each_by(fused_calls), each_by(one_call), folded])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (6, 2), (40, 1)])
+def test_the_twins_are_the_formula(way, heads, kv_heads):
+    shapes = RAGGED._replace(heads=heads, kv_heads=kv_heads)
+    call = call_on(shapes, [binary_tree(19), [-1], chain_of(19)], [20, 5, 0])
+    assert_close(way(*call), formula(*call))
+
+
+@pytest.mark.parametrize("way", [tree_attention, each_by(one_call), folded])
+@pytest.mark.parametrize("sees_whole_block", [False, True])
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_drafters_blocks(launched, way, window, sees_whole_block):
+    forest, sight = [chain_of(8), chain_of(3), chain_of(4)], {"sees_whole_block": sees_whole_block}
+    call = call_on(GROUPED, forest, [69, 5, 200], window=window, **sight)
+    assert_close(way(*call), formula(*call))
 
 
 @pytest.mark.parametrize(("rows", "branches"), [(2, False), (8, True), (16, False), (32, True)])
@@ -71,19 +95,28 @@ def test_at_ragged_shapes(launched, shapes, context, rows, branches):
     assert_close(tree_attention(*call), formula(*call))
 
 
-@settings(max_examples=15)
-@given(trees(16), st.integers(0, 200))
-def test_any_tree(parents, context):
-    *arrays, _ = call_of(RAGGED, context, len(parents))
-    mask = Tree(parents).mask(context, None, 0)
+@settings(max_examples=10)
+@given(st.lists(st.tuples(trees(16), st.integers(0, 200)), min_size=1, max_size=8))
+def test_any_forest(sequences):
+    call = call_on(RAGGED, *zip(*sequences, strict=True))
     with kernels_on_cpu():
-        assert_close(tree_attention(*arrays, mask), formula(*arrays, mask))
+        assert_close(tree_attention(*call, tiles=2), formula(*call))
+
+
+def test_each_of_eight_sequences_is_read_from_its_own_buffers(launched):
+    contexts = [3, 140, 0, 64, 9, 1, 70, 20]
+    forest = [binary_tree(1 + place % 3) for place in range(8)]
+    queries, _, scale, sight = call_on(GROUPED, forest, contexts)
+    # Buffers of different capacities and contents.
+    stored = [call_on(GROUPED, [a], [b])[1][0] for a, b in zip(forest, contexts, strict=True)]
+    call = queries, stored, scale, sight
+    assert_close(tree_attention(*call), formula(*call))
+    assert len(launched) == 2
 
 
 def test_a_span_that_a_row_cannot_see_and_scores_that_would_overflow(launched):
-    queries, keys, values, _, _ = call_of(RAGGED, 64, 2)
-    star = Tree([-1, *[0] * 63]).mask(65, None, 0)
-    for call in ((queries, keys, values, 100.0, "causal"), (*call_of(RAGGED, 65, 64)[:4], star)):
+    queries, stored, _, sight = call_of(RAGGED, 64, 2, branches=False)
+    for call in ((queries, stored, 100.0, sight), call_on(RAGGED, [[-1, *[0] * 63]], [65])):
         assert_close(tree_attention(*call), formula(*call), atol=1e-3)
 
 
@@ -93,18 +126,18 @@ def test_how_often_qwens_keys_and_values_are_read(rows, reads):
     call, loads = call_of(QWEN_ATTENTION, 64 - rows, rows), Counter()
     with kernels_on_cpu(loads):
         tree_attention(*call)
-    assert loads["keys"] == loads["values"] == reads * call[1].size
+    assert loads["keys0"] == loads["values0"] == reads * call[1][0].keys.size
 
 
-def test_the_cache_is_read_in_place_and_one_build_serves_every_context():
-    def launches(context):
-        found = primitives(tree_attention, *call_of(QWEN_ATTENTION, context, 8))
-        assert [each["name"] for each in found] == ["CustomKernel", "CustomKernel", "Transpose"]
-        return list(map(Launch.of, found[:2]))
+def test_one_build_serves_every_context_and_number_of_sequences():
+    def sources(*contexts):
+        call = call_on(QWEN_ATTENTION, [binary_tree(8)] * len(contexts), contexts)
+        found = primitives(tree_attention, *call)
+        assert [each["name"] for each in found] == ["Transpose", *["CustomKernel"] * 2, "Transpose"]
+        return [Launch.of(each).source for each in found[1:3]]
 
-    short, long = launches(10), launches(1000)
-    assert not short[0].copies_inputs
-    assert [each.source for each in short] == [each.source for each in long]
+    assert sources(10) == sources(1000, 3, 70)
+    assert sources(10)[0].count("[[buffer(") <= 31
 
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
@@ -116,26 +149,20 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
     [
         (f"{BARRIER}  // the last", "//", "race on weights"),
         (f"{BARRIER}\n\n    if (watched", "if (watched", "weights.* before it is written"),
-        ("metal::min(scored + 1, last_key)", "(scored + 1)", "keys.* out of bounds"),
-        ("if (query < rows * group)", "if (true)", "race on sums"),
-        ("if (watched < QUERIES)", "if (watched < QUERIES - 1)", "only some threads"),
-        ("kv_head * keys_strides[1]", "kv_head * keys_shape[2] * WIDTH", "disagrees"),
-        ("ROW_OF(query) * queries_strides[2]", "ROW_OF(query) * WIDTH", "disagrees"),
+        ("metal::min(scored + 1, last_key)", "(scored + 64)", "keys.* out of bounds"),
+        ("if (query < rows * GROUP)", "if (true)", "race on sums"),
+        ("if (watched < 8 * tiles)", "if (watched < 8 * tiles - 1)", "only some threads"),
+        ("if (watched < 8 * tiles)", "if (watched < QUERIES)", "weights.* before it is written"),
+        ("(kv_head) * place[5]", "(kv_head) * place[3]", "disagrees"),
+        (" + place[4])", ")", "disagrees"),
+        ("(root + ROW_OF(query))", "(ROW_OF(query))", "disagrees"),
+        ("forest[9 + root + above]", "above - 1", "disagrees"),
         ("(lane >> 2 & 4)", "(lane >> 1 & 4)", "race on weights"),
-        ("key >= context", "key > context + 1", "disagrees"),
         ("total *= fade;", "", "disagrees"),
         ("precise::exp(norms[2 * slot] - highest)", "precise::exp(highest - highest)", "disagrees"),
     ],
 )
-def test_a_planted_fault_is_caught(monkeypatch, right, planted, fault):
-    texts = [path.read_text() for path in files("dflash2_mlx.kernels").glob("tree_att*.metal")]
-    assert sum(text.count(right) for text in texts) == 1
-    call = call_of(RAGGED._replace(heads=6, kv_heads=2), 200, 5)
-    with kernels_on_cpu(), monkeypatch.context() as patch:
-        define = mx.fast.metal_kernel
-        patch.setattr(
-            mx.fast,
-            "metal_kernel",
-            lambda source, **rest: define(source=source.replace(right, planted), **rest),
-        )
-        assert re.search(fault, fault_of(tree_attention, tree_attention_twin, [call]) or "")
+def test_a_planted_fault_is_caught(right, planted, fault):
+    call = call_on(GROUPED, [[-1], binary_tree(5)], [9, 200])
+    with planted_in("tree_attention*.metal", right, planted):
+        assert re.search(fault, fault_of(tree_attention, in_float32, [call]) or "")

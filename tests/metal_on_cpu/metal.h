@@ -8,6 +8,7 @@ using ushort = unsigned short;
 using uint32_t = uint;
 using int32_t = int;
 using int64_t = long;
+using uint64_t = unsigned long;
 
 #define INFINITY __builtin_inff()
 
@@ -39,10 +40,12 @@ namespace metal {
 // Of a number and NaN, both give the number.
 template <typename T> T max(T a, T b) { return a < b || a != a ? b : a; }
 template <typename T> T min(T a, T b) { return b < a || a != a ? b : a; }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline bool isnan(float x) { return x != x; }
 
 namespace precise {
 inline float exp(float x) { return __builtin_expf(x); }
+inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 inline float tanh(float x) { return __builtin_tanhf(x); }
 }  // namespace precise
 

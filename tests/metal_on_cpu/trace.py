@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ def primitives(function: Callable, *arguments: Any) -> list[dict[str, Any]]:
 
     def on_arrays(*arrays: mx.array) -> Any:
         traced = iter(arrays)
-        return function(*(next(traced) if isinstance(a, mx.array) else a for a in arguments))
+        results = function(*(next(traced) if isinstance(a, mx.array) else a for a in arguments))
+        return [array for _, array in tree_flatten(results)]
 
     arrays = [a for a in arguments if isinstance(a, mx.array)]
     records: list[dict[str, Any]] = []

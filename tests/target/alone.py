@@ -25,4 +25,4 @@ class Alone:
         return self._target.verify([Rows(self._handle, tokens, parents)])[0]
 
     def keep(self, path):
-        self._target.keep(self._handle, path)
+        self._target.keep({self._handle: path})

@@ -63,9 +63,9 @@ def test_an_unknown_kind_of_cache_gets_a_second_pass(monkeypatch):
 def test_the_probe_refuses_a_model_that_remembers_refused_rows(monkeypatch):
     real = GatedDelta.keep
 
-    def keep_all(kind, cache, given, kept):
-        rows = kept.count + kept.dropped
-        real(kind, cache, given, Kept(range(rows), rows))
+    def keep_all(kind, caches, given, kept):
+        whole = {place: range(kept.forest.rows[place]) for place in kept.by_place}
+        real(kind, caches, given, Kept(kept.forest, whole))
 
     monkeypatch.setattr(GatedDelta, "keep", keep_all)
     with pytest.raises(DFlashError, match=r"qwen3_5 model .* refused drafts leave a trace"):

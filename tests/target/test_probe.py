@@ -7,6 +7,8 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models.cache import KVCache
 
+from dflash2_mlx.kernels.forest import Forest, chain_of
+from dflash2_mlx.kernels.sight import Sight
 from dflash2_mlx.target.rows import Kept, Layout, Tree
 from dflash2_mlx.target.target import Target
 from tests.support.tiny import FAMILIES, tiny_target
@@ -53,11 +55,14 @@ def test_an_unknown_kind_of_cache_takes_no_trees(monkeypatch):
 
 
 def wrong_positions(tree, start):
-    return start + mx.arange(len(tree.parents))
+    return start + mx.arange(len(tree.depths))
 
 
-def wrong_taps(tree, count):
-    return mx.arange(len(tree.parents))[:, None] + mx.arange(count)
+def wrong_windows(forest, taps):
+    return right_windows(Forest(list(map(chain_of, forest.rows))), taps)
+
+
+right_windows = Forest.windows
 
 
 both_precisions = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
@@ -67,10 +72,10 @@ both_precisions = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], id
 @pytest.mark.parametrize(
     ("owner", "name", "wrong"),
     [
-        (Tree, "mask", lambda *_: "causal"),
-        (Tree, "taps", wrong_taps),
+        (Sight, "mask", lambda *_: None),
+        (Forest, "windows", wrong_windows),
         (Tree, "positions", wrong_positions),
-        (Kept, "moved_of", lambda _, x: x[:, :, 1:2]),
+        (Kept, "moved_of", lambda _, written: [x[:, :, 1:2] for x in written]),
     ],
 )
 def test_a_wrong_tree_is_noticed(monkeypatch, caplog, owner, name, wrong, dtype):

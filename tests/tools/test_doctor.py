@@ -8,14 +8,15 @@ import pytest
 import dflash2_mlx
 from dflash2_mlx.cli import doctor as command
 from dflash2_mlx.kernels import attention_routes
-from dflash2_mlx.kernels.examples import AttentionShapes, DeltaShapes, Shapes
+from dflash2_mlx.kernels.examples import AttentionShapes, Shapes
+from dflash2_mlx.kernels.gated_delta import METAL_DELTA, DeltaShapes
 from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.target.rows import Kept
 from dflash2_mlx.tools import doctor
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support.soak import SOAK, sized
 
-KERNELS = ["top_k", "walk", "convolve", "pair_scores", "tree_delta", "keep_rows"]
+KERNELS = ["top_k", "walk", "convolve", "pair_scores", *METAL_DELTA._fields]
 KERNELS += ["top_k of 20", "top_k of 64"]
 
 
@@ -61,7 +62,7 @@ def test_each_kernel_is_launched_and_compared(dflash2, gpu):
     code, out, _ = dflash2("doctor")
     assert (code, outcomes(out)) == (0, dict.fromkeys([*KERNELS, "tree_attention", "noise"], "ok"))
     assert out.count("kernel 1.000 ms, twin 1.000 ms") == len(KERNELS)
-    assert len(set(gpu)) == 8
+    assert len(set(gpu)) == 9
     assert re.search(r"^tree of 4 +3000.00 +2000.00 +1000.00 +kernel$", out, re.MULTILINE)
 
 
@@ -70,7 +71,8 @@ def test_faulty_kernels_fail_and_no_path_is_shown(dflash2, gpu, monkeypatch):
         raise RuntimeError(f"{Path('/Users/Jo Doe/mlx/utils.h')}:3: no such function")
 
     monkeypatch.setattr(doctor, "METAL", replace(doctor.METAL, walk=broken))
-    monkeypatch.setattr(doctor, "tree_delta", lambda *call: -doctor.tree_delta_twin(*call))
+    negated = METAL_DELTA._replace(tree_delta=lambda *call: -METAL_DELTA.tree_delta(*call))
+    monkeypatch.setattr(doctor, "METAL_DELTA", negated)
     monkeypatch.setitem(attention_routes.WAYS, "kernel", broken)
     code, out, err = dflash2("doctor")
     assert code == 1
@@ -103,6 +105,6 @@ def test_wrong_text_fails(dflash2, small_shapes, monkeypatch):
 
 
 def test_a_fault_in_trees_alone_fails(monkeypatch):
-    monkeypatch.setattr(Kept, "path", property(lambda kept: mx.arange(kept.count)))
+    monkeypatch.setattr(Kept, "moved_of", lambda _, written: [x[:, :, :1] for x in written])
     passed = {check.name: check.passed for check in doctor.decoding_checks()}
     assert (passed["block 4, walk"], passed["block 4, tree"]) == (True, False)

@@ -62,7 +62,7 @@ def _timed_pass(target: Target, cache: CacheId, shape: str, rows: int) -> float:
     (verified,) = target.verify([Rows(cache, tokens, parents)], starts_early=rows > 1)
     mx.eval(verified.logits, verified.features)
     seconds = time.perf_counter() - started
-    target.keep(cache, [0])
+    target.keep({cache: [0]})
     target.settle(cache)
     mx.synchronize()  # or keeping the row would run in the next pass's time
     return seconds
