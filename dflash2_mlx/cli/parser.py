@@ -289,7 +289,7 @@ def _add_bench_flags(parser: Parser) -> None:
         type=int,
         nargs="+",
         metavar="N",
-        help="time batches of N prompts instead: one at a time, mlx-lm's batch, and ours",
+        help="time batches of N prompts instead: one at a time, mlx-lm's, mlx-vlm's and ours",
     )
     add("--server", action="store_true", help="time the server instead of the loops")
     add(

@@ -4,12 +4,15 @@ from importlib.util import find_spec
 
 import pytest
 
-from dflash2_mlx import DFlashError
+from dflash2_mlx import DFlashError, load_drafter
+from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.tools.bench import anatomy, passes
 from dflash2_mlx.tools.bench.arms import GREEDY, Arm
 from dflash2_mlx.tools.bench.measure import Run, measure
 from dflash2_mlx.tools.bench.prompts import Workload, encode_cases, read_texts
 from dflash2_mlx.tools.bench.summary import Row, summarise
+from dflash2_mlx.tools.bench.vlm_batch import vlm_batch_arm
+from tests.support import SMALL_DRAFTER
 from tests.support.soak import sized
 from tests.support.tiny import save_target, tiny_tokenizer
 
@@ -126,10 +129,13 @@ def test_the_command(dflash2, pair_flags, tmp_path):
     assert saved["setting"].keys() >= {"chip", "mlx", "mlx-lm", "dflash2-mlx"}
 
 
-def test_several_clients(dflash2, pair_flags, tmp_path):
+def test_several_clients(dflash2, pair_flags, tmp_path, monkeypatch):
     flags = ["--clients", 2, 3, "--tasks", "chat", "--limit", 2, "-m", 6, "--sampling", "greedy"]
-    code, out, _ = dflash2("bench", *pair_flags, *flags, "--repeats", 1, "--json", tmp_path / "out")
+    flags += ["--repeats", 1, "--json", tmp_path / "out"]
+    monkeypatch.setattr("dflash2_mlx.tools.bench.vlm_batch._their_model", lambda *_: 1 / 0)
+    code, out, err = dflash2("bench", *pair_flags, *flags)
     assert (code, "over mlx-lm batch" in out) == (0, True)
+    assert "mlx-vlm's drafted batch is left out" in err
     saved = json.loads((tmp_path / "out").read_text())
     assert [(row["task"], row["arm"], row["same_text"]) for row in saved["rows"]] == [
         (task, arm, 1)
@@ -137,6 +143,17 @@ def test_several_clients(dflash2, pair_flags, tmp_path):
         for arm in ("one at a time", "mlx-lm batch", "batch")
     ]
     assert [run["decoded"] for run in saved["runs"]] == [2 * 5] * 3 + [3 * 5] * 3
+
+
+def test_mlx_vlms_batch_has_the_right_text_and_its_drafts_are_accepted(
+    vision_extra, small_target, small_target_folder
+):
+    model, tokenizer = small_target
+    arm = vlm_batch_arm(Decoder(model, load_drafter(SMALL_DRAFTER)), tokenizer, small_target_folder)
+    steps = list(arm.run([tokenizer.encode(t) for t in ("1, 2, 3,", "1, 2, 3, 4,")], 7, GREEDY))
+    texts = [tokenizer.decode([t for s in steps for t in s.tokens.get(i, ())]) for i in (0, 1)]
+    assert texts == [" 4, 5, ", " 5, 6, "]
+    assert steps[-1].cycles < 2 * 6
 
 
 def test_the_servers_comparisons(dflash2, pair_flags, tmp_path):

@@ -73,7 +73,9 @@ class Benchmark:
         tokens_left(model.files.context_limit, max(len(case.prompts[0]) for case in cases))
         loops = Loops(config, self._entrants, model.tokenizer, cases, self._say, self._track)
         with wired_limit(model.decoder.model, *(each.drafter for each in self._entrants)):
-            return loops.in_crowds(config.clients) if config.clients else loops.side_by_side()
+            if config.clients:
+                return loops.in_crowds(config.clients, model.files.fetch())
+            return loops.side_by_side()
 
     def _passes(self) -> Report:
         config, decoder, say = self._config, self._model.decoder, self._say

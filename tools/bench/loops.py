@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -40,6 +41,7 @@ from .report import (
     winner_lines,
 )
 from .summary import Row, summarise
+from .vlm_batch import vlm_batch_arm
 
 _INSTALL_OFFICIAL = "pip install --no-deps dflash==0.1.0"
 _NO_OFFICIAL = (
@@ -94,13 +96,18 @@ class Loops:
         ]
         return Report(tables, results, tuple(winner_lines(rows, winners)))
 
-    def in_crowds(self, sizes: Sequence[int]) -> Report:
+    def in_crowds(self, sizes: Sequence[int], folder: Path) -> Report:
+        """`folder` is the model's."""
         decoder = self.entrants[0].decoder
         arms = [
             our_batch_arm(decoder, self.tokenizer, together=False),
             plain_batch_arm(decoder.model, self.tokenizer),
-            our_batch_arm(decoder, self.tokenizer, together=True),
         ]
+        try:
+            arms.append(vlm_batch_arm(decoder, self.tokenizer, folder))
+        except DFlashError as error:
+            self.say(f"mlx-vlm's drafted batch is left out. {error}")
+        arms.append(our_batch_arm(decoder, self.tokenizer, together=True))
         crowds = [crowd for size in dict.fromkeys(sizes) for crowd in in_crowds(self.cases, size)]
         rows, _, results = self._measure(arms, crowds)
         return Report([crowd_table(rows)], results)

@@ -46,6 +46,13 @@ def with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
 
     Their loader takes no folder and no quantized file, and both arms must draft alike.
     """
+    kind = model_mlx.DFlash2DraftModel if ours.config.selector_rank else model_mlx.DFlashDraftModel
+    config = model_mlx.DFlashConfig(**drafter_values(model_mlx.DFlashConfig, ours))
+    return with_weights_of(ours, kind(config))
+
+
+def drafter_values(config_class: Any, ours: Drafter) -> dict[str, Any]:
+    """Our drafter's config, for those fields of another package's class that it has."""
     config = ours.config
     values = asdict(config) | {
         "num_hidden_layers": len(config.windows),
@@ -57,10 +64,10 @@ def with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
         "max_position_embeddings": None,
         "rope_theta": config.rope.theta,
     }
-    known = {field.name for field in fields(model_mlx.DFlashConfig)}
-    theirs = (model_mlx.DFlash2DraftModel if config.selector_rank else model_mlx.DFlashDraftModel)(
-        model_mlx.DFlashConfig(**{name: values[name] for name in known & values.keys()})
-    )
+    return {each.name: values[each.name] for each in fields(config_class) if each.name in values}
+
+
+def with_weights_of(ours: Drafter, theirs: nn.Module) -> nn.Module:
     packings = {
         path: {"bits": module.bits, "group_size": module.group_size, "mode": module.mode}
         for path, module in ours.named_modules()

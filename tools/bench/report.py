@@ -40,12 +40,12 @@ def speed_table(rows: list[Row]) -> Table:
 
 
 def crowd_table(rows: list[Row]) -> Table:
-    """The table for `--clients`, from rows in threes: one at a time, mlx-lm's batch, and ours."""
-    names = [row.arm for row in rows[:3]]
-    ratios = [f"over {name}" for name in names[:2]]
+    """The table for `--clients`, from rows in groups that each end with our batch."""
+    names = list(dict.fromkeys(row.arm for row in rows))
+    ratios = [f"over {name}" for name in names[:-1]]
     table = _table(["load", "sampling"], [*names, *ratios, "acceptance", "same text"])
-    for start in range(0, len(rows), 3):
-        *baselines, ours = group = rows[start : start + 3]
+    for start in range(0, len(rows), len(names)):
+        *baselines, ours = group = rows[start : start + len(names)]
         rates = [row.tokens_per_second for row in baselines]
         table.add_row(
             ours.task,
