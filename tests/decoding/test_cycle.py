@@ -199,7 +199,8 @@ def test_memory_does_not_grow_with_the_reply():
         mx.synchronize()
         return mx.get_active_memory() - sum(entry.nbytes for entry in cache)
 
-    first, more = sized((100, 600), soak=(500, 4500))
+    # The drafter's buffers reach their full size when they are first renewed, after 256 rows.
+    first, more = sized((300, 600), soak=(500, 4500))
     early = bytes_after(first)
     assert bytes_after(more) - early < 22 * more
 
