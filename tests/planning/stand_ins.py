@@ -43,7 +43,7 @@ class Clock:
         self.now = max(self.now, time)
 
 
-@dataclass
+@dataclass(eq=False)
 class Cache:
     """Stands for a sequence's caches, for their handle, and for the features of any of its rows."""
 
@@ -85,8 +85,9 @@ class ReplayedTarget:
         done = self._clock.queue(self._clock.machine.pass_time(work))
         return [Verified(done, block.cache) for block in blocks]
 
-    def keep(self, cache: Cache, path) -> None:
-        cache.read += len(path)
+    def keep(self, paths: dict[Cache, list[int]]) -> None:
+        for cache, path in paths.items():
+            cache.read += len(path)
 
     def _nothing_to_do(self, _) -> None:
         """There are no arrays to compute or to free."""
