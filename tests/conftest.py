@@ -79,11 +79,11 @@ def known_verdicts():
 def probed_once(monkeypatch, known_verdicts):
     """Equal models share one run of the probe. Not for tests that change how a target works."""
 
-    def remembering(target):
+    def remembering(target, layer_ids):
         model = target.model
         key = type(model), repr(model), repr(model.args), target.parts.dtype
         if SOAK or key not in known_verdicts:
-            known_verdicts[key] = probe(target)
+            known_verdicts[key] = probe(target, layer_ids)
         return known_verdicts[key]
 
     monkeypatch.setattr("dflash2_mlx.target.target.probe", remembering)

@@ -8,7 +8,7 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from dflash2_mlx.kernels.launch import on_metal
-from tests.support.rounding import rounding_by_rows
+from tests.support.rounding import in_precision, rounding_by_rows
 from tests.support.tiny import randomize
 
 pytestmark = pytest.mark.skipif(on_metal(), reason="Metal rounds by its own classes")
@@ -18,11 +18,8 @@ def noise(*shape, seed=0):
     return mx.random.normal(shape, key=mx.random.key(seed)).astype(mx.bfloat16)
 
 
-def in_16_bits(module, bits=None):
-    randomize(module).set_dtype(mx.bfloat16)
-    if bits:
-        nn.quantize(module, bits=bits)
-    return module
+def in_16_bits(module, bits):
+    return in_precision(randomize(module), "4 bits" if bits else "bfloat16")
 
 
 def assert_classes(row_among, classes):
@@ -73,7 +70,7 @@ def test_attention(as_tree, classes):
     def row_among(rows, place):
         queries = noise(1, 6, rows, 32, seed=rows)
         queries[0, :, place] = noise(6, 32)
-        # In a chain the later rows' keys follow those that it sees. In a tree, others' come between.
+        # In a chain the hidden keys follow those that it sees. In a tree they come between.
         cut, hidden = (seen - 1, rows - 1) if as_tree else (seen, rows - 1 - place)
         keys, values = (
             mx.concatenate([own[:, :, :cut], noise(1, 1, hidden, 32), own[:, :, cut:]], axis=2)

@@ -63,7 +63,7 @@ class Target:
 
     @cached_property
     def verdicts(self) -> Verdicts:
-        return probe(self)
+        return probe(self, self._layer_ids)
 
     # Caches.
 

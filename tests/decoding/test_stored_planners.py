@@ -91,7 +91,7 @@ def resealed(text, change):
 )
 def test_a_damaged_or_foreign_file_costs_only_the_measuring(cache_folder, damage):
     after_a_reply()
-    (path,) = cache_folder.glob("measured/*")
+    (path,) = cache_folder.glob("measured/costs-*")
     path.write_text(damage(path.read_text()))
     assert at_the_start() == COLD
 

@@ -11,10 +11,12 @@ from dflash2_mlx.kernels.examples import delta_examples
 from dflash2_mlx.kernels.forest import Paths, chain_of
 from dflash2_mlx.kernels.gated_delta import METAL_DELTA, TWIN_DELTA, DeltaKernels, DeltaShapes
 from dflash2_mlx.kernels.trials import fault_of
+from dflash2_mlx.target import probe
 from dflash2_mlx.target.target import Target
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.metal_on_cpu.trace import Launch, primitives
-from tests.support.tiny import tiny_target
+from tests.support.rounding import in_precision
+from tests.support.tiny import shallow_pair, tiny_target
 from tests.target.shapes import BUSHY, path_to, trees
 from tests.target.test_trees import assert_trees_equal_steps
 
@@ -199,6 +201,18 @@ def test_the_kernels_are_checked_at_load_and_a_pass_only_launches_them(on_a_gpu,
     assert_trees_equal_steps(model, 5, [(BUSHY, 7)], kernels=target.kernels)
     order = ["delta_inputs", "tree_delta"] * 2 + ["path_delta"] * 2
     assert launched == [f"dflash2_{name}" for name in order]
+
+
+def test_with_stored_verdicts_the_kernels_are_still_checked_at_load(on_a_gpu, monkeypatch):
+    model = in_precision(shallow_pair("qwen3_5")[0], "4 bits")
+    assert Target(model).verdicts == (None, True, True, True)
+    monkeypatch.delattr(probe, "Trial")
+    wrong = METAL_DELTA._replace(tree_delta=lambda *call: -METAL_DELTA.tree_delta(*call))
+    monkeypatch.setattr(choice, "METAL_DELTA", wrong)
+    target = Target(model)
+    with pytest.warns(RuntimeWarning, match="tree_delta disagrees"):
+        assert target.verdicts == (None, True, True, True)
+    assert target.kernels.attention.cache_info().currsize == 1
 
 
 def test_a_wrong_kernel_alone_gives_way_to_its_twin(on_a_gpu, monkeypatch):

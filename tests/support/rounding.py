@@ -12,12 +12,23 @@ from functools import partial
 from unittest.mock import patch
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from dflash2_mlx.kernels.launch import on_metal
 
 # The most rows of each class of products but the last: `qmv`, `qmv_wide`, `qmv_mma`, then `qmm`.
 CLASSES = (1, 3, 16)
+PRECISIONS = ["4 bits", "bfloat16", "float16", "float32"]
 _16_BITS = (mx.bfloat16, mx.float16)
+
+
+def in_precision(module, precision):
+    """Casts it in place, and gives it back. Weights of 4 bits compute in bfloat16."""
+    is_quantized = precision == "4 bits"
+    module.set_dtype(mx.bfloat16 if is_quantized else getattr(mx, precision))
+    if is_quantized:
+        nn.quantize(module, bits=4)
+    return module
 
 
 @contextmanager

@@ -80,5 +80,5 @@ def test_the_probe_refuses_a_model_whose_blocks_differ_from_its_steps(monkeypatc
         return real(self, tokens, cache) * tokens.shape[1]
 
     monkeypatch.setattr(type(model), "__call__", by_rows)
-    with pytest.raises(DFlashError, match="several rows at once give other logits"):
+    with pytest.raises(DFlashError, match="several rows at once give other values"):
         generate(model, tiny_tokenizer(), [1], draft_model=tiny_drafter())
