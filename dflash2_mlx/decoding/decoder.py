@@ -89,28 +89,47 @@ class Decoder:
             planner = self.drafting.planners.of(prefix.facts.options)
             return Sequence(prefix, prompt, settings, planner)
 
-    def read(self, sequence: Sequence, most_tokens: int | None = None) -> None:
+    def read(
+        self,
+        sequence: Sequence,
+        most_tokens: int | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
         """Reads the prompt's next chunk, in a pass of its own, and saves a point if one is due.
 
         A chunk has up to `most_tokens` tokens, by default the sequence's `prefill_step_size`.
         While an image in it is still being decoded, nothing is read, so that others get a turn.
+        `meanwhile` is called between the chunk's layers, and may advance other sequences.
         """
         prefix = sequence.prefix
         with self._lock, explaining_gpu_errors():
             prefix.close_block()
-            start, stop = len(prefix.tokens), min([*sequence.to_save, len(sequence.tokens) - 1])
+            start, stop = len(prefix.tokens), sequence.next_stop
             end = min(start + (most_tokens or sequence.settings.prefill_step_size), stop)
             if chunk := sequence.tokens[start:end]:
                 if self.vision and not self.vision.is_ready(sequence.images, start, end):
                     return
                 images = self.vision.rows(sequence.images, start, end) if self.vision else None
-                features = self.target.read(prefix.cache, mx.array(chunk), images)
+                features = self.target.read(prefix.cache, mx.array(chunk), images, meanwhile)
                 # A saved point needs the drafter's whole window, so none is skipped past `stop`.
                 prefix.extend(chunk, features, stop - end)
                 trim_buffer_cache()
-            if sequence.to_save[:1] == [end]:
-                sequence.saved.append(prefix.save())
-                del sequence.to_save[0]
+            sequence.save_if_due()
+
+    def read_together(self, batch: Batch) -> None:
+        """Reads each prompt to its next stop, in one pass. It is for a few tokens each, which
+        follow any images, and for a model that packs."""
+        with self._lock, explaining_gpu_errors():
+            chunks, rows = [], []
+            for sequence in batch:
+                (prefix := sequence.prefix).close_block()
+                chunks.append(chunk := sequence.tokens[len(prefix.tokens) : sequence.next_stop])
+                rows.append(prefix.rows_for(Block.of(chunk[0], chunk[1:])))
+            passed = self.target.verify(rows)  # the logits are never asked for, so no head runs
+            self.target.keep({each.cache: range(len(each.tokens)) for each in rows})
+            for sequence, chunk, verified in zip(batch, chunks, passed, strict=True):
+                sequence.prefix.extend(chunk, verified.features)
+                sequence.save_if_due()
 
     def step(
         self, batch: Batch, look_ahead: bool = True, meanwhile: Callable[[], None] = lambda: None

@@ -67,6 +67,16 @@ class Sequence:
         return len(self.tokens) - len(self.prefix.tokens) > 1 or bool(self.to_save)
 
     @property
+    def next_stop(self) -> int:
+        """How far its prompt may be read in one go: to a point that is due, or to the anchor."""
+        return min([*self.to_save, len(self.tokens) - 1])
+
+    def save_if_due(self) -> None:
+        if self.to_save[:1] == [len(self.prefix.tokens)]:
+            self.saved.append(self.prefix.save())
+            del self.to_save[0]
+
+    @property
     def deepest(self) -> int:
         """How far past the anchor a draft may reach in the coming cycle."""
         if self.started_block or self.generated == 0:  # the first token comes from one row alone

@@ -8,19 +8,15 @@ import numpy as np
 
 from ..decoding.sequence import Sequence
 from ..kernels.choice import best_of_rows
-from ..overlap import common_length
 from ..sampling.acceptance import Token, normalised
 from .entry import Entry
 from .job import Decoded, Emitted, Job
 
-# Fixed blocks of more rows take turns with the other replies, or they would slow each one's cycles.
-_WIDE_BLOCK = 16
-
 
 class LiveJob:
-    def __init__(self, job: Job, entry: Entry, sequence: Sequence, seconds: float) -> None:
+    def __init__(self, job: Job, entry: Entry, sequence: Sequence) -> None:
         self.job, self.entry, self.sequence = job, entry, sequence
-        self.seconds = seconds  # of the engine's time that it has had
+        self.seconds = 0.0  # of the engine's time that it has had
         self._unreported: Callable[[], Decoded] | None = None
 
     @property
@@ -34,12 +30,9 @@ class LiveJob:
         return len(coming.union(point.length for point in self.entry.points) - {0})
 
     @property
-    def is_wide(self) -> bool:
-        size = self.job.settings.block_size
-        return size != "auto" and size > _WIDE_BLOCK
-
-    def shares_cycles_with(self, other: "LiveJob") -> bool:
-        return not self.sequence.is_reading and self.is_wide == other.is_wide
+    def unread(self) -> int:
+        """How many tokens of its prompt are not in its caches yet."""
+        return max(self.sequence.prompt_length - len(self.sequence.prefix.tokens), 0)
 
     def collect_points(self) -> None:
         self.entry.add(self.sequence.saved)
@@ -71,11 +64,6 @@ class LiveJob:
         decoded, self._unreported = self._unreported, None
         if decoded and not self.job.cancelled:
             self.job.listener(decoded())
-
-    def will_save_for(self, prompt: list[int], beyond: int) -> bool:
-        """Whether it is on its way to a point that `prompt` extends, past `beyond` tokens."""
-        coming = [length for length in self.sequence.to_save if beyond < length < len(prompt)]
-        return bool(coming) and coming[0] <= common_length(self.job.prompt.key, prompt)
 
 
 def _start_scoring(tokens: list[Token], top: int | None) -> Callable[[], list[Emitted]]:

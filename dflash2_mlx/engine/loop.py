@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from .job import Busy, Failed, Job, Started, Stopping
 from .live import LiveJob
 from .prefix_cache import Found, PrefixCache
 from .recovery import going_back_on_gpu_error, let_failed_work_end
+from .turns import SMALL_CHUNK, Pauses, is_short, is_worth_waiting_for, next_turn, starting_seconds
 
 _log = logging.getLogger("dflash2_mlx")
 # `stop` takes no lock, so that a signal handler may call it. An idle engine looks this often.
@@ -133,7 +134,7 @@ class Engine:
             if admitted and not self._fits(self._bytes_for(job)):
                 return  # later jobs wait too, or a long prompt might never start
             found = self._find(job)
-            if any(live.will_save_for(job.prompt.key, found.length) for live in self._live):
+            if any(is_worth_waiting_for(live, job.prompt.key, found.length) for live in self._live):
                 continue
             if not (self._archive and (points := self._archive.longer_points(job, found.length))):
                 self._start(job, found)
@@ -147,34 +148,54 @@ class Engine:
         return self._cache.find(job.prompt.key, [live.entry for live in self._live])
 
     def _start(self, job: Job, found: Found, fetch: Fetch | None = None) -> None:
-        seconds, started = min((live.seconds for live in self._live), default=0.0), []
+        started = []
         with self._failure_reported([job]):
             entry = (fetch and fetch.entry(self._cache.new_prefix())) or self._cache.take(found)
             cached, entry.retention = len(entry.prefix.tokens), job.retention
             sequence = entry.start(self._decoder, job.prompt, job.settings, found.fork)
-            started = [LiveJob(job, entry, sequence, seconds)]
+            started = [live := LiveJob(job, entry, sequence)]
+            live.seconds = starting_seconds(live, self._live)
             job.listener(Started(cached))
         with self._arrival:
             self._waiting.remove(job)
             self._live += started
 
     def _take_turn(self) -> None:
-        """The job that has had the least time goes next: with a chunk of its prompt, or with a
-        cycle that the other replies share. So neither kind of work starves the other."""
         self._retire_finished()
         self._trim_cache()
-        if not (ready := self._ready()):
-            return
-        turn, started = [min(ready, key=lambda live: live.seconds)], perf_counter()
+        if ready := self._ready():
+            self._run_next(ready, is_in_a_pause=False)
+            self._retire_finished()
+
+    def _run_next(self, ready: list[LiveJob], is_in_a_pause: bool) -> float:
+        """Runs a chunk or a cycle for those whose turn it is, and gives the seconds it took."""
+        turn = next_turn(ready, lambda: self._decoder.target.verdicts.packs)
+        started, pauses = perf_counter(), Pauses(perf_counter)
         if turn[0].sequence.is_reading:
             self._report()  # a chunk can take seconds
-            self._prefill(turn[0])
+            self._prefill(turn, None if is_in_a_pause else pauses)
         else:
-            turn = [live for live in ready if live.shares_cycles_with(turn[0])]
             self._step(turn)
+        seconds = perf_counter() - started - pauses.seconds
         for live in turn:
-            live.seconds += perf_counter() - started
-        self._retire_finished()
+            live.seconds += seconds
+        return seconds
+
+    def _pause(self, paused: LiveJob, pauses: Pauses) -> None:
+        """Between two layers of a chunk, lets new jobs in and gives short ones their turns."""
+        while pauses.is_due and not self._stopping:
+            self._admit()
+            self._retire_finished(paused)
+            self._trim_cache()
+            ready = [live for live in self._ready() if live is not paused and is_short(live)]
+            if not ready:
+                pauses.pass_up()
+                return
+            mx.synchronize()  # the chunk's layer must not share memory or errors with the turn
+            pauses.add(self._run_next(ready, is_in_a_pause=True))
+            with self._failure_reported([]):
+                mx.synchronize()
+        self._report()
 
     def _ready(self) -> list[LiveJob]:
         """Once replies outgrow the memory, the oldest finishes first. And no prompt takes more of
@@ -182,17 +203,30 @@ class Engine:
         ready = self._live if self._fits(0) else self._live[:1]
         return [live for live in ready if live.sequence.generated or not self._cache.awaits_disk]
 
-    def _prefill(self, live: LiveJob) -> None:
+    def _prefill(self, turn: list[LiveJob], pauses: Pauses | None) -> None:
+        """`pauses` is None inside another chunk's pause."""
         with self._failure_reported([]):
             mx.synchronize()  # so that a GPU error in the chunk is no reply's
-        sequence, keep = live.sequence, partial(self._cache.give_back, live.entry)
-        with (
-            self._failure_reported([live.job], runs_alone=True),
-            going_back_on_gpu_error(sequence.prefix, keep),
-        ):
-            done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
-            self._decoder.read(sequence, self._capacity.chunk_after(done, step))
-            live.collect_points()
+        jobs = [live.job for live in turn]
+        with self._failure_reported(jobs, runs_alone=True), ExitStack() as guards:
+            for live in turn:
+                keep = partial(self._cache.give_back, live.entry)
+                guards.enter_context(going_back_on_gpu_error(live.sequence.prefix, keep))
+            if len(turn) > 1:
+                self._decoder.read_together([live.sequence for live in turn])
+            else:
+                self._read_chunk(turn[0], pauses)
+            for live in turn:
+                live.collect_points()
+
+    def _read_chunk(self, live: LiveJob, pauses: Pauses | None) -> None:
+        sequence = live.sequence
+        done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
+        chunk = self._capacity.chunk_after(done, step if pauses else min(step, SMALL_CHUNK))
+        if pauses and live.unread > SMALL_CHUNK:
+            self._decoder.read(sequence, chunk, partial(self._pause, live, pauses))
+        else:
+            self._decoder.read(sequence, chunk)
 
     def _step(self, batch: list[LiveJob]) -> None:
         with self._failure_reported([live.job for live in batch]):
@@ -209,8 +243,8 @@ class Engine:
             with self._failure_reported([live.job]):
                 live.report()
 
-    def _retire_finished(self) -> None:
-        while live := next((live for live in self._live if live.is_done), None):
+    def _retire_finished(self, paused: LiveJob | None = None) -> None:
+        while live := next((x for x in self._live if x.is_done and x is not paused), None):
             with self._failure_reported([live.job]):
                 self._cache.give_back(live.entry)
             self._remove([live.job])

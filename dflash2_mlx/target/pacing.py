@@ -5,6 +5,7 @@ thing: a copy of three rows, which until then keeps the whole chunk's inputs ali
 keeps the inputs of all the work that is queued on it, which may be many layers' attention scores.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +19,10 @@ class Pacer:
     """Starts each layer of one pass as it is built, and then waits for the layer before it. So the
     device always has a layer to work on."""
 
-    def __init__(self, model: nn.Module, entries: list[Any], last_feature: int) -> None:
+    def __init__(
+        self, model: nn.Module, entries: list[Any], last_feature: int, meanwhile: Callable[[], None]
+    ) -> None:
+        self._meanwhile = meanwhile
         self._layer_types = {type(layer) for layer in model.layers}
         self._recurrent = [entry for entry in entries if isinstance(entry, ArraysCache)]
         # Of the last layer with a cache, only the cache is needed, unless it gives a feature.
@@ -37,3 +41,4 @@ class Pacer:
             mx.async_eval(output, [entry.state for entry in self._recurrent])
             self._running = [output]
         mx.eval(earlier)
+        self._meanwhile()

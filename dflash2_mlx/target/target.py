@@ -5,7 +5,7 @@ package can reach into a cache, and another process could replay the calls.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, count
@@ -135,10 +135,19 @@ class Target:
 
     # Passes.
 
-    def read(self, cache: CacheId, tokens: mx.array, images: ImageRows | None = None) -> mx.array:
-        """Reads a chunk of a prompt, keeps every row and gives its features. No head runs."""
+    def read(
+        self,
+        cache: CacheId,
+        tokens: mx.array,
+        images: ImageRows | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> mx.array:
+        """Reads a chunk of a prompt, keeps every row and gives its features. No head runs.
+
+        `meanwhile` is called after each layer, and may run passes on other caches.
+        """
         caches = self._caches[cache]
-        pacer = Pacer(self.model, caches.entries, max(self._layer_ids, default=-1))
+        pacer = Pacer(self.model, caches.entries, max(self._layer_ids, default=-1), meanwhile)
 
         def adapt(module: Any) -> Any:
             return pacer.stand_in(images.stand_in(self.parts.embed, module) if images else module)

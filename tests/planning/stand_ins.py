@@ -72,7 +72,7 @@ class ReplayedTarget:
     def facts(self, cache: Cache) -> CacheFacts:
         return CacheFacts(self._options, is_callers=False, start=cache.before, unquantized_rows=0)
 
-    def read(self, cache: Cache, tokens, images) -> Cache:
+    def read(self, cache: Cache, tokens, *_) -> Cache:
         cache.read += len(tokens)
         return cache
 

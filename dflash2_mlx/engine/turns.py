@@ -1,0 +1,76 @@
+"""Whose turn it is, who shares it, and how a long chunk gives way."""
+
+from collections.abc import Callable
+
+from ..overlap import common_length
+from .live import LiveJob
+
+# Fixed blocks of more rows take turns with the other replies, or they would slow each one's cycles.
+_WIDE_BLOCK = 16
+# A pass over so few of a prompt's tokens costs about what reading the weights does.
+_FEW_TOKENS = 16
+# A job with no more than this left to read may run in the pauses of another's chunk.
+_SHORT_PROMPT = 2048
+# The most tokens that are read in such a pause. A prompt with no more left does not pause.
+SMALL_CHUNK = 256
+
+
+def next_turn(ready: list[LiveJob], packs: Callable[[], bool]) -> list[LiveJob]:
+    """The job that has had the least time, and those that can share its pass. So neither prompts
+    nor replies starve the other. `packs` says whether the model takes several prompts at once."""
+    first = min(ready, key=lambda live: live.seconds)
+    if not first.sequence.is_reading:
+        replies = (live for live in ready if not live.sequence.is_reading)
+        return [live for live in replies if _is_wide(live) == _is_wide(first)]
+    sharing = list(filter(_has_few_tokens_next, ready))
+    return sharing if first in sharing and len(sharing) > 1 and packs() else [first]
+
+
+def is_worth_waiting_for(live: LiveJob, prompt: list[int], cached: int) -> bool:
+    """Whether it is on its way to a point that `prompt` extends, well past its `cached` tokens.
+    A few are sooner read again, in the same pass."""
+    coming = [end for end in live.sequence.to_save if cached + _FEW_TOKENS < end < len(prompt)]
+    return bool(coming) and coming[0] <= common_length(live.job.prompt.key, prompt)
+
+
+def is_short(live: LiveJob) -> bool:
+    return live.unread <= _SHORT_PROMPT
+
+
+def starting_seconds(new: LiveJob, others: list[LiveJob]) -> float:
+    """A job starts level with those that it competes with most."""
+    alike = [live for live in others if is_short(live) == is_short(new)]
+    return min((live.seconds for live in alike or others), default=0.0)
+
+
+class Pauses:
+    """The time of one chunk, of which short jobs get half while there are any."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.seconds = 0.0  # that they have had
+        self._clock, self._even_at = clock, clock()
+
+    @property
+    def is_due(self) -> bool:
+        return self._clock() > self._even_at
+
+    def add(self, seconds: float) -> None:
+        self.seconds += seconds
+        self._even_at += 2 * seconds
+
+    def pass_up(self) -> None:
+        """Time that nobody wanted is not owed to those who come later."""
+        self._even_at = self._clock()
+
+
+def _is_wide(live: LiveJob) -> bool:
+    size = live.job.settings.block_size
+    return size != "auto" and size > _WIDE_BLOCK
+
+
+def _has_few_tokens_next(live: LiveJob) -> bool:
+    sequence = live.sequence
+    start = len(sequence.prefix.tokens)
+    is_past_its_images = all(span.stop <= start for span in sequence.prefix.spans)
+    most = min(_FEW_TOKENS, sequence.settings.prefill_step_size)
+    return is_past_its_images and 0 < sequence.next_stop - start <= most
