@@ -21,6 +21,7 @@ from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.gated_delta import METAL_DELTA
+from dflash2_mlx.kernels.tree_attention import one_call, tree_attention
 from dflash2_mlx.planning.bidders import Claim
 from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.proposers.lattice import walk
@@ -49,6 +50,10 @@ def nothing_is_evaluated():
         yield
 
 
+def drafters_attention(queries, stored, *rest):
+    return (tree_attention if len(stored) > 1 else one_call)(queries, stored, *rest)
+
+
 @pytest.fixture
 def decoder(request):
     """With DFlash 2, unless the test names another drafter's folder."""
@@ -64,6 +69,7 @@ def decoder(request):
     with (
         patch.object(target, "probe", return_value=Verdicts(None, True, True, True)),
         patch.object(dflash, "choose_kernels", return_value=METAL),
+        patch.object(dflash, "choose_drafters_attention", return_value=drafters_attention),
         patch.object(mtp, "choose_kernels", return_value=METAL),
         patch.object(choice, "choose_delta", return_value=METAL_DELTA),
         patch.object(choice, "choose_attention", return_value=Routes.all_by("kernel").attend),

@@ -3,8 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
+from itertools import count, islice
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,19 +14,56 @@ from mlx_lm.models.activations import swiglu
 from mlx_lm.models.rope_utils import initialize_rope
 
 from ..kernels.choice import Kernels
+from ..kernels.forest import Forest, built_once, chain_of, in_forests
+from ..kernels.sight import Sight
+from ..kernels.tree_attention import Way, joined_by_rows
 from .config import DrafterConfig, Rope
 from .context import LayerContext
 from .lattice import split_rows
 
 
-@dataclass(frozen=True)
 class JoinedBlocks:
-    """What all layers share in one pass. Each list has an item for each sequence."""
+    """What all layers share in one pass over several sequences' blocks, which lie end to end."""
 
-    lengths: Sequence[int]  # of the blocks, which lie end to end
-    depths: mx.array  # [all rows] int32: each row's place in its own block
-    new_contexts: list[mx.array]  # [rows, hidden]: the kept rows that come before each block
-    positions: list[int]  # of the first of those
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        new_context: mx.array,
+        new_rows: Sequence[int],
+        positions: Sequence[int],
+        attend: Way,
+    ) -> None:
+        """`new_context` is `[rows, hidden]`: for each sequence, the `new_rows` kept rows that come
+        before its block. The first of them stands at its item of `positions`."""
+        self.lengths, self.new_context, self.attend = lengths, new_context, attend
+        self.new_keys = [kept + length for kept, length in zip(new_rows, lengths, strict=True)]
+        # Each row's place in its own block.
+        self.depths = mx.array([depth for length in lengths for depth in range(length)], mx.int32)
+
+        order: list[int] = []
+        key_positions: list[int] = []
+        query_positions: list[int] = []
+        kept_rows, block_rows = count(), count(len(new_context))
+        for position, kept, length in zip(positions, new_rows, lengths, strict=True):
+            order += [*islice(kept_rows, kept), *islice(block_rows, length)]
+            key_positions += range(position, position + kept + length)
+            query_positions += key_positions[-length:]
+        # From the new context followed by the blocks, to each sequence's rows side by side.
+        self.order = mx.array(order, mx.uint32)
+        self.key_positions, self.query_positions = map(mx.array, (key_positions, query_positions))
+
+    @built_once
+    def sights(self, keys: tuple[int, ...], window: int | None, causal: bool) -> list[Sight]:
+        """One for each forest, in a layer in which each sequence has that many keys."""
+        return [
+            Sight(
+                Forest(list(map(chain_of, lengths))),
+                [total - rows for total, rows in zip(totals, lengths, strict=True)],
+                window,
+                sees_whole_block=not causal,
+            )
+            for totals, lengths in zip(in_forests(keys), in_forests(self.lengths), strict=True)
+        ]
 
 
 class Attention(nn.Module):
@@ -51,14 +88,16 @@ class Attention(nn.Module):
     ) -> mx.array:
         """`x` is `[all rows, hidden]`. Each block sees itself and its own sequence's context."""
         # Context and block share their projections, so one pass over the weights serves both.
-        pairs = list(zip(blocks.new_contexts, split_rows(x, blocks.lengths), strict=True))
-        joined = mx.concatenate([rows for pair in pairs for rows in pair])
-        lengths = [len(context) + len(block) for context, block in pairs]
-        keys, values = (split_rows(each, lengths, axis=2) for each in self._project(joined))
-        queries = split_rows(self.q_norm(self._heads(self.q_proj(x))), blocks.lengths, axis=2)
-        mixed = mx.concatenate(
-            list(map(self._attend, queries, keys, values, blocks.positions, caches)), axis=2
-        )
+        keys, values = self._project(mx.concatenate([blocks.new_context, x])[blocks.order])
+        keys = self._rotate(keys, blocks.key_positions)
+        new = (split_rows(each, blocks.new_keys, axis=2) for each in (keys, values))
+        stored = list(map(LayerContext.append, caches, *new, blocks.lengths))
+
+        queries = self._rotate(self.q_norm(self._heads(self.q_proj(x))), blocks.query_positions)
+        sights = blocks.sights(tuple(own.keys.shape[2] for own in stored), self.window, self.causal)
+        shares = split_rows(queries, [sight.forest.starts[-1] for sight in sights], axis=2)
+        each = zip(shares, in_forests(stored), sights, strict=True)
+        mixed = joined_by_rows([blocks.attend(q, own, self.scale, sight) for q, own, sight in each])
         return self.o_proj(mixed.swapaxes(1, 2).reshape(len(x), -1))
 
     def keys_and_values(self, x: mx.array, position: int) -> tuple[mx.array, mx.array]:
@@ -68,37 +107,12 @@ class Attention(nn.Module):
     def _project(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return self.k_norm(self._heads(self.k_proj(x))), self._heads(self.v_proj(x))
 
-    def _attend(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        position: int,
-        cache: LayerContext,
-    ) -> mx.array:
-        """For one sequence. The keys start at `position`, and end with the block's."""
-        rows = queries.shape[2]
-        queries = self.rope(queries, offset=position + keys.shape[2] - rows)
-        keys, values = cache.append(self.rope(keys, offset=position), values, block_rows=rows)
-        mask = _mask(keys.shape[2] - rows, rows, self.window, self.causal)
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self.scale, mask=mask
-        )
+    def _rotate(self, x: mx.array, positions: mx.array) -> mx.array:
+        # MLX takes an offset for each sequence of a batch, so each row becomes a sequence.
+        return self.rope(x.swapaxes(0, 2), offset=positions).swapaxes(0, 2)
 
     def _heads(self, x: mx.array) -> mx.array:
         return x.reshape(1, len(x), -1, self.head_dim).swapaxes(1, 2)
-
-
-@lru_cache(maxsize=64)
-def _mask(context: int, rows: int, window: int | None, causal: bool) -> mx.array | str | None:
-    """Which keys each row of a block sees, `[rows, context + rows]`. Past the window it is the same
-    in each cycle, so it is cached."""
-    if window is None or context + rows <= window:
-        return "causal" if causal else None
-    key = np.arange(-context, rows)
-    distance = np.arange(rows)[:, None] - key
-    in_block = distance >= 0 if causal else True
-    return mx.array(np.where(key < 0, distance < window, in_block))
 
 
 def rope_layer(rope: Rope) -> Callable[..., mx.array]:

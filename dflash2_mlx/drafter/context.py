@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from ..kernels.sight import Stored
+
 # Free rows at the end of a buffer, so that most cycles write in place.
 _SPARE_ROWS = 256
 
@@ -16,7 +18,7 @@ class LayerContext:
         self.buffers: list[mx.array] = []
         self.length = 0
 
-    def append(self, keys: mx.array, values: mx.array, block_rows: int = 0) -> list[mx.array]:
+    def append(self, keys: mx.array, values: mx.array, block_rows: int = 0) -> Stored:
         """Stores rows, and returns the keys and values that a block can see, its own last.
 
         The last `block_rows` are scratch: the next call overwrites them, so nothing is rolled back.
@@ -29,7 +31,8 @@ class LayerContext:
             end = self._rebuild([keys, values], block_rows)
         self.length = end - block_rows
         start = self._first_visible(self.length)
-        return [buffer[:, :, start:end] for buffer in self.buffers]
+        keys, values = (buffer[:, :, start:end] for buffer in self.buffers)
+        return Stored(keys, values, self.buffers, start)
 
     def visible(self) -> list[mx.array]:
         """The keys and values that the next block will see."""

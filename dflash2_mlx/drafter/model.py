@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels.choice import Kernels
+from ..kernels.tree_attention import Way, folded
 from .backbone import JoinedBlocks, Layer
 from .config import DrafterConfig
 from .context import ContextCache
@@ -48,21 +49,19 @@ class Drafter(DraftNetwork):
         contexts: Sequence[ContextCache],
         kernels: Kernels,
         start_device: StartDevice = stay_lazy,
+        attend: Way = folded,
     ) -> mx.array:
         """Adds each sequence's `features` to its context, and runs the block that follows them.
 
         `blocks` is the embedded blocks end to end. Gives `[all drafts, hidden]`, in that order.
         """
         new_rows = list(map(len, features))
-        joined = JoinedBlocks(
-            lengths,
-            depths=mx.array([depth for length in lengths for depth in range(length)], mx.int32),
-            new_contexts=split_rows(self._project(mx.concatenate(list(features))), new_rows),
-            positions=[context.position for context in contexts],
-        )
+        new_context = self._project(mx.concatenate(list(features)))
+        positions = [context.position for context in contexts]
+        joined = JoinedBlocks(lengths, new_context, new_rows, positions, attend)
         x = blocks.astype(self.dtype)
         for index, layer in enumerate(self.layers):
-            start_device(x, joined.new_contexts)  # or the device idles until all are built
+            start_device(x, new_context)  # or the device idles until all are built
             x = layer(x, joined, [context.layers[index] for context in contexts], kernels)
         for context, rows in zip(contexts, new_rows, strict=True):
             context.position += rows

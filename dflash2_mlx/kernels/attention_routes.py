@@ -75,8 +75,8 @@ def choose_attention(shapes: AttentionShapes) -> Way:
 
 def kernel_fault(shapes: AttentionShapes) -> str | None:
     """Runs each variant of the kernel, so that none is first built in the middle of a reply."""
-    group = shapes.heads // shapes.kv_heads
-    variants = {tiles_for(group * rows, shapes.width): rows for rows in range(1, ROWS[-1] + 1)}
+    sizes = range(1, ROWS[-1] + 1)
+    variants = {tiles_for(shapes.group * rows, shapes.width): rows for rows in sizes}
     sights = [_alone(rows, branches, _CHECKED_CONTEXT) for rows, branches in _sizes()]
     for rows in variants.values():
         forest = Forest([[-1], binary_tree(rows), chain_of(min(rows, 2))])

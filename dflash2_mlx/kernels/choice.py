@@ -1,26 +1,29 @@
 """Kernel or twin: the check at load, on the user's GPU and at the models' own shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import mlx.core as mx
 
 from ..system.store import Measurement
-from .attention_routes import choose_attention
+from .attention_routes import choose_attention, in_float32
 from .convolution import convolve, convolve_twin
 from .examples import (
     AttentionShapes,
     Shapes,
     delta_examples,
+    drafters_attention_examples,
     examples,
     top_k_examples,
 )
+from .forest import MAX_TREE_ROWS
 from .gated_delta import METAL_DELTA, TWIN_DELTA, DeltaKernels, DeltaShapes
 from .launch import on_metal
 from .pair_scores import pair_scores, pair_scores_twin
+from .sight import Sight, Stored
 from .top_k import top_k, top_k_twin
-from .tree_attention import Way
+from .tree_attention import WIDTHS, Way, apart, folded, one_call, tiles_for, tree_attention
 from .trials import Calls, best_seconds, compiled_if_sound, fault_of, warn_of
 from .walk import MAX_CANDIDATES, walk, walk_twin
 
@@ -98,6 +101,25 @@ def choose_delta(shapes: DeltaShapes) -> DeltaKernels:
     return DeltaKernels(**chosen)
 
 
+def choose_drafters_attention(shapes: AttentionShapes, rows: int) -> Way:
+    """MLX's own for one sequence. For several, one build of the kernel, sized for `rows`."""
+    if not on_metal():
+        return folded
+    each_by_mlx: Way = partial(apart, lambda _: one_call)
+    if shapes.width not in WIDTHS:
+        return each_by_mlx
+    rows = min(rows, MAX_TREE_ROWS)
+    kernel = partial(tree_attention, tiles=tiles_for(shapes.group * rows, shapes.width))
+    calls, name = drafters_attention_examples(shapes, rows), "the drafter's tree_attention"
+    together = _better(name, (shapes, rows), kernel, each_by_mlx, calls, False, exact=in_float32)
+
+    def attend(queries: mx.array, stored: Sequence[Stored], scale: float, sight: Sight) -> mx.array:
+        may_share = len(stored) > 1 and max(sight.forest.rows) <= MAX_TREE_ROWS
+        return (together if may_share else each_by_mlx)(queries, stored, scale, sight)
+
+    return attend
+
+
 def _checked_kernels(shapes: Shapes) -> Kernels:
     chosen = dict(vars(TWINS))
     faults: list[str] = []
@@ -120,14 +142,18 @@ def _better(
     calls: Calls,
     compiles: bool = True,
     report: Callable[[str], None] = warn_of,
+    exact: Callable | None = None,
 ) -> Callable:
-    """The kernel, unless it is wrong or slower. It is checked in every process, but timed once."""
+    """The kernel, unless it is wrong or slower. It is checked in every process, but timed once.
+
+    It is checked against `exact`, or else against its twin.
+    """
 
     @cache
     def fallback() -> Callable:
         return compiled_if_sound(twin, calls) if compiles else twin
 
-    if fault := fault_of(kernel, twin, calls):
+    if fault := fault_of(kernel, exact or twin, calls):
         report(f"{name} {fault}")
         return fallback()
     measurement = Measurement("kernel", f"{name} at {shapes}")

@@ -21,6 +21,7 @@ _CODEBOOK_ROWS = 512
 _SMALL_INPUT = 8
 # Rows that follow their parent, and rows that branch off at several depths.
 _PARENTS = (-1, 0, 1, 0, 2, 3, 1, 4)
+_WINDOW = 1024  # no part of a build, so any checks as much
 # A lone sequence, and one in every slot: each of which is a build of its own.
 _FORESTS = ([_PARENTS], [[-1], _PARENTS, chain_of(3), [-1, 0, 0], [-1], [-1, 0], [-1], [-1, 0]])
 
@@ -39,12 +40,17 @@ class Shapes:
 
 
 class AttentionShapes(NamedTuple):
-    """The sizes of a target's attention layer."""
+    """The sizes of an attention layer."""
 
     heads: int
     kv_heads: int
     width: int
     dtype: mx.Dtype
+
+    @property
+    def group(self) -> int:
+        """The heads that share a KV head."""
+        return self.heads // self.kv_heads
 
 
 def examples(shapes: Shapes) -> dict[str, list[tuple[Any, ...]]]:
@@ -153,6 +159,14 @@ def attention_examples(shapes: AttentionShapes, sights: Sequence[Sight]) -> list
         calls.append((by_row, stored, width**-0.5, sight))
     mx.eval(calls)
     return calls
+
+
+def drafters_attention_examples(shapes: AttentionShapes, rows: int) -> list[tuple[Any, ...]]:
+    """Blocks that see themselves whole and a window of the context, and blocks that are causal."""
+    forest = Forest([chain_of(rows), chain_of(2), chain_of(rows), chain_of(rows)])
+    contexts = [_WINDOW, 5, _WINDOW // 2, _WINDOW]
+    sights = [Sight(forest, contexts, _WINDOW, sees_whole_block=True), Sight(forest, contexts)]
+    return attention_examples(shapes, sights)
 
 
 def _logits(random: np.random.Generator, rows: int, vocab: int, k: int) -> mx.array:

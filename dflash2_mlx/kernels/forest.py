@@ -13,6 +13,7 @@ from .launch import SLOTS
 # A kernel keeps a bit for each of a row's ancestors. A chain needs none, and may be longer.
 MAX_TREE_ROWS = 64
 
+_Item = TypeVar("_Item")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -27,6 +28,11 @@ def built_once(method: _Method) -> _Method:
         return built[key]
 
     return cast(_Method, remembering)
+
+
+def in_forests(items: Sequence[_Item]) -> list[Sequence[_Item]]:
+    """Divides something of each of a pass's sequences among the fewest forests."""
+    return [items[first : first + SLOTS] for first in range(0, len(items), SLOTS)]
 
 
 def chain_of(rows: int) -> list[int]:

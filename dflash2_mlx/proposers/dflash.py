@@ -11,8 +11,8 @@ from ..drafter.context import ContextCache
 from ..drafter.lattice import Lattice, StartDevice, stay_lazy
 from ..drafter.model import Drafter
 from ..drafter.network import drafter_dtype
-from ..kernels.choice import choose_kernels
-from ..kernels.examples import Shapes
+from ..kernels.choice import choose_drafters_attention, choose_kernels
+from ..kernels.examples import AttentionShapes, Shapes
 from ..target.caches import Growing
 from ..target.parts import TargetParts, find_parts
 from .protocol import MOST_UNREAD, Depths, DraftRequest
@@ -73,6 +73,9 @@ class DFlashProposer:
         self.can_sample = config.kind != "DFlash 1"
         self._target, self._drafter = parts, drafter.computing_in(drafter_dtype(parts.dtype))
         self.kernels = choose_kernels(_kernel_shapes(self._drafter, parts))
+        heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        shapes = AttentionShapes(*heads, self._drafter.dtype)
+        self._attend = choose_drafters_attention(shapes, config.block_size)
 
     def new_state(self) -> DFlashState:
         return DFlashState(self._drafter)
@@ -95,7 +98,13 @@ class DFlashProposer:
         features = [state.take_unread() for state in states]
         contexts = [state.context for state in states]
         hidden = drafter(
-            blocks, list(map(len, ids)), features, contexts, self.kernels, start_device
+            blocks,
+            list(map(len, ids)),
+            features,
+            contexts,
+            self.kernels,
+            start_device,
+            self._attend,
         )
         draws = [request.draw for request in requests]
         return drafter.lattices(

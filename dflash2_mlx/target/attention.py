@@ -16,9 +16,10 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
 from ..kernels.examples import AttentionShapes
+from ..kernels.forest import in_forests
 from ..kernels.sight import Sight, Stored
 from ..kernels.tree_attention import Way, joined_by_rows
-from .rows import ForEach, PackedCache, PassPart, in_forests
+from .rows import ForEach, PackedCache, PassPart
 
 _FUNCTION = "scaled_dot_product_attention"
 # Exact types, whose angles depend on the position alone. Dynamic NTK and LongRoPE are defined by
@@ -179,7 +180,8 @@ class AttentionLayers:
         if not isinstance(keys, ForEach):
             return self._attend_one(_Asked(keys, values, cache, mask), queries, scale, sinks)
         layout, count = keys.layout, len(keys.items)
-        caches = cache.entries if cache else [None] * count  # none if it borrows another's keys
+        # A layer that borrows another's keys has no cache.
+        caches: list[Any] = cache.entries if cache else [None] * count
         masks = mask.items if mask else [None] * count
         asked = list(map(_Asked, keys.items, values.items, caches, masks))
         stored = [

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..kernels.forest import MAX_TREE_ROWS, Paths, built_once, on_path, paths_of
+from ..kernels.forest import MAX_TREE_ROWS, Paths, built_once, in_forests, on_path, paths_of
 from ..kernels.launch import SLOTS
 from ..kernels.sight import Sight
 
@@ -113,11 +113,6 @@ class Layout(NamedTuple):
         bounds = self.bounds[SLOTS - 1 :: SLOTS]
         shares = (mx.split(x, bounds, axis=-2) if bounds else [x] for x in arrays)
         return zip(in_forests(items), *shares, strict=True)
-
-
-def in_forests(items: list[Any]) -> list[list[Any]]:
-    """Divides something of each of a pass's sequences among its forests."""
-    return [items[first : first + SLOTS] for first in range(0, len(items), SLOTS)]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels.choice import TargetKernels
-from ..kernels.forest import Forest, chain_of
+from ..kernels.forest import Forest, chain_of, in_forests
 from ..kernels.sight import Sight
 from ..system.memory import array_bytes
 from .attention import PackedKV
@@ -26,7 +26,7 @@ from .options import CacheOptions
 from .pacing import Pacer
 from .parts import find_parts
 from .probe import Verdicts, probe
-from .rows import Kept, Layout, PackedCache, PassPart, Tree, in_forests
+from .rows import Kept, Layout, PackedCache, PassPart, Tree
 from .views import Tape, Views
 
 SnapshotId = NewType("SnapshotId", int)  # a state that a sequence's caches can go back to
@@ -211,7 +211,7 @@ class Target:
 
     def _parts_of(self, blocks: Sequence[Rows]) -> Iterator[PassPart]:
         is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1
-        for together in in_forests(list(blocks)):
+        for together in in_forests(blocks):
             forest = Forest([rows.parents or chain_of(len(rows.tokens)) for rows in together])
             sight = Sight(forest, [self._caches[rows.cache].length for rows in together])
             for place, rows in enumerate(together):

@@ -19,7 +19,7 @@ def test_a_block_sees_the_window_and_no_earlier_block(window, calls):
         new = list(range(len(stored), len(stored) + count))
         stored += new
         rows = mx.array(new + [-1] * block_rows).reshape(1, 1, -1, 1)
-        keys, values = cache.append(rows, -rows, block_rows)
+        keys, values, *_ = cache.append(rows, -rows, block_rows)
 
         expected = (stored[-(window - 1) :] if window else stored) + [-1] * block_rows
         assert keys.flatten().tolist() == (-values).flatten().tolist() == expected
