@@ -23,7 +23,7 @@ from ..target.target import Target
 from .drafting import Drafting, proposer_for
 from .prefix import Prefix, close_blocks
 from .prompt import Prompt
-from .sequence import Batch, Sequence
+from .sequence import Batch, Sequence, pick
 from .settings import Settings
 
 # Attention's buffers change size as the context grows, and MLX would keep the old ones.
@@ -173,7 +173,7 @@ class Decoder:
         blocks = self.drafting.propose(batch, plan, draft)
         self.verify(batch, blocks)
         self.keep_anchors(batch)
-        picks = list(map(Sequence.pick, batch, blocks))
+        picks = pick(batch, blocks)
         pipelines = look_ahead and plan.may_pipeline
         following = self._start_next(batch, blocks, picks) if pipelines else None
         meanwhile()

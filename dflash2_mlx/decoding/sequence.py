@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from ..planning.planner import Planner
-from ..sampling.acceptance import Picks, Token, choose_rule
+from ..sampling.acceptance import Match, Picks, Token, choose_rule
 from ..sampling.guide import Guide
+from ..sampling.picking import Request, pick_together
 from ..sampling.steering import steered, steered_on_device
 from ..system.gpu_errors import as_gpu_error
 from ..target.block import Block
@@ -99,18 +100,19 @@ class Sequence:
                 return self._guide.revise(block, self.settings.most_drafts, self.deepest)
         return block
 
-    def pick(self, block: Block) -> Picks | None:
-        """The graph of the target's choices; None once the sequence has failed."""
+    def pick_alone(self, block: Block) -> Picks | None:
+        """The graph of the target's choices by a caller's own functions; None if they fail."""
         with self._failing_alone():
-            if not self.error:
+            if not (self.error or isinstance(self.rule, Match)):
                 return self.rule.pick(self.tokens, block)
         return None
 
     def next_anchor(self, picks: Picks) -> mx.array:
         """The token that a plain step with these picks will emit, still on the device."""
+        picked = picks.tokens[picks.first : picks.first + 1]
         if self._steering:
-            return steered_on_device(self._steering, picks.tokens, self.settings.end_tokens)
-        return picks.tokens
+            return steered_on_device(self._steering, picked, self.settings.end_tokens)
+        return picked
 
     def commit(self, block: Block, picks: Picks | None) -> list[Token]:
         """Accepts drafts, keeps their rows, and gives the new tokens: none if it has failed."""
@@ -172,3 +174,14 @@ class Sequence:
 
 
 Batch = list[Sequence]  # those that share a cycle
+
+
+def pick(batch: Batch, blocks: list[Block]) -> list[Picks | None]:
+    """The graph of the target's choices for each sequence; None for one that has failed."""
+    requests = {
+        each: Request(each.rule, each.tokens, block)
+        for each, block in zip(batch, blocks, strict=True)
+        if isinstance(each.rule, Match) and not each.error
+    }
+    shared = dict(zip(requests, pick_together(list(requests.values())), strict=True))
+    return [shared.get(each) or each.pick_alone(b) for each, b in zip(batch, blocks, strict=True)]

@@ -90,7 +90,7 @@ class Settings:
             _check_ids("xtc_special_tokens", self.sampler.xtc_special_tokens, vocab_size)
         for processor in self.processors:
             if isinstance(processor, StatelessProcessor):
-                _check_ids("logit_bias", processor.named_tokens, vocab_size)
+                _check_ids("logit_bias", tuple(processor.bias), vocab_size)
 
 
 def settings_from(**values: Any) -> Settings:

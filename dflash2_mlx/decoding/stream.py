@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_lm.generate import GenerationResponse as _MlxLmResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..sampling.acceptance import Token, normalised
+from ..sampling.acceptance import Token, copied_logits, normalised
 from .decoder import Decoder
 from .sequence import Batch, Sequence
 
@@ -81,10 +81,11 @@ def responses(
 
     running = cycles(decoder, [sequence], 1, report_chunk)
 
-    def step() -> list[Token]:
+    def step() -> list[tuple[Token, mx.array]]:
         # Never held across a yield, where it would capture the caller's own operations.
         with mx.stream(stream or mx.default_device()):
-            return next(running)[sequence]
+            tokens = next(running)[sequence]
+            return list(zip(tokens, copied_logits(tokens), strict=True))
 
     count = 0
     try:
@@ -95,8 +96,8 @@ def responses(
         first_token_at = time.perf_counter()
 
         while True:
-            for token in emitted:
-                finish_reason = sequence.finish_reason if token is emitted[-1] else None
+            for token, logits in emitted:
+                finish_reason = sequence.finish_reason if token is emitted[-1][0] else None
                 if finish_reason != "stop":
                     detokenizer.add_token(token.id)
                 if finish_reason:
@@ -105,7 +106,7 @@ def responses(
                 yield GenerationResponse(
                     text=detokenizer.last_segment,
                     token=token.id,
-                    logprobs=token.logits,
+                    logprobs=logits,
                     from_draft=token.row is not None,
                     prompt_tokens=prompt_tokens,
                     prompt_tps=prompt_tokens / (first_token_at - started),

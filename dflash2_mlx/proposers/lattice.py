@@ -8,7 +8,7 @@ import numpy as np
 
 from ..drafter.lattice import Draw, Lattice, split_rows
 from ..kernels.choice import Kernels
-from ..sampling.acceptance import Match
+from ..sampling.acceptance import Rule
 from ..target.block import Block
 
 
@@ -31,7 +31,7 @@ class HostLattice:
         return self.candidates[0][self.probabilities[0, 0].argmax()]
 
 
-def draw_by(rule: Match, position: int) -> Draw | None:
+def draw_by(rule: Rule, position: int) -> Draw | None:
     """How a rule's drafts are sampled, if they are. The first stands at `position`."""
     if not rule.temperature:
         return None

@@ -1,8 +1,8 @@
 """The rules that turn a verified block into tokens with exactly the target's distribution.
 
-Each works in two steps, so that a whole batch shares one wait. `pick` builds the graph of the
-target's choices. Once that is evaluated, `accept` yields the accepted drafts, then one token of the
-target's own. Both take the tokens so far, which end with the anchor.
+Each works in two steps, so that a whole batch shares one wait. First the graph of the target's
+choices is built, as a rule by `pick_together`. Once that is evaluated, `accept` yields the accepted
+drafts, then one token of the target's own. Both take the tokens so far, which end with the anchor.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,33 +14,37 @@ import numpy as np
 from mlx_lm.sample_utils import greedy_sampler
 
 from ..target.block import Block
+from .guide import masked
 from .noise import Noise
-from .processors import Processor, StatelessProcessor, process_rows
-from .sampler import Sampler
+from .processors import Processor, StatelessProcessor, process_row
+from .sampler import Sampler, support_of
 
 # logprobs `[1, vocab]` to a token `[1]`
 SamplerFunction = Callable[[mx.array], mx.array]
 
 
+class Picks(NamedTuple):
+    """The target's choices for some rows, which several sequences may share."""
+
+    tokens: mx.array  # [rows]: for each, the target's own token after it
+    logits: mx.array  # [rows, vocab]: after the processors, before the sampler's filters
+    first: int = 0  # where this sequence's rows begin
+
+
 class Token(NamedTuple):
     id: int
-    logits: mx.array  # [vocab]: after the processors, before the sampler's filters
+    among: mx.array  # the logits of its `Picks`
     row: int | None = None  # its row in the block, if it was a draft
+    place: int = 0  # in `among`
 
-
-class Picks(NamedTuple):
-    tokens: mx.array  # the target's own: for each row that was looked at, the token after it
-    logits: mx.array  # [those rows, vocab], after the processors
-    accepted: mx.array | None = None  # rejection counts the drafts it keeps, and picks one token
+    @property
+    def logits(self) -> mx.array:
+        """`[vocab]`. It is lazy, and keeps all of `among` alive."""
+        return self.among[self.place]
 
 
 @dataclass(frozen=True)
-class Match:
-    """Follows the drafts while they equal the target's own picks.
-
-    It needs no q, so it takes any chain or tree. Sampling uses noise that the drafter shares.
-    """
-
+class Rule:
     sampler: SamplerFunction
     processors: Sequence[Processor]
     noise: Noise
@@ -56,80 +60,57 @@ class Match:
         """The noise for a lattice's `candidates`, whose first row stands at `position`."""
         return self.noise.shared_gumbel(candidates, range(position, position + len(candidates)))
 
-    def pick(self, tokens: list[int], block: Block) -> Picks:
-        return self._pick_after(range(block.rows), tokens, block, block.logits)
+
+class Match(Rule):
+    """Follows the drafts while they equal the target's own picks.
+
+    It needs no q, so it takes any chain or tree. Sampling uses noise that the drafter shares.
+    """
 
     def accept(self, tokens: list[int], block: Block, picks: Picks) -> Iterator[Token]:
-        own, rows = np.array(picks.tokens).tolist(), [0]
-        while (row := block.child(rows[-1], own[rows[-1]])) is not None:
-            rows.append(row)
-        ids = (own[row] for row in rows)
-        return map(Token, ids, _copied_rows(picks.logits, rows), [*rows[1:], None])
-
-    def _pick_after(
-        self, rows: Sequence[int], tokens: list[int], block: Block, logits: mx.array
-    ) -> Picks:
-        """The target's token after each of `rows`, whose logits are `logits`."""
-        paths = [block.paths[row] for row in rows]
-        if block.allowed is not None:
-            logits = _masked(logits, mx.array(block.allowed[list(rows)]))
-        logits = process_rows(self.processors, tokens, block.drafts, paths, logits)
-        if self.temperature == 0:
-            return Picks(mx.argmax(logits, axis=-1), logits)
-        if isinstance(self.sampler, Sampler):
-            positions = [len(tokens) + len(path) for path in paths]
-            return Picks(self.sampler.pick(logits, self.noise, positions), logits)
-        return Picks(self.sampler(normalised(logits)), logits)
+        own = np.array(picks.tokens).tolist()
+        row: int | None = 0
+        while row is not None:
+            place = picks.first + row
+            row = block.child(row, own[place])
+            yield Token(own[place], picks.logits, row, place)
 
 
-class MatchInTurn(Match):
+class Rejection(Match):
+    """For a chain: the pick is draft x with probability min(1, p(x) / q(x)), and else a draw from
+    what q left of p. That draw must not share the drafter's noise."""
+
+    def draft_noise(self, candidates: mx.array, position: int) -> mx.array:
+        return self.noise.gumbel(candidates.shape)
+
+
+class MatchInTurn(Rule):
     """The match rule for a caller's own functions. They may have state, so they see only rows that
     are emitted, which takes a wait for each accepted draft."""
 
-    def pick(self, tokens: list[int], block: Block) -> Picks:
-        return self._pick_after([0], tokens, block, block.logits[:1])
+    def pick(self, tokens: list[int], block: Block, row: int = 0) -> Picks:
+        """The target's token after one row."""
+        path, logits = block.paths[row], block.logits[row : row + 1]
+        if block.allowed is not None:
+            logits = masked(logits, [(block.allowed[row : row + 1], 1)])
+        if self.processors:
+            drafts = np.array(block.drafts)[path].tolist() if path else []
+            logits = process_row(self.processors, tokens + drafts, logits)
+        if self.temperature == 0:
+            return Picks(mx.argmax(logits, axis=-1), logits)
+        if isinstance(self.sampler, Sampler):
+            support = support_of([self.sampler], logits)
+            noise = self.noise.shared_gumbel(support.ids, [len(tokens) + len(path)])
+            return Picks(support.best_with(noise), logits)
+        return Picks(self.sampler(normalised(logits)).reshape(1), logits)
 
     def accept(self, tokens: list[int], block: Block, picks: Picks) -> Iterator[Token]:
         row: int | None = 0
         while row is not None:
             if row:
-                picks = self._pick_after([row], tokens, block, block.logits[row : row + 1])
-                mx.eval(picks.tokens)
+                mx.eval(picks := self.pick(tokens, block, row))
             row = block.child(row, own := int(picks.tokens))
-            yield Token(own, _copied_rows(picks.logits, [0])[0], row)
-
-
-class Rejection(Match):
-    """For a chain: keeps draft x with probability min(1, p(x) / q(x)), then draws from what q
-    left of p."""
-
-    sampler: Sampler
-
-    def draft_noise(self, candidates: mx.array, position: int) -> mx.array:
-        return self.noise.gumbel(candidates.shape)
-
-    def pick(self, tokens: list[int], block: Block) -> Picks:
-        if block.rows == 1:
-            return super().pick(tokens, block)
-        logits = process_rows(self.processors, tokens, block.drafts, block.paths, block.logits)
-        p, drafts = self.sampler.probabilities(logits), block.drafts[:, None]
-        candidates, q = block.distribution()
-        p_draft = mx.take_along_axis(p[:-1], drafts, axis=1)[:, 0]
-        q_draft = (q * (candidates == drafts)).sum(axis=1)
-        kept = self.noise.uniform(len(drafts)) * q_draft < p_draft
-        accepted = mx.argmin(mx.concatenate([kept, mx.array([False])]))
-
-        # The last row has no draft: its q is zero, so what is left is p itself.
-        q, candidates = (mx.pad(x, [(0, 1), (0, 0)]) for x in (q, candidates))
-        row = p[accepted]
-        left = mx.maximum(row.at[candidates[accepted]].subtract(q[accepted]), 0)
-        return Picks(self.noise.draw(mx.where(left.sum() > 0, left, row)), logits, accepted)
-
-    def accept(self, tokens: list[int], block: Block, picks: Picks) -> Iterator[Token]:
-        count = 0 if picks.accepted is None else int(picks.accepted)
-        rows = list(range(count + 1))
-        ids = [*np.array(block.drafts).tolist()[:count], int(picks.tokens)]
-        return map(Token, ids, _copied_rows(picks.logits, rows), [*rows[1:], None])
+            yield Token(own, picks.logits, row)
 
 
 def choose_rule(
@@ -137,7 +118,7 @@ def choose_rule(
     processors: Sequence[Processor],
     fixed_walk: bool,
     start: int = 0,
-) -> Match:
+) -> Match | MatchInTurn:
     """The rule that accepts the most and is still exact. `fixed_walk` says that the drafts reach
     the target as they were drawn; `start` is the position of the prompt's first token."""
     sampler = sampler or greedy_sampler
@@ -154,16 +135,14 @@ def choose_rule(
     return Match(sampler, processors, noise)
 
 
-def _masked(logits: mx.array, bits: mx.array) -> mx.array:
-    """Leaves the tokens whose bit is set. `bits` is `[rows, vocab / 8]`, lowest bit first."""
-    each = bits[..., None] & mx.array([1 << bit for bit in range(8)], mx.uint8)
-    return mx.where(each.reshape(len(bits), -1)[:, : logits.shape[1]], logits, -mx.inf)
-
-
-def _copied_rows(logits: mx.array, rows: list[int]) -> list[mx.array]:
-    """Those rows, copied so that a response does not keep the refused ones alive. The copies are
-    started here, as a lazy array could not be read on another thread."""
-    copies = list(logits if len(rows) == len(logits) else logits[mx.array(rows)])
+def copied_logits(tokens: list[Token]) -> list[mx.array]:
+    """Those of one cycle's tokens, copied so that a response does not keep refused rows alive. They
+    are started here, as a lazy array could not be read on another thread."""
+    among = tokens[0].among
+    if len(among) > len(tokens):
+        copies = list(among[mx.array([token.place for token in tokens])])
+    else:
+        copies = [token.logits for token in tokens]
     mx.async_eval(copies)
     return copies
 

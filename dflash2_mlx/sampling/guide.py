@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import mlx.core as mx
 import numpy as np
 
 from ..errors import DFlashError
@@ -110,3 +111,17 @@ class Guide:
         if shared < len(path):
             self._matcher.consume_tokens(list(path[shared:]))
         self._tried = path
+
+
+def masked(logits: mx.array, parts: list[tuple[np.ndarray | None, int]]) -> mx.array:
+    """Leaves the allowed tokens. Each part is a block's `allowed`, if any, and its size."""
+    if all(bits is None for bits, _ in parts):
+        return logits
+    rows, vocab = logits.shape
+    table, start = np.full((rows, (vocab + 7) // 8), 0xFF, np.uint8), 0
+    for bits, count in parts:
+        if bits is not None:
+            table[start : start + count] = bits[:, : table.shape[1]]
+        start += count
+    each = mx.array(table)[..., None] & mx.array([1 << bit for bit in range(8)], mx.uint8)
+    return mx.where(each.reshape(rows, -1)[:, :vocab], logits, -mx.inf)

@@ -1,6 +1,6 @@
 """One sequence's random numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 from hashlib import blake2b
 
@@ -29,21 +29,22 @@ class Noise:
         self._seed = seed % 2**64
         self._generator = np.random.default_rng(self._seed)
 
-    def shared_gumbel(self, tokens: mx.array, positions: Sequence[int]) -> mx.array:
-        """Gumbel noise that depends only on seed, position and token id, so drafter and target get
-        the same. `tokens` is uint32 `[rows or 1, count]`, with one of `positions` for each row."""
+    def keys(self, positions: Iterable[int]) -> np.ndarray:
+        """What `shared_gumbel` needs of the seed and these positions: uint32 `[positions, 2]`."""
         digests = (
             blake2b(f"{self._seed} {self._start + p}".encode(), digest_size=8).digest()
             for p in positions
         )
-        keys = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
-        return choose_gumbel()(tokens, mx.array(keys[:, :1].copy()), mx.array(keys[:, 1:].copy()))
+        return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
+
+    def shared_gumbel(self, tokens: mx.array, positions: Iterable[int]) -> mx.array:
+        return shared_gumbel(tokens, self.keys(positions))
 
     # The rest is drawn on the host, which costs the GPU no dispatch. Every number is used once.
 
-    def uniform(self, count: int) -> mx.array:
+    def uniform(self, count: int) -> np.ndarray:
         """That many numbers in [0, 1)."""
-        return mx.array(self._generator.random(count, np.float32))
+        return self._generator.random(count, np.float32)
 
     def gumbel(self, shape: tuple[int, ...]) -> mx.array:
         return mx.array(self._generator.gumbel(size=shape).astype(np.float32))
@@ -52,6 +53,12 @@ class Noise:
         """An index along the last axis, in proportion to `weights`."""
         key = mx.random.key(int(self._generator.integers(2**63)))
         return mx.random.categorical(mx.log(weights), key=key)
+
+
+def shared_gumbel(tokens: mx.array, keys: np.ndarray) -> mx.array:
+    """Gumbel noise that depends only on seed, position and token id, so drafter and target get the
+    same. `tokens` is uint32 `[rows or 1, count]`, with `Noise.keys` for each row."""
+    return choose_gumbel()(tokens, mx.array(keys[:, :1].copy()), mx.array(keys[:, 1:].copy()))
 
 
 def hashed_gumbel(tokens: mx.array, first_key: mx.array, second_key: mx.array) -> mx.array:

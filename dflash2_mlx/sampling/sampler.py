@@ -1,15 +1,17 @@
-"""Our sampler: mlx-lm's distribution, in a form that the rejection rule can read."""
+"""Our sampler: mlx-lm's distribution, in a form that serves rows with different options at once."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, apply_xtc
+import numpy as np
+from mlx_lm.sample_utils import apply_top_k, apply_top_p, apply_xtc
 
 from ..checks import number, whole_number
-from ..kernels.choice import best_of_rows, choose_top_ks
+from ..kernels.choice import SAMPLER_TOP_KS, best_of_rows, choose_top_ks
 from .noise import Noise, choose_gumbel
 
 # Below this a temperature picks the best token anyway, and dividing by it overflows.
@@ -29,7 +31,7 @@ class Sampler:
     seed: int | None
 
     def __call__(self, logprobs: mx.array) -> mx.array:
-        """Draws a token, for callers such as mlx-lm. Our own cycle uses the methods below."""
+        """Draws a token, for callers such as mlx-lm. Our own cycle uses `support_of`."""
         if self.temp == 0:
             return mx.argmax(logprobs, axis=-1)
         if self.seed is None:
@@ -40,64 +42,111 @@ class Sampler:
     def _noise(self) -> Noise:
         return Noise(self.seed)
 
-    def pick(self, logits: mx.array, noise: Noise, positions: Sequence[int]) -> mx.array:
-        """A draw for each row of `[rows, vocab]`, from the seed and its position alone."""
-        ids, p = self._support(logits)
-        best = mx.argmax(mx.log(p) + noise.shared_gumbel(ids, positions), axis=-1, keepdims=True)
-        return mx.take_along_axis(mx.broadcast_to(ids, p.shape), best, axis=-1)[:, 0]
-
     def probabilities(self, logits: mx.array) -> mx.array:
         """p, `[..., vocab]` in float32, from logits or log-probabilities."""
         rows = logits.reshape(-1, logits.shape[-1])
-        ids, p = self._support(rows)
+        ids, scores = support_of([self], rows)
+        p = mx.softmax(scores, axis=-1)
         if p.shape != rows.shape:
             p = mx.put_along_axis(mx.zeros(rows.shape), ids, p, axis=-1)
         return p.reshape(logits.shape)
 
-    def _support(self, logits: mx.array) -> tuple[mx.array, mx.array]:
-        """Token ids `[rows or 1, count]` and their p `[rows, count]`; any other token's is zero."""
-        logits, vocab = logits.astype(mx.float32), logits.shape[-1]
-        if 0 < self.top_k < vocab and self.xtc_probability == 0:
-            return self._among_top_k(logits)
-        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-        return mx.arange(vocab, dtype=mx.uint32)[None], self._over_vocabulary(logprobs)
+    def kind(self, vocab: int) -> Hashable:
+        """Samplers of one kind can share a call of `support_of`, and none slows the others much."""
+        if self.needs_only_top_k(vocab):
+            return max(self.top_k, SAMPLER_TOP_KS[-1])
+        xtc = self.xtc_probability, self.xtc_threshold, self.xtc_special_tokens, self.top_k
+        return self.has_top_p, self.min_tokens_to_keep, xtc if self.xtc_probability else None
 
-    def _among_top_k(self, logits: mx.array) -> tuple[mx.array, mx.array]:
-        """The filtered distribution, from the best k tokens alone.
+    def needs_only_top_k(self, vocab: int) -> bool:
+        return 0 < self.top_k < vocab and self.xtc_probability == 0
 
-        Top-p and min-p keep the best few too, so they need only the top k, and no full sort.
-        """
-        best, ids = best_of_rows(logits, self.top_k)
-        if 0 < self.top_p < 1:
-            mass = mx.exp(best - mx.logsumexp(logits, axis=-1, keepdims=True))
-            needed = mx.cumsum(mass, axis=-1, inclusive=False) < self.top_p
-            # By value, so that tokens which tie with the last needed one stay, as in mlx-lm.
-            lowest = mx.where(needed, best, mx.inf).min(axis=-1, keepdims=True)
-            best = mx.where(best < lowest, -mx.inf, best)
-        if self.min_p > 0:
-            spared = mx.arange(self.top_k) < min(self.min_tokens_to_keep, self.top_k)
-            best = mx.where(spared | (best >= best[:, :1] + math.log(self.min_p)), best, -mx.inf)
-        return ids, mx.softmax((best - best[:, :1]) / self.temp, axis=-1)
+    @property
+    def has_top_p(self) -> bool:
+        return 0 < self.top_p < 1
 
-    def _over_vocabulary(self, logprobs: mx.array) -> mx.array:
-        """The filtered distribution, in mlx-lm's order: top-p, min-p, XTC, top-k, temperature."""
-        if 0 < self.top_p < 1:
-            logprobs = apply_top_p(logprobs, self.top_p)
-        if self.min_p > 0:
-            kept = min(self.min_tokens_to_keep, logprobs.shape[-1])
-            logprobs = apply_min_p(logprobs, self.min_p, kept)
-        p = self._top_k_and_temperature(logprobs)
-        if self.xtc_probability == 0:
-            return p
-        # XTC tosses a coin for each token, so p is the mixture of the two outcomes.
-        excluded = apply_xtc(logprobs, 1.0, self.xtc_threshold, list(self.xtc_special_tokens))
-        chance = self.xtc_probability
-        return (1 - chance) * p + chance * self._top_k_and_temperature(excluded)
+    @property
+    def log_min_p(self) -> float:
+        return math.log(self.min_p) if self.min_p else -math.inf
 
-    def _top_k_and_temperature(self, logprobs: mx.array) -> mx.array:
-        if 0 < self.top_k < logprobs.shape[-1]:
-            logprobs = apply_top_k(logprobs, self.top_k)
-        return mx.softmax(logprobs / self.temp, axis=-1)
+
+class Support(NamedTuple):
+    """The tokens that each row may draw. Any other token's p is zero."""
+
+    ids: mx.array  # [rows, count], or [1, vocab] for all tokens in order
+    scores: mx.array  # [rows, count], float32: log p, plus any constant for each row
+
+    def best_with(self, noise: mx.array) -> mx.array:
+        """With Gumbel noise, a draw for each row."""
+        best = mx.argmax(self.scores + noise, axis=-1, keepdims=True)
+        return mx.take_along_axis(mx.broadcast_to(self.ids, self.scores.shape), best, axis=-1)[:, 0]
+
+    def places_of(self, tokens: mx.array) -> tuple[mx.array, mx.array]:
+        """For `[rows, any]` of several rows: where each token is in its row, and whether it is."""
+        if len(self.ids) < len(tokens):
+            return tokens, mx.array(True)
+        is_at = tokens[:, :, None] == self.ids[:, None]
+        return mx.argmax(is_at, axis=-1), is_at.any(axis=-1)
+
+
+def support_of(samplers: Sequence[Sampler], logits: mx.array) -> Support:
+    """The filtered distribution of `[rows, vocab]`. The samplers are of one kind, and there is one
+    for each row, or one for all."""
+    logits = logits.astype(mx.float32)
+    if samplers[0].needs_only_top_k(logits.shape[1]):
+        return _among_top_k(samplers, logits)
+    return Support(
+        mx.arange(logits.shape[1], dtype=mx.uint32)[None], _over_vocabulary(samplers, logits)
+    )
+
+
+def _among_top_k(samplers: Sequence[Sampler], logits: mx.array) -> Support:
+    """Top-p and min-p keep the best few too, so they need only the top k, and no full sort."""
+    best, ids = best_of_rows(logits, max(each.top_k for each in samplers))
+    # How far below its row's best each place may be.
+    floors = np.full((len(samplers), best.shape[1]), np.inf, np.float32)
+    for row, each in zip(floors, samplers, strict=True):
+        row[: each.top_k] = each.log_min_p
+        row[: min(each.min_tokens_to_keep, each.top_k)] = -np.inf
+    below_best = best - best[:, :1]
+    stays = below_best >= mx.array(floors)
+    if any(each.has_top_p for each in samplers):
+        top_p = _column(each.top_p if each.has_top_p else math.inf for each in samplers)
+        mass = mx.exp(best - mx.logsumexp(logits, axis=-1, keepdims=True))
+        needed = mx.cumsum(mass, axis=-1, inclusive=False) < top_p
+        # By value, so that tokens which tie with the last needed one stay, as in mlx-lm.
+        stays &= best >= mx.where(needed, best, mx.inf).min(axis=-1, keepdims=True)
+    temp = _column(each.temp for each in samplers)
+    return Support(ids, mx.where(stays, below_best / temp, -mx.inf))
+
+
+def _over_vocabulary(samplers: Sequence[Sampler], logits: mx.array) -> mx.array:
+    """The scores, filtered in mlx-lm's order: top-p, min-p, XTC, top-k, temperature."""
+    shared, vocab = samplers[0], logits.shape[1]
+    scores, temp = logits - logits.max(axis=-1, keepdims=True), _column(s.temp for s in samplers)
+    if shared.has_top_p:
+        top_p: Any = _column(each.top_p for each in samplers)  # it broadcasts like a number
+        scores = apply_top_p(scores, top_p)
+    if any(each.min_p for each in samplers):
+        floor = _column(each.log_min_p for each in samplers)
+        unfiltered, scores = scores, mx.where(scores < floor, -mx.inf, scores)
+        if shared.min_tokens_to_keep > 1:
+            values, ids = best_of_rows(unfiltered, min(shared.min_tokens_to_keep, vocab))
+            scores = mx.put_along_axis(scores, ids, values, axis=-1)
+    if not (chance := shared.xtc_probability):
+        return scores / temp
+
+    def finished(scores: mx.array) -> mx.array:
+        scores = apply_top_k(scores, shared.top_k) if 0 < shared.top_k < vocab else scores
+        return mx.softmax(scores / temp, axis=-1)
+
+    # XTC tosses a coin for each token, so p is the mixture of the two outcomes.
+    excluded = apply_xtc(scores, 1.0, shared.xtc_threshold, list(shared.xtc_special_tokens))
+    return mx.log((1 - chance) * finished(scores) + chance * finished(excluded))
+
+
+def _column(values: Iterable[float]) -> mx.array:
+    return mx.array([[value] for value in values], mx.float32)
 
 
 def check_sampling_kernels(vocab: int) -> None:

@@ -36,7 +36,9 @@ def steered(
         if other is None and token.id in end_tokens:
             other = steering.instead_of_end
             replaces_an_end = other is not None
-        emitted = token if other is None or other == token.id else Token(other, token.logits)
+        emitted = token
+        if other is not None and other != token.id:
+            emitted = token._replace(id=other, row=None)
         if emitted.id not in end_tokens:
             steering.advance(emitted.id, replaces_an_end)
         yield emitted

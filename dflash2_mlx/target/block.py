@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple, NewType
 
 import mlx.core as mx
@@ -29,6 +30,10 @@ class Verified(NamedTuple):
 
     logits: mx.array  # [rows, vocab]; each row is for the token after its own
     features: mx.array  # [rows, taps * hidden]
+    all_logits: mx.array | None = (
+        None  # of a pass that it shared, in which its own begin at `first`
+    )
+    first: int = 0
 
 
 @dataclass(eq=False)
@@ -92,12 +97,6 @@ class Block:
         """The row that holds `token` below `row`. The drafts must have been evaluated."""
         return self._children.get((row, token))
 
-    def distribution(self) -> tuple[mx.array, mx.array]:
-        """Candidates and q; a draft that was not sampled is its own only candidate."""
-        if self.candidates is None or self.q is None:
-            return self.drafts[:, None], mx.array(np.ones((len(self.drafts), 1), np.float32))
-        return self.candidates, self.q
-
     @cached_property
     def _children(self) -> dict[tuple[int, int], int]:
         rows = enumerate(np.array(self.drafts).tolist(), start=1)
@@ -106,3 +105,14 @@ class Block:
     @property
     def _parents(self) -> Sequence[int]:
         return self.parents or range(-1, self.rows - 1)
+
+
+def joined_logits(blocks: Sequence[Block]) -> mx.array:
+    """The blocks' logits end to end. That takes no copy if they were one pass, in this order."""
+    verified = [block.verified for block in blocks if block.verified]
+    whole, ends = verified[0].all_logits, list(accumulate(block.rows for block in blocks))
+    is_in_order = [each.first for each in verified] == [0, *ends[:-1]]
+    is_one_pass = all(each.all_logits is whole for each in verified)
+    if whole is not None and is_one_pass and is_in_order and len(whole) == ends[-1]:
+        return whole
+    return mx.concatenate([each.logits for each in verified])

@@ -241,7 +241,8 @@ class Target:
         by_layer = zip(*(each.given for each in passes), strict=True)
         logits, tape = view(tokens, [packed_cache(layout, list(own)) for own in by_layer], start_at)
         features = self._features(tape, len(tokens))
-        return list(map(Verified, layout.split(logits), layout.split(features)))
+        own = layout.split(logits), layout.split(features)
+        return list(map(Verified, *own, [logits] * len(passes), [0, *layout.bounds]))
 
     def _layout_of(self, passes: list[_OpenPass]) -> Layout:
         counts, positions = [len(each.rows.tokens) for each in passes], []

@@ -75,7 +75,7 @@ def test_dflash1_proposes_each_rows_best_token_even_when_sampling():
     decoder.verify = lambda batch, own: blocks.extend(own) or Decoder.verify(decoder, batch, own)
     decoder.step([sequence])
     assert blocks[0].drafts.tolist() == blocks[0].candidates[:, 0].tolist()
-    assert blocks[0].distribution()[1].tolist() == [[1.0]] * 3
+    assert blocks[0].q is None
 
 
 def test_sample_from_anchor_drafts_from_every_row():

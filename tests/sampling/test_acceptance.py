@@ -5,6 +5,7 @@ import pytest
 from dflash2_mlx import make_sampler
 from dflash2_mlx.sampling.acceptance import Match, Rejection, choose_rule
 from dflash2_mlx.sampling.noise import Noise
+from dflash2_mlx.sampling.picking import Request, pick_together
 from dflash2_mlx.target.block import Block, Verified
 from tests.sampling.test_distribution import chi_square_z
 from tests.support.soak import sized
@@ -13,23 +14,25 @@ P = np.array([0.1, 0.2, 0.3, 0.15, 0.25])
 CANDIDATES = mx.array([[2, 0, 1]], mx.uint32)
 
 
-def first_tokens(q, drafts):
-    rule = Rejection(make_sampler(1.0), (), Noise(0))
-    verified = Verified(mx.log(mx.array([P.tolist()] * 2)), None)
-    blocks = (
-        Block(0, mx.array([x], mx.uint32), None, CANDIDATES, mx.array([q]), verified=verified)
-        for x in drafts
-    )
-    return [next(rule.accept([0], block, rule.pick([0], block))) for block in blocks]
+def first_tokens(q, drafts, top_k=0):
+    verified, requests = Verified(mx.log(mx.array([P.tolist()] * 2)), None), []
+    for seed, x in enumerate(drafts):
+        block = Block(0, mx.array([x], mx.uint32), None, CANDIDATES, mx.array([q]), None, verified)
+        requests.append(
+            Request(Rejection(make_sampler(1, top_k=top_k), (), Noise(seed)), [0], block)
+        )
+    picked = zip(requests, pick_together(requests), strict=True)
+    return [next(rule.accept(tokens, block, picks)) for (rule, tokens, block), picks in picked]
 
 
-def test_rejection_keeps_p_and_accepts_all_that_p_and_q_share():
-    q = [0.2, 0.7, 0.1]
-    tokens = first_tokens(
-        q, np.random.default_rng(1).choice([2, 0, 1], sized(1500, soak=4000), p=q).tolist()
-    )
-    assert chi_square_z(np.bincount([token.id for token in tokens]), P) < 3.5
-    assert np.mean([token.row is not None for token in tokens]) == pytest.approx(0.4, abs=0.03)
+@pytest.mark.parametrize("top_k", [0, 4])  # the second leaves out the likeliest draft
+def test_rejection_keeps_p_and_accepts_all_that_p_and_q_share(top_k):
+    q, p = [0.2, 0.7, 0.1], np.append(0, P[1:] / 0.9) if top_k else P
+    drafts = np.random.default_rng(1).choice([2, 0, 1], sized(1500, soak=4000), p=q).tolist()
+    tokens = first_tokens(q, drafts, top_k)
+    assert chi_square_z(np.bincount([token.id for token in tokens]), p) < 3.5
+    shared = np.minimum(q, p[[2, 0, 1]]).sum()
+    assert np.mean([token.row is not None for token in tokens]) == pytest.approx(shared, abs=0.03)
 
 
 def test_a_drafter_that_gives_nan_cannot_change_the_distribution():

@@ -9,6 +9,7 @@ from mlx_lm import sample_utils
 
 from dflash2_mlx import make_logits_processors, make_sampler, stream_generate
 from dflash2_mlx.sampling.noise import Noise, exact_gumbel, gumbel_examples, hashed_gumbel
+from dflash2_mlx.sampling.sampler import support_of
 from tests.support.graphs import operations
 from tests.support.scripted import PLANNED, Scripted, tokens_of
 from tests.support.soak import combinations, sized
@@ -126,7 +127,8 @@ def test_our_sampler_has_mlx_lms_distribution(options):
     for sampler in (sample_utils.make_sampler(**options), ours):
         draws = np.concatenate([sampler(mx.repeat(logprobs, rows, axis=0)) for _ in range(calls)])
         assert chi_square_z(np.bincount(draws, minlength=10), p) < 3.5
-    picks = ours.pick(mx.repeat(logprobs + 3, 3000, axis=0), Noise(0), range(3000))
+    support = support_of([ours], mx.repeat(logprobs + 3, 3000, axis=0))
+    picks = support.best_with(Noise(0).shared_gumbel(support.ids, range(3000)))
     assert chi_square_z(np.bincount(picks.tolist(), minlength=10), p) < 3.5
 
 

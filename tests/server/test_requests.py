@@ -8,7 +8,7 @@ import pytest
 from dflash2_mlx import make_sampler
 from dflash2_mlx.chat.reasoning import ReasoningRules
 from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.sampling.processors import process_rows
+from dflash2_mlx.sampling.processors import process_row
 from dflash2_mlx.server.dialects.chat_completions import ChatRequest
 from dflash2_mlx.server.served import Defaults
 
@@ -89,7 +89,7 @@ def test_presence_and_frequency_count_only_the_reply(scripted):
     penalties = {"presence_penalty": 1, "frequency_penalty": 0.25, "logit_bias": {"2": 5}}
     (job,) = jobs_for(scripted, **penalties)
     tokens, logits = [*job.prompt.tokens, 1, 1], mx.zeros((1, scripted.engine.vocab_size))
-    (row,) = process_rows(job.settings.processors, tokens, mx.array([]), [[]], logits).tolist()
+    (row,) = process_row(job.settings.processors, tokens, logits).tolist()
     assert {token: value for token, value in enumerate(row) if value} == {1: -1.5, 2: 5}
 
 
@@ -337,5 +337,5 @@ def test_mlx_lms_other_sampling_fields(scripted):
     job = job_on(scripted, CHAT, **fields, **penalties)
     assert job.settings.sampler == make_sampler(1, xtc_probability=0.5, xtc_threshold=0.2)
     tokens, logits = [*job.prompt.tokens, 1, 2], mx.zeros((1, 4))
-    row = process_rows(job.settings.processors, tokens, mx.array([]), [[]], logits)
+    row = process_row(job.settings.processors, tokens, logits)
     assert row.tolist() == [[0, 0, -1, 0]]
