@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from dflash2_mlx import generate, load
@@ -20,6 +21,8 @@ from dflash2_mlx.sampling.guide import Guide
 from dflash2_mlx.target.block import Block
 from dflash2_mlx.tools.bench.prompts import bundled_texts, encode_cases
 from tests.server.scripted import CHAT, HELLO, raw_post, scripted_server
+from tests.support.graphs import traced
+from tests.support.real_shapes import as_on_metal, made_up, real_decoder, sequence_at_context
 
 LENGTHS, CYCLES, ACCEPTED = (300, 30_000), 60, 4
 PAUSED_TOKENS = 15_000
@@ -136,6 +139,32 @@ def idle_device():
     return statistics.median(idle), statistics.median(building)
 
 
+def building_at_real_shapes(rounds=9):
+    """The least CPU seconds that the host takes for a plain step of Qwen3.8-27B, and for a cycle
+    with trees of 8 rows for one sequence and for eight. The three take turns."""
+    real_array, tree = np.array, {"block_size": 8, "proposal": "tree"}
+
+    def read(x, *arguments, **options):
+        return made_up(x) if isinstance(x, mx.array) else real_array(x, *arguments, **options)
+
+    def seconds(batch):
+        began = time.thread_time()
+        decoder.step(batch, look_ahead=False)
+        return time.thread_time() - began
+
+    with real_decoder() as decoder, as_on_metal(), patch.object(np, "array", read):
+        kinds = [{"block_size": 1}], [tree], [tree] * 8
+        batches = [[sequence_at_context(decoder, **each) for each in kind] for kind in kinds]
+        timings = []
+
+        def take_turns(unused):
+            timings.extend(list(map(seconds, batches)) for _ in range(rounds))
+            return unused
+
+        traced(take_turns, mx.array(0))  # without Metal, only a trace may hold a kernel
+    return [min(own[1:]) for own in zip(*timings, strict=True)]  # the first has no rows to drop
+
+
 def _with_twenty_alternatives(update):
     if not isinstance(update, Decoded):
         return update
@@ -144,6 +173,8 @@ def _with_twenty_alternatives(update):
 
 
 if __name__ == "__main__":
+    plain, one, eight = (1000 * seconds for seconds in building_at_real_shapes())
+    print(f"Host at 27B shapes: a step {plain:.1f} ms, a cycle {one:.1f}, a cycle of 8 {eight:.1f}")
     idle, building = idle_device()
     print(f"Idle device in a cycle: {1000 * idle:.2f} ms, {idle / building:.2f} of a step's build")
     for length, seconds in zip(LENGTHS, cycle_under_a_schema(), strict=True):

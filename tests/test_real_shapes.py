@@ -1,107 +1,49 @@
 """A cycle of Qwen3.8-27B in 4 bits with the kernels on, counted from its graph. Nothing runs."""
 
-import json
 import math
 from collections import Counter
 from importlib.util import find_spec
-from unittest.mock import DEFAULT, patch
 
 import mlx.core as mx
-import mlx.nn as nn
-import numpy as np
 import pytest
 from mlx.utils import tree_flatten
-from mlx_lm.models import qwen3_5
 
-from dflash2_mlx.decoding.decoder import Decoder
-from dflash2_mlx.decoding.prompt import Prompt
-from dflash2_mlx.decoding.settings import Settings
-from dflash2_mlx.drafter.formats.checkpoint import empty_network
+from dflash2_mlx import make_sampler
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
-from dflash2_mlx.kernels.gated_delta import METAL_DELTA
-from dflash2_mlx.kernels.tree_attention import one_call, tree_attention
 from dflash2_mlx.planning.bidders import Claim
-from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.proposers.lattice import walk
 from dflash2_mlx.proposers.protocol import DraftRequest
-from dflash2_mlx.target import target
 from dflash2_mlx.target.block import Block, Rows
-from dflash2_mlx.target.options import CacheOptions
-from dflash2_mlx.target.probe import Verdicts
 from dflash2_mlx.tools.bench.official import with_our_weights
-from tests.support import CHECKPOINTS, read_config
 from tests.support.caches import caches_of
-from tests.support.graphs import primitives, traced
+from tests.support.graphs import primitives
+from tests.support.real_shapes import (
+    CONTEXT,
+    DFLASH,
+    KEPT,
+    VIEWS,
+    as_on_metal,
+    dispatches,
+    owners,
+    real_decoder,
+    sequence_at_context,
+    trace_from_memory,
+    traced_cycle,
+)
 from tests.support.soak import sized
 
-CONTEXT, KEPT = 4000, 5
 MTP, DSPARK = "mlx-community--Qwen3.8-27B-MTP-4bit", "RedHatAI--Qwen3.8-27B-speculator.dspark"
 # Of z-lab's drafter in `dflash` 0.1.0, on a CPU's graph. The last test checks it.
 OFFICIAL_PRIMITIVES = 1885
-VIEWS = "Broadcast ExpandDims Flatten Reshape Slice SliceUpdate Split Squeeze Transpose Unflatten"
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_evaluated():
-    # MLX cannot export `contiguous`, which copies three rows of a convolution's state.
-    with patch.multiple(mx, eval=DEFAULT, async_eval=DEFAULT, contiguous=lambda array: array):
-        yield
-
-
-def drafters_attention(queries, stored, *rest):
-    return (tree_attention if len(stored) > 1 else one_call)(queries, stored, *rest)
 
 
 @pytest.fixture
 def decoder(request):
     """With DFlash 2, unless the test names another drafter's folder."""
-    config = json.loads((CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit/config.json").read_text())
-    model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
-    folder = CHECKPOINTS / getattr(request, "param", "z-lab--Qwen3.8-27B-DFlash2")
-    drafter = empty_network(read_config(next(folder.glob("config*.json"))))
-    nn.quantize(model, bits=4)
-    nn.quantize(drafter, bits=4, class_predicate=drafter.is_worth_packing)
-    for module in (model, drafter):
-        module.set_dtype(mx.bfloat16)
-        module.eval()
-    with (
-        patch.object(target, "probe", return_value=Verdicts(None, True, True, True)),
-        patch.object(dflash, "choose_kernels", return_value=METAL),
-        patch.object(dflash, "choose_drafters_attention", return_value=drafters_attention),
-        patch.object(mtp, "choose_kernels", return_value=METAL),
-        patch.object(choice, "choose_delta", return_value=METAL_DELTA),
-        patch.object(choice, "choose_attention", return_value=Routes.all_by("kernel").attend),
-    ):
-        yield Decoder(model, drafter)
-
-
-def trace_from_memory(function, *owners):
-    """Traces `function` with every array held by `owners` as an input, in place of its graph."""
-    slots, seen, stack = [], set(), list(owners)
-    while stack:
-        if id(owner := stack.pop()) in seen:
-            continue
-        seen.add(id(owner))
-        if hasattr(owner, "__dict__") and type(owner).__module__.startswith(("mlx", "dflash")):
-            stack.append(vars(owner))
-        if isinstance(owner, dict | list):
-            for key, value in owner.items() if isinstance(owner, dict) else enumerate(owner):
-                if isinstance(value, mx.array):
-                    slots.append((owner, key))
-                else:
-                    stack.append(value)
-
-    held = {id(owner[key]): owner[key] for owner, key in slots}
-
-    def with_inputs(*arrays):
-        inputs = dict(zip(held, arrays, strict=True))
-        for owner, key in slots:
-            owner[key] = inputs[id(owner[key])]
-        return [leaf for _, leaf in tree_flatten(function()) if isinstance(leaf, mx.array)]
-
-    return traced(with_inputs, *(mx.zeros(array.shape, array.dtype) for array in held.values()))
+    with real_decoder(getattr(request, "param", DFLASH)) as decoder:
+        yield decoder
 
 
 def bytes_read(graph):
@@ -116,7 +58,7 @@ def bytes_read(graph):
     for event in graph:
         # A kernel's unused slots repeat an input, which it reads no more for that.
         sizes = [resident.get(name, 0) for name in dict.fromkeys(a[0] for a in event["inputs"])]
-        if event["name"] in VIEWS.split():
+        if event["name"] in VIEWS:
             resident |= {output[0]: min(sizes[0], size(output)) for output in event["outputs"]}
         else:
             total += (
@@ -134,32 +76,6 @@ def weight_reads(graph):
     return sorted((shape, count) for (_, shape), count in by_matrix.items())
 
 
-def sequence_at_context(decoder, context=CONTEXT, **options):
-    """One token into its reply."""
-    settings = Settings(**options)
-    prefix = decoder.new_prefix(CacheOptions(), only_for=settings)
-    decoder.target.read(prefix.cache, mx.array([1]))
-    for entry in caches_of(prefix).entries:
-        if hasattr(entry, "offset"):
-            entry.state = (
-                *(mx.zeros((1, 4, context + 96, 256), mx.bfloat16) for _ in "kv"),
-                context,
-            )
-    for proposer, state in prefix.states.items():
-        for rows in (CONTEXT, KEPT):
-            state.catch_up()
-            width = 5120 * len(proposer.layer_ids)
-            state.observe([0] * rows if width else [], mx.zeros((rows, width), mx.bfloat16))
-    sequence = decoder.start(prefix, Prompt([1]), settings)
-    sequence.tokens.append(2)
-    return sequence
-
-
-def owners(decoder, batch):
-    states = [list(sequence.prefix.states.values()) for sequence in batch]
-    return decoder, states
-
-
 def walked(decoder, sequence, depth=7):
     (lattice,) = decoder.proposer.draft(
         [DraftRequest(sequence.prefix.states[decoder.proposer], 1, depth)]
@@ -167,33 +83,9 @@ def walked(decoder, sequence, depth=7):
     return walk([(1, lattice.drawn(None))], METAL)[0]
 
 
-def traced_cycle(decoder, batch, cycles=1):
-    """The graph of the real cycle. The host gets made-up values for what it has waited for."""
-    real_array, awaited = np.array, []
-
-    def read(array, *arguments):
-        if not isinstance(array, mx.array) or not primitives(array):
-            return real_array(array, *arguments)
-        assert any(array is each for each in awaited), "a read that is a wait of its own"
-        return (np.arange(array.size) % 16 * 9).reshape(array.shape)
-
-    def cycle():
-        for _ in range(cycles):
-            decoder.step(batch)
-        assert [sequence.error for sequence in batch] == [None] * len(batch)
-        for sequence in batch:
-            sequence.prefix.close_block()
-        return awaited, [caches_of(sequence.prefix).arrays for sequence in batch]
-
-    mx.eval.reset_mock()
-    mx.eval.side_effect = lambda *trees: awaited.extend(leaf for _, leaf in tree_flatten(trees))
-    with patch.object(np, "array", read):
-        return trace_from_memory(cycle, *owners(decoder, batch))
-
-
 @pytest.mark.parametrize(
     ("decoder", "drafts", "most"),
-    [("z-lab--Qwen3.8-27B-DFlash2", 7, 1.15), (MTP, 3, 1.25), (DSPARK, 8, 1.2)],
+    [(DFLASH, 7, 1.15), (MTP, 3, 1.25), (DSPARK, 8, 1.2)],
     indirect=["decoder"],
 )
 def test_a_cycle_reads_little_more_than_a_plain_step(decoder, drafts, most):
@@ -297,7 +189,7 @@ WALK, TREE, AUTO = {"block_size": 8}, {"block_size": 8, "proposal": "tree"}, {"b
 
 
 @pytest.mark.parametrize(("options", "waits"), [(WALK, 1), (TREE, 2), (AUTO, 2)])
-@pytest.mark.parametrize("decoder", ["z-lab--Qwen3.8-27B-DFlash2", MTP, DSPARK], indirect=True)
+@pytest.mark.parametrize("decoder", [DFLASH, MTP, DSPARK], indirect=True)
 def test_the_hosts_waits_in_a_cycle(decoder, options, waits):
     teach_cheap_rows(decoder)
     sequence = sequence_at_context(decoder, **options)
@@ -317,6 +209,30 @@ def test_eight_sequences_read_the_weights_as_often_as_one_and_wait_twice(decoder
     assert [shape for shape, count in alone if count > 1] == [(248_320, 640)]
     assert len(alone) > 64 * 7
     assert sum(sequence.generated + sequence.refused > 2 for sequence in batch) >= 5
+
+
+@pytest.mark.parametrize("temp", [0.0, 0.7])
+def test_the_dispatches_of_a_cycle(decoder, monkeypatch, temp):
+    def keep_last_rows(paths, keep=decoder.target.keep):
+        """The dearest case, in which every sequence's kept rows are out of place."""
+        parts = {cache: decoder.target._open[cache].part for cache in paths}
+        keep({cache: own.sight.forest.paths[own.place][-1] for cache, own in parts.items()})
+
+    def count(sequences, **options):
+        samplers = [make_sampler(temp, top_k=20, top_p=0.8, seed=seed) for seed in range(sequences)]
+        batch = [sequence_at_context(decoder, sampler=each, **options) for each in samplers]
+        return dispatches(traced_cycle(decoder, batch, look_ahead=False))
+
+    monkeypatch.setattr(decoder.target, "keep", keep_last_rows)
+    with as_on_metal():
+        plain, plain_batch = (count(sequences, block_size=1) for sequences in (1, 8))
+        one, eight = (count(sequences, **TREE) for sequences in (1, 8))
+    print(*(each.total() for each in (plain, plain_batch, one, eight)), one, eight - one, sep="\n")
+    assert 1500 < plain.total() < 1800
+    assert one["SliceUpdate"] > 4 * 16  # rows were moved
+    assert one.total() <= 1.05 * plain.total()
+    assert plain_batch.total() <= plain.total()
+    assert eight.total() <= 1.5 * one.total()
 
 
 def test_the_drafter_has_half_the_official_primitives_at_most(decoder):
