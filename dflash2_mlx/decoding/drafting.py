@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..drafter.config import TargetShape, check_fit
-from ..drafter.lattice import StartDevice
+from ..drafter.lattice import Lattice, StartDevice
 from ..drafter.model import Drafter
 from ..drafter.mtp_head import MtpHead
 from ..drafter.network import DraftNetwork
@@ -40,16 +40,16 @@ class Draft:
     """What the drafter gives in one cycle. It has only the sequences that it ran for."""
 
     walks: dict[Sequence, Block] = field(default_factory=dict)  # they stay on the device
-    lattices: dict[Sequence, tuple[mx.array, ...]] = field(default_factory=dict)
+    lattices: dict[Sequence, Lattice] = field(default_factory=dict)
 
     @property
-    def for_host(self) -> list[tuple[mx.array, ...]]:
+    def for_host(self) -> list[tuple[mx.array | None, ...]]:
         """What must be evaluated before `on_host` is used."""
-        return list(self.lattices.values())
+        return [lattice.for_host() for lattice in self.lattices.values()]
 
     @cached_property
     def on_host(self) -> dict[Sequence, HostLattice]:
-        return {each: HostLattice.read(*arrays) for each, arrays in self.lattices.items()}
+        return {each: HostLattice.read(*own.on_host()) for each, own in self.lattices.items()}
 
 
 class Drafting:
@@ -103,10 +103,7 @@ class Drafting:
         }
         walkers = [each for each in lattices if each.settings.is_fixed_walk]
         walks = walk([(each.tokens[-1], lattices.pop(each)) for each in walkers], proposer.kernels)
-        draft = Draft(
-            dict(zip(walkers, walks, strict=True)),
-            {each: lattice.for_host() for each, lattice in lattices.items()},
-        )
+        draft = Draft(dict(zip(walkers, walks, strict=True)), lattices)
         start_device([block.drafts for block in walks], draft.for_host)
         return draft
 

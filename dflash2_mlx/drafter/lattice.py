@@ -48,18 +48,23 @@ class Lattice:
         is_token = (self.candidates == token)[:, None]
         return replace(self, scores=mx.where(is_token, -1e9, self.scores))
 
-    def probabilities(self) -> mx.array:
-        """`[drafts, predecessor, candidate]`, float32; each last axis sums to 1."""
-        # A drafter that overflows must cost speed alone.
-        scores = mx.clip(mx.nan_to_num(self.scores.astype(mx.float32)), -1e9, 1e9)
-        if self.temperature and self.noise is not None:
-            scores = scores / self.temperature + self.noise[:, None]
-        return mx.softmax(scores, axis=-1)
+    def for_host(self) -> tuple[mx.array | None, ...]:
+        """What must be evaluated before `on_host`."""
+        return self.candidates, self.scores, self.noise, self.stem
 
-    def for_host(self) -> tuple[mx.array, ...]:
-        """What the planner reads: the candidates, their probabilities, and any stem."""
-        stem = () if self.stem is None else (self.stem,)
-        return self.candidates, self.probabilities(), *stem
+    def on_host(self) -> tuple[mx.array, np.ndarray, mx.array | None]:
+        """What the planner reads: the candidates, their probabilities, and any stem.
+
+        These few numbers are worked out on the host, as they would cost a dozen dispatches for
+        each sequence.
+        """
+        # A drafter that overflows must cost speed alone.
+        scores = np.array(self.scores, np.float64).clip(-1e9, 1e9)
+        scores[np.isnan(scores)] = 0
+        if self.temperature and self.noise is not None:
+            scores = scores / self.temperature + np.array(self.noise)[:, None]
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        return self.candidates, weights / weights.sum(axis=-1, keepdims=True), self.stem
 
 
 # From a depth, the sequences that reach it and their previous tokens, to each one's best next

@@ -20,11 +20,11 @@ class HostLattice:
 
     @classmethod
     def read(
-        cls, candidates: mx.array, probabilities: mx.array, stem: mx.array | None = None
+        cls, candidates: mx.array, probabilities: np.ndarray, stem: mx.array | None = None
     ) -> "HostLattice":
         """From arrays that have been evaluated."""
         on_host = None if stem is None else np.array(stem).tolist()
-        return cls(np.array(candidates).tolist(), np.array(probabilities), on_host)
+        return cls(np.array(candidates).tolist(), probabilities, on_host)
 
     @property
     def best_first_token(self) -> int:

@@ -40,7 +40,7 @@ def record(model, tokenizer, drafter, text: str, sampler) -> dict[str, np.ndarra
         state.observe(tokens[read:anchor], features[read:anchor])
         read = anchor
         (drafted,) = proposer.draft([DraftRequest(state, tokens[anchor], DEPTH)])
-        lattice = HostLattice.read(*drafted.drawn(draw_by(rule, anchor + 1)).for_host())
+        lattice = HostLattice.read(*drafted.drawn(draw_by(rule, anchor + 1)).on_host())
         candidates.append(lattice.candidates)
         steps.append(_packed(lattice, tokens[anchor + 1 :]))
     return {

@@ -175,6 +175,9 @@ class _Lattice:
         return self
 
     def for_host(self):
+        return ()
+
+    def on_host(self):
         whole, depth = self._recorded, self._depth
         stem = whole.best_slots[:depth] if self._has_stem else None
         return whole.candidates[:depth], whole.probabilities[:depth], stem

@@ -120,7 +120,7 @@ def test_the_walk_follows_the_sampled_stem_and_runners_up_are_leaves():
     draw = Draw(0.7, lambda candidates, _: noise.gumbel(candidates.shape))  # new at each call
     (lattice,) = proposer.draft([DraftRequest(state_after(proposer, 5), 1, 4, draw)])
     noisy = lattice.drawn(draw)
-    host = HostLattice.read(*noisy.for_host())
+    host = HostLattice.read(*noisy.on_host())
     stem = [row[slot] for row, slot in zip(host.candidates, host.stem, strict=True)]
     assert any(host.stem) and walk([(1, noisy)], TWINS)[0].drafts.tolist() == stem
 

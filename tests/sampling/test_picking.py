@@ -10,6 +10,7 @@ import pytest
 from dflash2_mlx import make_logits_processors, make_sampler
 from dflash2_mlx.decoding import decoder as cycle
 from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.drafter.lattice import Lattice
 from dflash2_mlx.generation import start_alone
 from dflash2_mlx.sampling.acceptance import MatchInTurn, choose_rule
 from dflash2_mlx.sampling.picking import Request, pick_together
@@ -142,3 +143,10 @@ def test_a_cycle_picks_for_eight_with_the_operations_of_one(monkeypatch, planned
         for _ in range(2):
             decoder.step(batch)
     assert counts[3] <= counts[1] + 2  # a lone row spares some reshaping
+
+
+def test_a_lattice_reaches_the_host_with_no_operation_and_despite_overflow():
+    scores = mx.array([[[0.0, 1.0], [np.nan, np.inf]]])
+    lattice = Lattice(mx.array([[4, 5]]), scores, mx.array([[1.0, 0.0]]), temperature=0.5)
+    assert not primitives(lattice.for_host())
+    np.testing.assert_allclose(lattice.on_host()[1], [[[0.2689, 0.7311], [0, 1]]], atol=1e-4)
