@@ -61,6 +61,7 @@ class Engine:
         self._arrival = threading.Condition()  # guards the two lists
         self._waiting: list[Job] = []
         self._live: list[LiveJob] = []
+        self._paused: list[Job] = []  # the one whose chunk is under way while others have turns
         self._stopping = False
 
     def submit(self, jobs: list[Job]) -> None:
@@ -224,7 +225,11 @@ class Engine:
         done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
         chunk = self._capacity.chunk_after(done, step if pauses else min(step, SMALL_CHUNK))
         if pauses and live.unread > SMALL_CHUNK:
-            self._decoder.read(sequence, chunk, partial(self._pause, live, pauses))
+            self._paused = [live.job]
+            try:
+                self._decoder.read(sequence, chunk, partial(self._pause, live, pauses))
+            finally:
+                self._paused = []
         else:
             self._decoder.read(sequence, chunk)
 
@@ -262,8 +267,8 @@ class Engine:
     def _failure_reported(self, jobs: list[Job], runs_alone: bool = False) -> Iterator[None]:
         """Fails these jobs on an exception, and drops their caches, which may be halfway.
 
-        A GPU error also fails every reply, as each may have had work running, unless the caller
-        knows that its own work `runs_alone`.
+        A GPU error also fails every reply and a paused chunk, as each may have had work running,
+        unless the caller knows that its own work `runs_alone`.
         """
         try:
             yield
@@ -273,7 +278,7 @@ class Engine:
                 _log.error("%s", error)
                 let_failed_work_end()
                 replies = [live.job for live in self._live if not live.sequence.is_reading]
-                jobs = jobs if runs_alone else jobs + replies
+                jobs = jobs if runs_alone else jobs + replies + self._paused
             elif not isinstance(error, DFlashError):
                 _log.exception("A request failed inside the engine.")
             for job in jobs:

@@ -8,6 +8,7 @@ import pytest
 
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.engine.job import Failed
+from dflash2_mlx.engine.live import LiveJob
 from dflash2_mlx.server.errors import as_api_error
 from dflash2_mlx.target.target import Target
 from tests.engine.running import Recorded, running
@@ -67,6 +68,27 @@ def test_an_error_that_one_reply_meets_fails_them_all(where):
         engine.submit([each.job for each in jobs])
         assert [type(each.wait().updates[-1]) for each in jobs] == [Failed] * 2
         assert Recorded(PROMPT).on(engine).tokens == expected(PROMPT)
+
+
+def test_an_error_that_another_job_meets_between_a_chunks_layers_fails_that_chunk():
+    long, other = Recorded(random_prompt(300)), Recorded([1], max_tokens=5000)
+    real, errors = Target.read, []
+
+    def read(target, cache, tokens, *rest):
+        errors.extend([RuntimeError(WATCHDOG)] * (len(tokens) > 256))
+        return real(target, cache, tokens, *rest)
+
+    def report(live):
+        if errors and live.job is other.job:
+            raise errors.pop()
+
+    with (
+        running() as e,
+        patch.object(Target, "read", read),
+        patch.object(LiveJob, "report", report),
+    ):
+        e.submit([other.job, long.job])
+        assert [type(each.wait().updates[-1]) for each in (other, long)] == [Failed] * 2
 
 
 def test_the_engine_outlives_errors_in_work_that_nobody_waits_for():
