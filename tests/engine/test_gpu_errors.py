@@ -1,17 +1,21 @@
 """Errors as MLX raises them for a Mac's GPU: once, and in whichever call comes next."""
 
 from itertools import count
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import mlx.core as mx
 import pytest
 
 from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.job import Failed
 from dflash2_mlx.engine.live import LiveJob
+from dflash2_mlx.generation import start_alone
 from dflash2_mlx.server.errors import as_api_error
+from dflash2_mlx.system.gpu_errors import GpuError
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
-from tests.engine.running import Recorded, running
+from tests.engine.running import Recorded, running, tiny_decoder
 from tests.support.caches import caches_of
 from tests.support.scripted import plain_reply, tokens_of
 from tests.support.tiny import random_prompt, tiny_target
@@ -68,6 +72,13 @@ def test_an_error_that_one_reply_meets_fails_them_all(where):
         engine.submit([each.job for each in jobs])
         assert [type(each.wait().updates[-1]) for each in jobs] == [Failed] * 2
         assert Recorded(PROMPT).on(engine).tokens == expected(PROMPT)
+
+
+def test_the_cycle_does_not_take_it_for_one_sequences_own():
+    decoder = tiny_decoder()
+    options = Settings(processors=[Mock(side_effect=RuntimeError(WATCHDOG))]), Settings()
+    with pytest.raises(GpuError, match="Impacting Interactivity"):
+        decoder.step([start_alone(decoder, [1], each, CacheOptions()) for each in options])
 
 
 def test_an_error_that_another_job_meets_between_a_chunks_layers_fails_that_chunk():

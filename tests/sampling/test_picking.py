@@ -131,7 +131,7 @@ def test_a_cycle_picks_for_eight_with_the_operations_of_one(monkeypatch, planned
 
     def counted(batch, blocks):
         picks = real(batch, blocks)
-        counts.append(primitives(picks).total())
+        counts.append(primitives(picks))
         return picks
 
     monkeypatch.setattr(cycle, "pick", counted)
@@ -142,7 +142,8 @@ def test_a_cycle_picks_for_eight_with_the_operations_of_one(monkeypatch, planned
         batch = [start_alone(decoder, [1], each, CacheOptions()) for each in options]
         for _ in range(2):
             decoder.step(batch)
-    assert counts[3] <= counts[1] + 2  # a lone row spares some reshaping
+    assert counts[3].total() <= counts[1].total() + 2  # a lone row spares some reshaping
+    assert "Concatenate" not in counts[3]  # which would be a dispatch for each sequence
 
 
 def test_a_lattice_reaches_the_host_with_no_operation_and_despite_overflow():
