@@ -65,7 +65,7 @@ class ModelConfig:
     frequency_penalty: float | None = None
     frequency_context_size: int | None = None
 
-    prefill_step_size: int = 512  # a server's other requests wait while one pass reads a prompt
+    prefill_step_size: int = 2048
     max_kv_size: int | None = None
     kv_bits: int | None = None
     kv_group_size: int | None = None

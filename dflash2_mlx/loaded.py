@@ -16,11 +16,18 @@ from .chat.template import ChatTemplate, check_variables
 from .checks import check_utf8, whole_number
 from .config import ModelConfig, Say, as_flag
 from .decoding.decoder import Decoder
-from .decoding.settings import MAX_TREE_ROWS, Settings, requested_block_size, settings_from
+from .decoding.settings import (
+    MAX_TREE_ROWS,
+    ChunkPlan,
+    Settings,
+    requested_block_size,
+    settings_from,
+)
 from .drafter.formats.checkpoint import Bits
 from .drafter.network import DraftNetwork
 from .errors import DFlashError, warn
 from .images.reader import ImageReader
+from .loading.capacity import Capacity
 from .loading.known_pairs import pair_of
 from .loading.load import load_models
 from .loading.pairing import SMALL_MODEL
@@ -69,6 +76,20 @@ class LoadedModel:
         settings = settings.for_model(self.tokenizer, bool(self.decoder.proposer))
         self.decoder.check(settings)
         return settings
+
+    def chunk_plan(self, tokens: int) -> ChunkPlan:
+        """How to read a conversation of that length that has the memory to itself. If it does not
+        fit, a warning says so."""
+        return Capacity.of(
+            self.decoder.model,
+            self.decoder.drafter,
+            self.files.context_limit,
+            cache_options(self.config),
+            max_context=tokens,
+            cache_bytes=0,
+            prefill_step_size=self.config.prefill_step_size,
+            image_bytes=self.images.reserved_bytes,
+        ).chunk_after
 
     def template(self) -> ChatTemplate:
         variables, limit = self.config.template_variables, self.files.context_limit

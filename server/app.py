@@ -68,6 +68,9 @@ class Health(BaseModel):
     waiting: int
     cache_bytes: int
     active_bytes: int
+    spare_bytes: int
+    peak_bytes: int
+    budget_bytes: int
 
 
 class App:

@@ -99,6 +99,7 @@ def assemble(
         say("This model cannot decode several replies in one pass, so they take turns.")
     if model.images.fault and config.max_image_pixels:
         warn(f"--max-image-pixels has no effect. {model.images.fault}")
+    _ = decoder.target.reader  # now, and not in the first request
     capacity = _capacity(model, say)
     model.images.limit_detail(capacity.spare_bytes)
     archive = _archive(model, folder, say) if folder else None

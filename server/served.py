@@ -29,7 +29,7 @@ _GREEDY_TOP_P = 1e-6
 
 @dataclass(frozen=True)
 class Defaults:
-    settings: Settings = field(default_factory=lambda: Settings("auto", prefill_step_size=512))
+    settings: Settings = field(default_factory=lambda: Settings("auto"))
     sampler: Sampler = field(default_factory=make_sampler)
     repetition_penalty: float | None = None
     repetition_context_size: int = 20

@@ -41,6 +41,7 @@ def run(args: Namespace) -> None:
         args.system_prompt,
         model.reasoning,
         images,
+        model.chunk_plan,
     )
     conversation = new_conversation()
     note(args, _HELP)

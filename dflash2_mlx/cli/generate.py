@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +39,7 @@ def run(args: Namespace) -> None:
     used = len(prompt.tokens) + (cached.length if cached else 0)
     model.warn_of_idle_flags()
     settings = model.settings().within(model.files.context_limit, used)
+    settings = replace(settings, chunk_plan=model.chunk_plan(used))
     if rendered is not None:
         settings = model.reasoning.applied_to(settings, reply_format(tokenizer), rendered)
     entries = cached.entries if cached else None

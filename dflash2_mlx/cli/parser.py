@@ -115,7 +115,7 @@ def _add_serve_flags(parser: Parser) -> None:
     add("--chat-template", metavar="JINJA", help="a template, or its file, for the model's own")
     add("--use-default-chat-template", action="store_true", help="insist on the model's template")
     _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES | _REPLY_PENALTIES, ["repetition"])
-    _add_cache_flags(parser, ModelConfig.prefill_step_size)
+    _add_cache_flags(parser)
     _add_image_flags(parser)
     _add_refused_flags(parser)
 
@@ -252,14 +252,14 @@ def _add_penalty_flags(add: AddFlag, meanings: dict[str, str], windowed: Contain
             add(f"--{name}-context-size", type=int, metavar="N", help="recent tokens (default: 20)")
 
 
-def _add_cache_flags(parser: Parser, prefill_step_size: int = 2048) -> None:
+def _add_cache_flags(parser: Parser) -> None:
     add = parser.add_argument_group("cache").add_argument
     add(
         "--prefill-step-size",
         type=int,
-        default=prefill_step_size,
+        default=ModelConfig.prefill_step_size,
         metavar="N",
-        help="prompt tokens a pass (default: %(default)s)",
+        help="the most prompt tokens a pass (default: %(default)s)",
     )
     add("--max-kv-size", type=int, metavar="N", help="forget tokens older than this")
     add("--kv-bits", type=int, metavar="N", help="quantize the KV cache")

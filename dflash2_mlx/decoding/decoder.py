@@ -19,6 +19,7 @@ from ..system.memory import trim_buffer_cache
 from ..target.block import Block
 from ..target.options import CacheOptions
 from ..target.parts import model_name
+from ..target.reading import Chunk
 from ..target.target import Target
 from .drafting import Drafting, proposer_for
 from .prefix import Prefix, close_blocks
@@ -92,12 +93,12 @@ class Decoder:
     def read(
         self,
         sequence: Sequence,
-        most_tokens: int | None = None,
+        limits: Chunk | None = None,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         """Reads the prompt's next chunk, in a pass of its own, and saves a point if one is due.
 
-        A chunk has up to `most_tokens` tokens, by default the sequence's `prefill_step_size`.
+        The chunk keeps to `limits`, by default those of the sequence's settings.
         While an image in it is still being decoded, nothing is read, so that others get a turn.
         `meanwhile` is called between the chunk's layers, and may advance other sequences.
         """
@@ -105,12 +106,16 @@ class Decoder:
         with self._lock, explaining_gpu_errors():
             prefix.close_block()
             start, stop = len(prefix.tokens), sequence.next_stop
-            end = min(start + (most_tokens or sequence.settings.prefill_step_size), stop)
+            limits = limits or sequence.settings.chunk_after(prefix.facts.start + start)
+            end = min(start + limits.rows, stop)
             if chunk := sequence.tokens[start:end]:
                 if self.vision and not self.vision.is_ready(sequence.images, start, end):
                     return
+                self.target.reserve(prefix.cache, prefix.facts.start + len(sequence.tokens))
                 images = self.vision.rows(sequence.images, start, end) if self.vision else None
-                features = self.target.read(prefix.cache, mx.array(chunk), images, meanwhile)
+                features = self.target.read(
+                    prefix.cache, mx.array(chunk), images, limits, meanwhile
+                )
                 # A saved point needs the drafter's whole window, so none is skipped past `stop`.
                 prefix.extend(chunk, features, stop - end)
                 trim_buffer_cache()

@@ -14,9 +14,12 @@ from ..sampling.grammar import Grammar
 from ..sampling.processors import Processor, StatelessProcessor, make_logits_processors
 from ..sampling.sampler import Sampler, make_sampler
 from ..sampling.steering import Steering
+from ..target.reading import Chunk
 
 BlockSize = int | Literal["auto"]
 ProposalKind = Literal["walk", "tree", "auto", "copy"]
+# From the tokens that have been read and the most rows that are wanted, to the chunk that fits.
+ChunkPlan = Callable[[int, int], Chunk]
 
 MAX_TREE_ROWS = 64
 
@@ -32,6 +35,7 @@ class Settings:
     prefill_step_size: int = 2048
     grammar: Grammar | None = None
     steering: Callable[[], Steering] | None = None  # makes each sequence its own
+    chunk_plan: ChunkPlan | None = None  # None to take memory as it comes
 
     def __post_init__(self) -> None:
         if self.proposal not in (None, *get_args(ProposalKind)):
@@ -62,6 +66,10 @@ class Settings:
     @property
     def most_drafts(self) -> int:
         return (MAX_TREE_ROWS if self.block_size == "auto" else self.block_size) - 1
+
+    def chunk_after(self, tokens: int) -> Chunk:
+        most = self.prefill_step_size
+        return self.chunk_plan(tokens, most) if self.chunk_plan else Chunk(most)
 
     def for_model(self, tokenizer: TokenizerWrapper, has_drafter: bool) -> "Settings":
         """These settings with a model's end tokens. With nothing to draft from, "auto" means plain

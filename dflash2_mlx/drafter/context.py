@@ -7,7 +7,7 @@ import mlx.core as mx
 from ..kernels.sight import Stored
 
 # Free rows at the end of a buffer, so that most cycles write in place.
-_SPARE_ROWS = 256
+SPARE_ROWS = 256
 
 
 class LayerContext:
@@ -48,7 +48,7 @@ class LayerContext:
             ]
         total = new[0].shape[2]
         start = self._first_visible(total - block_rows)
-        spare = [(0, 0), (0, 0), (0, _SPARE_ROWS), (0, 0)]
+        spare = [(0, 0), (0, 0), (0, SPARE_ROWS), (0, 0)]
         self.buffers = [mx.pad(rows[:, :, start:], spare) for rows in new]
         return total - start
 

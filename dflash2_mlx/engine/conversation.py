@@ -1,8 +1,9 @@
 """A chat in the terminal, whose turns reuse the caches as the server's requests do."""
 
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from ..chat.events import Event, Reasoning, Text, assistant_message
 from ..chat.images import SentImage
@@ -11,7 +12,7 @@ from ..chat.reading.format import ReplyReader, reply_format
 from ..chat.reasoning import ReasoningRules
 from ..chat.template import ChatTemplate, opening_messages
 from ..decoding.decoder import Decoder
-from ..decoding.settings import Settings
+from ..decoding.settings import ChunkPlan, Settings
 from ..decoding.stream import GenerationResponse, Progress, responses
 from ..target.options import CacheOptions
 from .prefix_cache import PrefixCache
@@ -62,9 +63,10 @@ class Conversation:
         system_prompt: str | None = None,
         reasoning: ReasoningRules | None = None,
         images: Sequence[SentImage] = (),
+        chunk_plan: Callable[[int], ChunkPlan] | None = None,
     ) -> None:
-        """`images` go with the first message."""
-        self._images = images
+        """`images` go with the first message. `chunk_plan` takes a prompt's length."""
+        self._images, self._chunk_plan = images, chunk_plan
         self._reasoning = reasoning or ReasoningRules()
         self.messages = opening_messages(system_prompt)
         self._decoder, self._template = decoder, template
@@ -88,6 +90,8 @@ class Conversation:
         prompt, tokenizer = self._template.prompt(messages), self._template.tokenizer
         settings = self._settings.within(self._context_limit, len(prompt.tokens))
         settings = self._reasoning.applied_to(settings, self._format, prompt.text)
+        if self._chunk_plan:
+            settings = replace(settings, chunk_plan=self._chunk_plan(len(prompt.tokens)))
         entry = self._cache.take(self._cache.find(prompt.key, in_use=[]))
         sequence = entry.start(self._decoder, prompt, settings, fork=None, saves_inside_turns=False)
         transcript = Transcript(self._format.reader(prompt.text))

@@ -17,6 +17,7 @@ from ..system.awake import StayAwake
 from ..system.gpu_errors import GpuError, as_gpu_error
 from ..system.memory import trim_buffer_cache, wired_limit
 from ..target.options import CacheOptions
+from ..target.size import frugal_chunk
 from .disk.archive import Archive, Fetch
 from .entry import Entry
 from .job import Busy, Failed, Job, Started, Stopping
@@ -29,6 +30,7 @@ _log = logging.getLogger("dflash2_mlx")
 # `stop` takes no lock, so that a signal handler may call it. An idle engine looks this often.
 _IDLE_SECONDS = 0.1
 _DISK_SECONDS = 0.005  # and this often, while new prompts wait for a write to free memory
+_SHARED_CHUNK = 512  # the most tokens of a prompt in one pass while other jobs are live
 
 
 class Status(NamedTuple):
@@ -36,6 +38,9 @@ class Status(NamedTuple):
     waiting: int
     cache_bytes: int
     active_bytes: int
+    spare_bytes: int  # freed buffers that MLX keeps to use again
+    peak_bytes: int  # the most that was active since the engine started
+    budget_bytes: int
 
 
 class Engine:
@@ -77,13 +82,16 @@ class Engine:
 
     def status(self) -> Status:
         waiting = sum(not job.cancelled for job in self._waiting)
-        return Status(len(self._live), waiting, self._cache_bytes, mx.get_active_memory())
+        active, budget = mx.get_active_memory(), self._capacity.total_bytes
+        memory = active, mx.get_cache_memory(), max(mx.get_peak_memory(), active), budget
+        return Status(len(self._live), waiting, self._cache_bytes, *memory)
 
     def stop(self) -> None:
         self._stopping = True
 
     def run(self) -> None:
         """Serves jobs until `stop`. No other thread may run the model meanwhile."""
+        mx.reset_peak_memory()
         self.is_running = True
         try:
             with (
@@ -223,7 +231,12 @@ class Engine:
     def _read_chunk(self, live: LiveJob, pauses: Pauses | None) -> None:
         sequence = live.sequence
         done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
-        chunk = self._capacity.chunk_after(done, step if pauses else min(step, SMALL_CHUNK))
+        if not pauses:
+            chunk = frugal_chunk(min(step, SMALL_CHUNK))
+        elif len(self._live) > 1:
+            chunk = self._capacity.chunk_after(done, min(step, _SHARED_CHUNK))
+        else:
+            chunk = self._capacity.chunk_after(done, step)
         if pauses and live.unread > SMALL_CHUNK:
             self._paused = [live.job]
             try:

@@ -13,24 +13,26 @@ import mlx.nn as nn
 
 from ..decoding.settings import MAX_TREE_ROWS, Settings
 from ..drafter.config import Config
+from ..drafter.context import SPARE_ROWS
 from ..drafter.formats.checkpoint import Bits, drafter_bytes
 from ..drafter.network import DraftNetwork
 from ..errors import BadValue, DFlashError, warn
 from ..system.memory import installed_bytes, raised_working_set, recommended_bytes, weight_bytes
 from ..target.options import CacheOptions, check_cache
-from ..target.size import CacheSize, PassSize, Window, cache_size, pass_size
+from ..target.reading import ROW_TILE, Chunk
+from ..target.size import MOST_SCORE_BYTES, CacheSize, PassSize, Window, cache_size, pass_size
 from .target_files import TargetFiles
 
 AGENT_CONTEXT = 32_768
-# A chunk's attention scores grow with the context: at Qwen3.8's shapes, those of 2,048 rows outgrow
-# the KV. So chunks shrink, as far as this. Every chunk reads all the weights, however few its rows.
+# Where memory is short, chunks shrink as far as this. Each reads all the weights, however small.
 _SHRUNK_CHUNK = 256
+# Other passes run between a chunk's layers. It may hold this much then, or what a shrunk one does.
+_PAUSED_BYTES = 2**28
 # A live conversation's two, and those of the points that its prompt names.
 _STATES_PER_CONVERSATION = 4
 
 # Where the device recommends no working set.
 _SHARE_OF_MEMORY = 0.75
-_CHUNK_TILE = 32  # on Metal, a part of a tile of rows costs as much as a whole one
 _LEAST_CONTEXT = 4096
 _LONGEST_CONTEXT = 2**20  # for a model that states none
 # By default the prefix cache holds the longest conversation and some side requests.
@@ -79,13 +81,14 @@ def _with_drafter(size: CacheSize, config: Config, dtype: mx.Dtype) -> CacheSize
     row = 2 * config.num_key_value_heads * config.head_dim * dtype.size
     # Each saved point copies all of a drafter's rows, so full attention is an endless window here.
     windows = [Window(row, rows or sys.maxsize) for rows in config.windows]
-    return size._replace(windows=(*size.windows, *windows))
+    spare = SPARE_ROWS * row * len(windows)
+    return size._replace(fixed=size.fixed + spare, windows=(*size.windows, *windows))
 
 
 def _conversation_bytes(size: CacheSize, tokens: int, least_kv: int = 0) -> int:
     """The memory of one live conversation, whose KV takes `least_kv` bytes at least."""
     states = _STATES_PER_CONVERSATION * size.state_bytes(tokens)
-    return max(tokens * size.per_token, least_kv) + states
+    return max(size.kv_bytes(tokens), least_kv) + states
 
 
 def _quantize_as_stated(model: nn.Module, quantization: Any) -> None:
@@ -118,6 +121,8 @@ class Capacity:
     size: CacheSize  # of target and drafter
     pass_bytes: int  # set aside for the pass that is running
     pass_size: PassSize
+    most_rows: int  # of a chunk that leaves room for other passes between its layers
+    model_bytes: int  # the weights, and what is set aside for the vision tower
 
     @classmethod
     def of(
@@ -137,24 +142,28 @@ class Capacity:
         and `working_set` is by default this machine's. `image_bytes` are set aside for the tower.
 
         Memory goes first to the context, with room for a shrunk chunk at its end. Then comes the
-        prefix cache, and what is left keeps the chunks at `prefill_step_size` for longer.
+        prefix cache, and what is left lets chunks be read whole, and in the fastest ways.
         """
         size = cache_size(model, cache_options)
         if drafter is not None:
             size = _with_drafter(size, drafter.config, drafter.dtype)
         unquantized = cache_size(model, replace(cache_options, kv_bits=None))
         passes = pass_size(model, cache_options)
-        left = (working_set or _working_set()) - weight_bytes(model, drafter) - image_bytes
+        model_bytes = weight_bytes(model, drafter) + image_bytes
+        left = (working_set or _working_set()) - model_bytes
 
         def conversation(tokens: int) -> int:
             # A cache that is to be quantized takes its full size until then.
-            early = min(tokens, cache_options.quantized_kv_start) * unquantized.per_token
+            early = unquantized.kv_bytes(min(tokens, cache_options.quantized_kv_start))
             return _conversation_bytes(size, tokens, early)
 
         least_rows = max(min(prefill_step_size, _SHRUNK_CHUNK), MAX_TREE_ROWS)
+        paused_rows = min(
+            prefill_step_size, max(_PAUSED_BYTES // passes.paused_per_row, least_rows)
+        )
 
         def least_pass(tokens: int) -> int:
-            return passes.bytes_for(least_rows, tokens)
+            return passes.bytes_for(least_rows, tokens) + paused_rows * passes.paused_per_row
 
         lengths = range(1, 2**31)
         fits = bisect(lengths, left, key=lambda tokens: conversation(tokens) + least_pass(tokens))
@@ -162,14 +171,20 @@ class Capacity:
         longest = conversation(context)
         wanted = max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)
         spare = left - longest - (wanted if cache_bytes is None else cache_bytes)
-        whole_chunks = passes.bytes_for(prefill_step_size, context)
+        whole_chunks = passes.chunk_bytes(Chunk(prefill_step_size, MOST_SCORE_BYTES), context)
         pass_bytes = max(least_pass(context), min(whole_chunks, spare))
         room = max(left - pass_bytes, 0)
         if cache_bytes is None:
             cache_bytes = min(wanted, max(room, longest))
         elif cache_bytes > room:
             warn(f"Only {room / 1e9:.1f} GB are free for the prefix cache. More may swap.")
-        return cls(context, cache_bytes, max(room, longest, cache_bytes), size, pass_bytes, passes)
+        room = max(room, longest, cache_bytes)
+        most_rows = paused_rows + (pass_bytes - least_pass(context)) // passes.paused_per_row
+        return cls(context, cache_bytes, room, size, pass_bytes, passes, most_rows, model_bytes)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.model_bytes + self.room + self.pass_bytes
 
     @property
     def spare_bytes(self) -> int:
@@ -178,19 +193,15 @@ class Capacity:
         unclaimed = self.room - self.cache_bytes - self.bytes_for(self.max_context, 1)
         return self.pass_bytes + max(unclaimed, 0)
 
-    def chunk_after(self, tokens: int, most: int) -> int:
-        """The size of the chunk after `tokens` tokens: `most`, or less if memory is short."""
-
-        def needed(rows: int) -> int:
-            return self.pass_size.bytes_for(rows, min(tokens + rows, self.max_context))
-
-        most = min(most, self.max_context)
-        fits = bisect(range(1, most + 1), self.pass_bytes, key=needed)
-        return most if fits == most else max(fits - fits % _CHUNK_TILE, 1)
+    def chunk_after(self, tokens: int, most: int) -> Chunk:
+        """The chunk after `tokens` tokens: of `most` rows, or fewer if memory is short."""
+        if most > self.most_rows:
+            most = self.most_rows - self.most_rows % ROW_TILE or self.most_rows
+        return self.pass_size.chunk_within(self.pass_bytes, tokens, most, self.max_context)
 
     def bytes_for(self, tokens: int, points: int) -> int:
         """The memory of a live request. Inside a block it holds the state before it too."""
-        return (2 + points) * self.size.state_bytes(tokens) + tokens * self.size.per_token
+        return (2 + points) * self.size.state_bytes(tokens) + self.size.kv_bytes(tokens)
 
 
 def _context(asked: int | None, model_limit: int | None, fits: int) -> int:

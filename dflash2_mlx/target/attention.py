@@ -6,7 +6,6 @@ its RoPE, and its call of mlx-lm's attention, which becomes `AttentionLayers.att
 
 import copy
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -20,6 +19,7 @@ from ..kernels.forest import in_forests
 from ..kernels.sight import Sight, Stored
 from ..kernels.tree_attention import Way, joined_by_rows
 from .rows import ForEach, PackedCache, PassPart
+from .stand_ins import makes_call, rebound
 
 _FUNCTION = "scaled_dot_product_attention"
 # Exact types, whose angles depend on the position alone. Dynamic NTK and LongRoPE are defined by
@@ -217,12 +217,6 @@ def _calling(layer: type, attend: Callable[..., mx.array]) -> type | None:
     So mlx-lm's class and module stay as they are, and no family's layer is written out again.
     None if the layer makes no such call.
     """
-    call = vars(layer).get("__call__")
-    if not isinstance(call, FunctionType) or _FUNCTION not in call.__code__.co_names:
+    if not makes_call(layer, _FUNCTION, scaled_dot_product_attention):
         return None
-    if call.__globals__.get(_FUNCTION) is not scaled_dot_product_attention:
-        return None
-    names = call.__globals__ | {_FUNCTION: attend}
-    own = FunctionType(call.__code__, names, call.__name__, call.__defaults__, call.__closure__)
-    own.__kwdefaults__ = call.__kwdefaults__
-    return type(layer.__name__, (layer,), {"__call__": own})
+    return type(layer.__name__, (layer,), {"__call__": rebound(layer, _FUNCTION, attend)})

@@ -22,6 +22,9 @@ from .delta import DeltaBlock, is_gated_delta
 from .options import CacheOptions, check_cache
 from .rows import Kept, PassPart
 
+# A KV buffer has at most this many rows to spare.
+SPARE_ROWS = 2 * KVCache.step
+
 
 @dataclass(frozen=True)
 class Growing:
@@ -85,6 +88,9 @@ class CacheKind:
     def shed_rows(self, cache: Any) -> None:
         """Lets go of the rows that no later pass will see."""
 
+    def reserve(self, cache: Any, length: int, shaped: Any) -> None:
+        """Makes room for `length` rows. `shaped` is this layer's plain cache after any token."""
+
 
 class FullKV(CacheKind):
     """Plain and quantized KV caches, which only grow: an offset is their whole history."""
@@ -123,6 +129,27 @@ class FullKV(CacheKind):
             cache.trim(taken_out)
             if moved:
                 cache.update_and_fetch(*moved)
+
+    def reserve(self, cache: Any, length: int, shaped: Any) -> None:
+        # mlx-lm would copy the buffers for every chunk. Those that an abandoned reply has left too
+        # long are cut down.
+        source = shaped if cache.keys is None else cache
+        if type(source) is not type(cache) or source.keys is None or length <= cache.offset:
+            return
+        held = (source.keys if type(source) is KVCache else source.keys[0]).shape[2]
+        if source is cache and length <= held <= length + SPARE_ROWS:
+            return
+        rows = length + SPARE_ROWS - length % KVCache.step
+
+        def moved(x: mx.array) -> mx.array:
+            if not cache.offset:
+                return mx.zeros((*x.shape[:2], rows, x.shape[3]), x.dtype)
+            return mx.pad(
+                x[:, :, : cache.offset], [(0, 0), (0, 0), (0, rows - cache.offset), (0, 0)]
+            )
+
+        cache.keys, cache.values = tree_map(moved, (source.keys, source.values))
+        mx.eval(cache.state)  # now, so that only one layer is held twice
 
 
 class RotatingKV(CacheKind):
@@ -225,6 +252,13 @@ class Caches:
     def shed_rows(self) -> None:
         for kind, entry in self._each():
             kind.shed_rows(entry)
+
+    def reserve(self, length: int, shaped: list[Any]) -> None:
+        options = self.facts.options
+        for (kind, entry), like in zip(self._each(), shaped, strict=True):
+            is_to_be_quantized = options.kv_bits and type(entry) is KVCache
+            rows = min(length, options.quantized_kv_start) if is_to_be_quantized else length
+            kind.reserve(entry, rows, like)
 
     def save(self) -> list[Any]:
         return [kind.save(entry) for kind, entry in self._each()]

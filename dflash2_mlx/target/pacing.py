@@ -5,14 +5,12 @@ thing: a copy of three rows, which until then keeps the whole chunk's inputs ali
 keeps the inputs of all the work that is queued on it, which may be many layers' attention scores.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
-
-from .views import Recorder
 
 
 class Pacer:
@@ -20,25 +18,38 @@ class Pacer:
     device always has a layer to work on."""
 
     def __init__(
-        self, model: nn.Module, entries: list[Any], last_feature: int, meanwhile: Callable[[], None]
+        self,
+        entries: list[Any],
+        recorded: Collection[int] = (),
+        meanwhile: Callable[[], None] = lambda: None,
+        is_lazy: bool = False,
     ) -> None:
-        self._meanwhile = meanwhile
-        self._layer_types = {type(layer) for layer in model.layers}
+        """`meanwhile` is called after each layer. With `is_lazy`, nothing is started."""
+        self.tape: dict[int, mx.array] = {}  # the outputs of the layers `recorded`
+        self._recorded, self._meanwhile = recorded, meanwhile
         self._recurrent = [entry for entry in entries if isinstance(entry, ArraysCache)]
         # Of the last layer with a cache, only the cache is needed, unless it gives a feature.
-        self._layers_left = max(len(entries) - 1, last_feature + 1)
-        self._running: list[Any] = []
+        needed = max(len(entries) - 1, max(recorded, default=-1) + 1)
+        self._layers_left = 0 if is_lazy else needed
+        self._running: mx.array | None = None
 
-    def stand_in(self, module: Any) -> Any:
-        """What replaces `module` in the pass's view of the model."""
-        return Recorder(module, self._start) if type(module) in self._layer_types else module
+    def run_layer(self, index: int, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = layer(*args, **kwargs)
+        # Some layers return more than their hidden rows, which come first.
+        output = result[0] if isinstance(result, tuple) else result
+        if index in self._recorded:
+            self.tape[index] = output
+        self.start(output)
+        self._layers_left -= 1
+        self._meanwhile()
+        return result
 
-    def _start(self, output: mx.array) -> None:
-        earlier, self._running = self._running, []
-        if self._layers_left:
-            self._layers_left -= 1
+    def start(self, output: mx.array) -> None:
+        """Starts a layer or a part of one, if it is needed, and waits for the one before."""
+        earlier, self._running = self._running, None
+        if self._layers_left > 0:
             # No KV buffer is named: the output needs it anyway, and a held one would be copied.
             mx.async_eval(output, [entry.state for entry in self._recurrent])
-            self._running = [output]
-        mx.eval(earlier)
-        self._meanwhile()
+            self._running = output
+        if earlier is not None:
+            mx.eval(earlier)

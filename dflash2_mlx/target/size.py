@@ -1,5 +1,7 @@
 """The memory that a target's caches and passes take, from a graph that is never run."""
 
+from bisect import bisect
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -7,12 +9,19 @@ import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from ..system.memory import array_bytes
+from .caches import SPARE_ROWS
 from .options import CacheOptions
-from .parts import find_parts
+from .parts import find_parts, view_of
+from .reading import ROW_TILE, Chunk, bytes_per_score, calls_attention, packing_of, unpackable
+from .stand_ins import standing_in
 
-# A row's arrays outside attention, in hidden sizes. This is an estimate: three arrays of an MLP at
-# about 4 each, five features before and after they are joined, and 10 for the residual and mixer.
-_WIDTHS_PER_ROW = 32
+_AT_ONCE = 2  # layers, or calls of attention: one that runs, and one that is queued
+# All of a layer's arrays, over its modules' outputs. The rest are sums, activations and copies.
+_ARRAYS_PER_OUTPUT = 1.5
+# In hidden sizes: five features before and after they are joined, and the drafter's use of them.
+_FEATURE_WIDTHS = 12
+# What the scores of one call of attention may take, where memory is short and where it is ample.
+LEAST_SCORE_BYTES, MOST_SCORE_BYTES = 2**28, 2**31
 # What mlx-lm's configs and attention modules call the number of query heads.
 _HEAD_COUNTS = ("num_attention_heads", "n_heads", "n_head")
 _NARROW_HEAD = 64  # assumed of a model that has none of those
@@ -30,27 +39,60 @@ class CacheSize(NamedTuple):
     fixed: int  # of recurrent layers
     windows: tuple[Window, ...] = ()
 
+    def kv_bytes(self, tokens: int) -> int:
+        return (tokens + SPARE_ROWS) * self.per_token
+
     def state_bytes(self, tokens: int) -> int:
         """Of the part that a saved point copies, after that many tokens."""
-        return self.fixed + sum(each.row_bytes * min(tokens, each.rows) for each in self.windows)
+        rows = tokens + RotatingKVCache.step
+        return self.fixed + sum(each.row_bytes * min(rows, each.rows) for each in self.windows)
 
 
 class PassSize(NamedTuple):
-    """What a pass holds beside the weights and the caches. Layers run in turn, so one counts."""
+    """What a pass holds beside the weights and the caches."""
 
-    per_score: int  # for one row and one key: each query head's score, and the mask's byte
-    per_key: int  # one layer's KV, which mlx-lm copies whenever its buffer grows
+    per_score: int  # for one row and one key, in one layer
+    per_key: int  # one layer's KV, which is held twice while its buffer grows
     per_row: int
     window: int | None  # the most earlier keys that any layer sees; None for all
+    limits_scores: bool = False  # whether this model's attention keeps to a chunk's `score_bytes`
+    unpacked: int = 0  # the weights that are unpacked at one time, if any are
+    paused_per_row: int = 1  # the part of `per_row` that a chunk holds between two layers
 
     def bytes_for(self, rows: int, tokens: int) -> int:
-        """Of a pass over the last `rows` of `tokens`.
+        """The least for a chunk of `rows` that ends at `tokens`, or for a cycle of fewer rows."""
+        growing = _AT_ONCE * self.per_key * self._keys(rows, tokens)
+        return self.chunk_bytes(frugal_chunk(rows), tokens) + growing
 
-        The scores always count, though MLX does not write them out where it fuses attention.
-        """
-        rows = min(rows, tokens)
-        keys = tokens if self.window is None else min(tokens, self.window + rows)
-        return rows * self.per_row + keys * (rows * self.per_score + self.per_key)
+    def chunk_bytes(self, chunk: Chunk, tokens: int) -> int:
+        """Of a chunk that ends at `tokens`. The scores count even where MLX fuses attention."""
+        rows = min(chunk.rows, tokens)
+        for_a_row = self.per_score * self._keys(rows, tokens)
+        scores = rows * for_a_row
+        if self.limits_scores:
+            scores = min(scores, max(chunk.score_bytes, ROW_TILE * for_a_row))
+        return rows * self.per_row + _AT_ONCE * scores + (self.unpacked if chunk.may_unpack else 0)
+
+    def chunk_within(self, budget: int, done: int, most: int, end: int) -> Chunk:
+        """The best chunk of up to `most` rows after `done` tokens of at most `end`. The memory goes
+        first to its rows, then to its scores, and then to unpacked weights."""
+
+        def needed(chunk: Chunk) -> int:
+            return self.chunk_bytes(chunk, min(done + chunk.rows, end))
+
+        most = min(most, end)
+        fit = bisect(range(1, most + 1), budget, key=lambda rows: needed(frugal_chunk(rows)))
+        rows = most if fit == most else max(fit - fit % ROW_TILE, 1)
+        scores = (budget - rows * self.per_row) // _AT_ONCE
+        chunk = Chunk(rows, min(max(scores, LEAST_SCORE_BYTES), MOST_SCORE_BYTES))
+        return chunk._replace(may_unpack=needed(chunk) <= budget)
+
+    def _keys(self, rows: int, tokens: int) -> int:
+        return tokens if self.window is None else min(tokens, self.window + rows)
+
+
+def frugal_chunk(rows: int) -> Chunk:
+    return Chunk(rows, LEAST_SCORE_BYTES, may_unpack=False)
 
 
 def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
@@ -62,14 +104,19 @@ def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
         if isinstance(entry, KVCache | RotatingKVCache) and entry.keys is not None
     ]
     heads = _query_heads(model) or parts.hidden_size // _NARROW_HEAD
-    # A sliding layer holds a whole chunk beyond its window, until the next pass.
+    # A sliding layer holds a whole chunk beyond its window, until the chunk ends.
     overhang = sum(window.row_bytes for window in size.windows)
     is_bounded = size.windows and not size.per_token
+    features = _FEATURE_WIDTHS * parts.hidden_size * parts.dtype.size
+    layers = int(_AT_ONCE * _ARRAYS_PER_OUTPUT * _output_bytes(model))
     return PassSize(
-        per_score=heads * parts.dtype.size + 1,
+        per_score=bytes_per_score(heads, parts.dtype),
         per_key=max(key_bytes, default=0),
-        per_row=_WIDTHS_PER_ROW * parts.hidden_size * parts.dtype.size + overhang,
+        per_row=layers + features + overhang,
         window=max(window.rows for window in size.windows) if is_bounded else None,
+        limits_scores=any(map(calls_attention, model.modules())),
+        unpacked=_AT_ONCE * _unpacked_bytes(model),
+        paused_per_row=features + overhang,
     )
 
 
@@ -92,6 +139,39 @@ def _shaped_entries(model: nn.Module, options: CacheOptions) -> list[Any]:
     entries = make_prompt_cache(model, options.max_kv_size)
     model(mx.array([[0]]), cache=entries)
     return entries
+
+
+def _output_bytes(model: nn.Module) -> int:
+    """What the innermost modules give for one row, in the layer where that is most."""
+    layer_of = {
+        id(module): index
+        for index, layer in enumerate(model.layers)
+        for module in layer.modules()
+        if len(module.modules()) == 1
+    }
+    totals = [0] * len(model.layers)
+
+    def counting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        output = module(*args, **kwargs)
+        totals[layer_of[id(module)]] += array_bytes([output])
+        return output
+
+    def replace(_: Any, each: Any) -> Any:
+        return standing_in(each, partial(counting, each)) if id(each) in layer_of else each
+
+    view_of(model, replace)(mx.array([[0]]), cache=make_prompt_cache(model))
+    return max(totals)
+
+
+def _unpacked_bytes(model: nn.Module) -> int:
+    """Of the layer that has the most to unpack."""
+    ids = unpackable(model)
+
+    def of_layer(layer: nn.Module) -> int:
+        packings = [packing_of(module) for module in layer.modules() if id(module) in ids]
+        return sum(each.outputs * each.inputs * each.dtype.size for each in packings)
+
+    return max(map(of_layer, model.layers))
 
 
 def _query_heads(model: nn.Module) -> int:

@@ -26,6 +26,7 @@ from .options import CacheOptions
 from .pacing import Pacer
 from .parts import find_parts
 from .probe import Verdicts, probe
+from .reading import Chunk, Reader
 from .rows import Kept, Layout, PackedCache, PassPart, Tree
 from .views import Tape, Views
 
@@ -64,6 +65,11 @@ class Target:
     @cached_property
     def verdicts(self) -> Verdicts:
         return probe(self, self._layer_ids)
+
+    @cached_property
+    def reader(self) -> Reader:
+        """Making it checks and times the ways to read a prompt."""
+        return Reader(self.model, self.parts.embed)
 
     # Caches.
 
@@ -114,6 +120,10 @@ class Target:
         """The caches in mlx-lm's form, to be handed to a caller."""
         return self._caches[cache].entries
 
+    def reserve(self, cache: CacheId, length: int) -> None:
+        """Gives the KV its own buffers for `length` rows, so that no chunk has to copy them."""
+        self._caches[cache].reserve(length, self.reader.shaped_entries)
+
     def settle(self, cache: CacheId) -> None:
         """Waits until the caches are computed, which leaves no lazy graph on them."""
         self._caches[cache].shed_rows()
@@ -140,6 +150,7 @@ class Target:
         cache: CacheId,
         tokens: mx.array,
         images: ImageRows | None = None,
+        chunk: Chunk | None = None,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> mx.array:
         """Reads a chunk of a prompt, keeps every row and gives its features. No head runs.
@@ -147,15 +158,11 @@ class Target:
         `meanwhile` is called after each layer, and may run passes on other caches.
         """
         caches = self._caches[cache]
-        pacer = Pacer(self.model, caches.entries, max(self._layer_ids, default=-1), meanwhile)
-
-        def adapt(module: Any) -> Any:
-            return pacer.stand_in(images.stand_in(self.parts.embed, module) if images else module)
-
+        pacer = Pacer(caches.entries, self._layer_ids, meanwhile)
         with _restored_on_failure([(caches, caches.save())]):
-            _, tape = self._views.reading_with(adapt)(tokens, caches.entries)
+            self.reader.read(tokens, caches.entries, chunk or Chunk(len(tokens)), images, pacer)
         caches.quantize_when_due()
-        return self._features(tape, len(tokens))
+        return self._features(pacer.tape, len(tokens))
 
     def verify(
         self, blocks: Sequence[Rows], starts_early: bool = False, verdicts: Verdicts | None = None

@@ -31,7 +31,7 @@ class RecordingView:
         def replace(original: Any, view: Any) -> Any:
             if id(original) not in indices:
                 return adapt(view)
-            return Recorder(adapt(view), partial(self._record, indices[id(original)]))
+            return _Recorder(adapt(view), partial(self._record, indices[id(original)]))
 
         self._model: Callable[..., mx.array] = view_of(model, replace)
 
@@ -54,9 +54,7 @@ class RecordingView:
             mx.async_eval(output)
 
 
-class Recorder:
-    """Stands in for a layer, and hands its output to `record`."""
-
+class _Recorder:
     def __init__(self, module: Any, record: Callable[[mx.array], None]) -> None:
         self._module, self._record = module, record
 
@@ -80,12 +78,9 @@ class Views:
         self._attention = AttentionLayers(kernels.attention)
         self.starts = {0, *range(1, len(model.layers) - 1, _LAYERS_PER_START)}
 
-    def reading_with(self, adapt: Adapt) -> RecordingView:
-        return RecordingView(self._model, self._layer_ids, adapt)
-
     @cached_property
     def reading(self) -> RecordingView:
-        return self.reading_with(lambda module: module)
+        return RecordingView(self._model, self._layer_ids, lambda module: module)
 
     @cached_property
     def chain(self) -> RecordingView:

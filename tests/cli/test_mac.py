@@ -6,6 +6,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 import pytest
@@ -16,9 +17,10 @@ from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system import memory
 from dflash2_mlx.target.options import CacheOptions
+from dflash2_mlx.target.target import Target
 from tests.server.assembled import served_with
 from tests.support import CHECKPOINTS
-from tests.support.tiny import tiny_target
+from tests.support.tiny import save_target, tiny_target
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -140,7 +142,26 @@ def test_the_server_advises_unless_the_context_was_chosen(
     served = served_with("--model", target_folder, "--prefill-step-size", 100, *flags)
     assert ("limits the context to 4,096 tokens" in capsys.readouterr().err) == is_said
     plan = served.engine._capacity
-    assert plan.pass_bytes == plan.pass_size.bytes_for(100, 4096)
+    paused = 100 * plan.pass_size.paused_per_row
+    assert plan.pass_bytes == plan.pass_size.bytes_for(100, 4096) + paused
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_a_lone_prompt_is_read_in_chunks_that_fit(monkeypatch, dflash2, tmp_path, command):
+    folder, text = save_target(tmp_path / "target"), "a" * 600
+    flags = ["--prompt", text] if command == "generate" else []
+
+    def largest_chunk():
+        with patch.object(Target, "read", autospec=True, side_effect=Target.read) as reads:
+            ran = dflash2(
+                command, "--model", folder, "--no-draft", "-m", 1, *flags, stdin=text.encode()
+            )
+        assert ran[0] == 0
+        return max(len(call.args[2]) for call in reads.call_args_list)
+
+    assert largest_chunk() > 600
+    monkeypatch.setattr(capacity, "recommended_bytes", lambda: 1)
+    assert largest_chunk() < 600
 
 
 def test_the_workflows_summary_has_the_output_and_the_failure(tmp_path):

@@ -201,7 +201,7 @@ def test_no_kv_buffer_is_replaced_when_a_request_joins_or_leaves():
     before = buffers()
     for batch in ([stays], [stays, guest], [guest, stays], [stays]):
         decoder.step(batch)
-        assert [entry.keys.shape[2] for entry in caches_of(stays.prefix).entries] == [256] * 4
+        assert [entry.keys.shape[2] for entry in caches_of(stays.prefix).entries] == [512] * 4
         assert buffers() == before
 
 

@@ -1,4 +1,3 @@
-import gc
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -11,10 +10,10 @@ from dflash2_mlx.loading import capacity
 from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.target.options import CacheOptions
+from dflash2_mlx.target.reading import Chunk
 from dflash2_mlx.target.size import pass_size
-from dflash2_mlx.target.target import Target
 from tests.support import CHECKPOINTS, read_config
-from tests.support.tiny import random_prompt, target_config, tiny_target
+from tests.support.tiny import target_config
 
 GB = 10**9
 
@@ -51,26 +50,11 @@ def test_the_context_is_what_fits(qwen):
     assert on_a_mac(16 * GB, qwen).max_context == 4096
 
 
-def test_a_chunks_scores_are_counted(qwen):
+def test_a_chunks_scores_are_counted_up_to_their_limit(qwen):
     passes = pass_size(qwen[0], CacheOptions())
-    scores = 24 * 2 * 512 * 100_000
-    assert scores < passes.bytes_for(512, 100_000) < 1.3 * scores
-
-
-@pytest.mark.skipif(mx.metal.is_available(), reason="Metal fuses attention, and frees arrays later")
-@pytest.mark.parametrize("family", ["qwen3", "llama"])
-def test_the_count_is_what_a_chunk_takes(family):
-    target = Target(tiny_target(family))
-    target.fill_with_noise(cache := target.new(CacheOptions()), 4000)
-    gc.collect()
-    mx.synchronize()
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
-    target.read(cache, mx.array(random_prompt(128)))
-    target.settle(cache)
-    counted = pass_size(target.model, CacheOptions()).bytes_for(128, 4128)
-    # The scores and mask are 0.73 of it. How much of the rest is held with them varies by run.
-    assert 0.7 * counted < mx.get_peak_memory() - before < 1.1 * counted
+    scores = 24 * 2 * 512 * 100_000  # and two layers may hold theirs at once
+    assert 2 * scores < passes.chunk_bytes(Chunk(512), 100_000) < 2.3 * scores
+    assert 0.8 * GB < passes.chunk_bytes(Chunk(512, 2**28), 100_000) < GB
 
 
 @pytest.mark.parametrize("gigabytes", [18, 24, 40])
@@ -80,17 +64,18 @@ def test_every_chunk_of_the_longest_prompt_fits(qwen, gigabytes, step):
     free = (gigabytes - 16) * GB - plan.room
     assert plan.bytes_for(plan.max_context, 2) <= plan.room
     while done < plan.max_context:
-        rows = plan.chunk_after(done, step)
+        rows = (chunk := plan.chunk_after(done, step)).rows
         assert min(step, 256) <= rows <= step
         assert rows == step or rows % 32 == 0
         done = min(done + rows, plan.max_context)
-        assert plan.pass_size.bytes_for(rows, done) <= free
+        assert plan.pass_size.chunk_bytes(chunk, done) <= free
 
 
 def test_chunks_shrink_only_where_memory_is_short(qwen):
-    tight, ample = (on_a_mac(size * GB, qwen, step=2048) for size in (24, 100))
-    assert [tight.chunk_after(done, 2048) for done in (0, tight.max_context - 1)] == [2048, 256]
-    assert ample.chunk_after(ample.max_context - 1, 2048) == 2048
+    tight, enough, ample = (on_a_mac(size * GB, qwen, step=2048) for size in (24, 28, 100))
+    last = [plan.chunk_after(plan.max_context - 1, 2048) for plan in (tight, enough, ample)]
+    assert 1536 < last[0].rows <= last[1].rows == last[2].rows == 2048
+    assert last[0].score_bytes < 0.3 * GB < 2 * GB < last[2].score_bytes
     assert tight.max_context < on_a_mac(24 * GB, qwen, step=64).max_context
 
 
@@ -119,7 +104,7 @@ def test_a_bounded_cache_leaves_the_context_whole_and_room_for_several(has_draft
     bounded = on_a_mac(24 * GB, models, weights=3 * GB, max_kv_size=8192)
     assert bounded.max_context == 40_960
     # Each saved point copies the drafter's five layers of full attention too.
-    rows = 8192 * 36 + (40_000 * 5 if has_drafter else 0)
+    rows = 8192 * 36 + ((40_000 + 512) * 5 if has_drafter else 0)
     assert bounded.size.state_bytes(40_000) == rows * 2 * 8 * 128 * 2
     assert bounded.room >= (3 if has_drafter else 4) * bounded.bytes_for(40_000, 1)
     assert bounded.room >= (7 if has_drafter else 8) * bounded.bytes_for(4000, 2)

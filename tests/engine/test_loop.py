@@ -13,6 +13,7 @@ from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.engine import loop
 from dflash2_mlx.engine.job import Busy, Decoded, Failed, Stopping
 from dflash2_mlx.sampling.processors import reply_penalties
+from dflash2_mlx.target.caches import SPARE_ROWS
 from dflash2_mlx.target.size import CacheSize, PassSize
 from dflash2_mlx.target.target import Target
 from tests.engine.running import Recorded, running
@@ -46,10 +47,22 @@ def test_each_of_several_gives_the_text_it_gives_alone(family):
 def test_chunks_shrink_as_the_prompt_grows():
     prompt, scores_only = random_prompt(257), PassSize(1, 0, 0, None)
     reading = patch.object(Target, "read", autospec=True, side_effect=Target.read)
-    with running("qwen3", pass_size=scores_only, pass_bytes=11_000) as engine, reading as reads:
+    with running("qwen3", pass_size=scores_only, pass_bytes=22_000) as engine, reading as reads:
         reply = Recorded(prompt, prefill_step_size=128).on(engine)
     assert [len(call.args[2]) for call in reads.call_args_list] == [96, 64, 32, 32, 32]
     assert reply.tokens == tokens_of(stream_generate(tiny_target(), tiny_tokenizer(), prompt, 12))
+
+
+# A point is saved after 768 tokens.
+@pytest.mark.parametrize(("others", "chunks"), [(0, [768, 332]), (1, [512, 256, 332])])
+def test_chunks_are_large_unless_another_job_waits_for_them(others, chunks):
+    jobs = [Recorded([1], max_tokens=5000) for _ in range(others)]
+    jobs.append(Recorded(random_prompt(1101), max_tokens=1))
+    reading = patch.object(Target, "read", autospec=True, side_effect=Target.read)
+    with running("qwen3") as engine, reading as reads:
+        engine.submit([each.job for each in jobs])
+        jobs[-1].wait()
+    assert [len(call.args[2]) for call in reads.call_args_list] == chunks
 
 
 def test_choices_share_each_cycle_and_a_failure_ends_one_request_alone():
@@ -194,7 +207,8 @@ def test_once_replies_outgrow_the_memory_the_oldest_finishes_first():
     jobs = [Recorded(random_prompt(10, n), max_tokens=120, block_size=1) for n in range(2)]
     second_by_then = []
     jobs[0]._on_update = lambda _: second_by_then.append(len(jobs[1].tokens))
-    with running(size=CacheSize(per_token=1, fixed=10), room=2 * (30 + 10) + 40) as engine:
+    room = 2 * (30 + 10 + SPARE_ROWS) + 40
+    with running(size=CacheSize(per_token=1, fixed=10), room=room) as engine:
         engine.submit([each.job for each in jobs])
         assert len(jobs[1].wait().tokens) == 120
     assert 0 < second_by_then[-1] <= 41

@@ -18,6 +18,7 @@ from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.vision import vision_of
 from dflash2_mlx.sampling.acceptance import normalised
 from dflash2_mlx.target.options import CacheOptions
+from dflash2_mlx.target.reading import Chunk
 from dflash2_mlx.target.target import Target
 from tests.support.caches import caches_of
 from tests.support.scripted import PLANNED, Scripted
@@ -152,7 +153,7 @@ def test_a_prefix_that_ends_inside_an_image_needs_only_its_caches(reference, dec
     prompt = prompt_of(reference)
     length = prompt.spans[1].start + 3
     earlier = start_alone(decoder, prompt, SETTINGS, CacheOptions())
-    decoder.read(earlier, length)
+    decoder.read(earlier, Chunk(length))
     assert earlier.prefix.key == prompt.key[:length]
 
     prefix = decoder.new_prefix(CacheOptions(), only_for=SETTINGS)

@@ -37,7 +37,7 @@ class ScriptedEngine:
         self.reply, self.refusal, self.is_running, self.jobs = "Hm.</think>Hi", None, True, []
 
     def status(self):
-        return Status(1, 2, 3, 4)
+        return Status(1, 2, 3, 4, 5, 6, 7)
 
     def submit(self, jobs):
         if self.refusal:
