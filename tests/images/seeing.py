@@ -31,7 +31,7 @@ _MUSE_TOWER = {
 }
 
 
-def save_seeing(folder, family):
+def save_seeing(folder, family, **changes):
     """Random weights in mlx-vlm's own model, with patches of 4 pixels."""
     from mlx_vlm.utils import update_module_configs
 
@@ -40,12 +40,12 @@ def save_seeing(folder, family):
     tokenizer = family_tokenizer(plain._replace(special=plain.special + _MARKERS[kind]))
     tokenizer.save_pretrained(folder)
     image, video, start, end = tokenizer.convert_tokens_to_ids(list(_MARKERS[kind]))
-    text = target_config(family, vocab_size=VOCAB)
+    text = target_config(family, vocab_size=VOCAB, **changes)
     config = {"model_type": family, "text_config": text, "eos_token_id": tokenizer.eos_token_id}
     config |= {"image_token_id": image, "video_token_id": video}
     if kind == "muse":
         text["rope_parameters"] = {"rope_theta": 100.0, "rope_type": "default"}
-        text["layer_rope_theta"] = [100.0, 0] * 2
+        text["layer_rope_theta"] = [100.0, 0] * (text["num_hidden_layers"] // 2)
         config |= {"vision_config": _MUSE_TOWER, "out_hidden_size": 128}
         config |= {"projector_hidden_size": 64}
         (folder / "processor_config.json").write_text('{"image_processor": {"patch_size": 4}}')

@@ -74,9 +74,10 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     flags = ["--model", save_target(folder / "target")]
     flags += ["--draft-model", save_drafter(folder / "drafter"), "--reasoning-effort", "none"]
-    flags += ["--max-context", 1200, "--max-tokens", 3, "--prefix-cache-gb", 0.005]
-    flags += ["--prefix-cache-disk-gb", 0]  # what waits to be written would look like a leak
-    with server_process(*flags) as running:
+    flags += ["--max-context", 1200, "--max-tokens", 3]
+    # All else is as by default, so evicted conversations go to the disk.
+    with server_process(*flags, env=os.environ | {"DFLASH2_CACHE_DIR": str(folder)}) as running:
+        running.folder = folder
         yield running
 
 
@@ -107,7 +108,7 @@ def mixed_request(server, http, seed):
 
 
 def memory_at_rest(server, http):
-    """(MLX's bytes outside the prefix cache, the process's resident bytes)"""
+    """(MLX's bytes outside the prefix cache, the process's resident bytes outside MLX)"""
 
     def resting():
         status = http.get("/health").json()
@@ -115,8 +116,8 @@ def memory_at_rest(server, http):
 
     status = wait_until(resting)
     resident = subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.process.pid)])
-    assert status["cache_bytes"] <= 5e6
-    return status["active_bytes"] - status["cache_bytes"], 1024 * int(resident)
+    active, spare = status["active_bytes"], status["spare_bytes"]
+    return active - status["cache_bytes"], 1024 * int(resident) - active - spare
 
 
 def test_mixed_requests_leave_no_memory_behind(server):
@@ -129,6 +130,7 @@ def test_mixed_requests_leave_no_memory_behind(server):
     sixth = math.ceil(total / 6)
     assert outcomes == {"answered": total - 2 * sixth, "refused": sixth, "abandoned": sixth}
     assert "Traceback" not in server.log
+    assert any(server.folder.glob("prefixes/**/*.safetensors"))
     (mlx_before, resident_before), (mlx_after, resident_after) = memory
     assert mlx_after - mlx_before < 2800 * (total - first)
     assert resident_after - resident_before < 30e6
