@@ -5,7 +5,7 @@ import sys
 from bisect import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -72,7 +72,8 @@ class Room:
             return None  # the caller refuses these options, by the names that the user knows
         _quantize_as_stated(model, self.files.config.get("quantization"))
         context = _conversation_bytes(cache_size(model, self.cache_options), AGENT_CONTEXT)
-        chunk = pass_size(model, self.cache_options).bytes_for(_SHRUNK_CHUNK, AGENT_CONTEXT)
+        passes = pass_size(model, self.cache_options)
+        chunk = _least_pass(passes, Settings.prefill_step_size, AGENT_CONTEXT)
         return limit - weight_bytes(model) - context - chunk
 
 
@@ -89,6 +90,16 @@ def _conversation_bytes(size: CacheSize, tokens: int, least_kv: int = 0) -> int:
     """The memory of one live conversation, whose KV takes `least_kv` bytes at least."""
     states = _STATES_PER_CONVERSATION * size.state_bytes(tokens)
     return max(size.kv_bytes(tokens), least_kv) + states
+
+
+def _least_pass(passes: PassSize, step: int, tokens: int) -> int:
+    """The memory of a shrunk chunk or a cycle, between the layers of another chunk."""
+    rows = max(min(step, _SHRUNK_CHUNK), MAX_TREE_ROWS)
+    return passes.bytes_for(rows, tokens) + _paused_rows(passes, step) * passes.paused_per_row
+
+
+def _paused_rows(passes: PassSize, step: int) -> int:
+    return min(step, max(_PAUSED_BYTES // passes.paused_per_row, _SHRUNK_CHUNK))
 
 
 def _quantize_as_stated(model: nn.Module, quantization: Any) -> None:
@@ -157,14 +168,7 @@ class Capacity:
             early = unquantized.kv_bytes(min(tokens, cache_options.quantized_kv_start))
             return _conversation_bytes(size, tokens, early)
 
-        least_rows = max(min(prefill_step_size, _SHRUNK_CHUNK), MAX_TREE_ROWS)
-        paused_rows = min(
-            prefill_step_size, max(_PAUSED_BYTES // passes.paused_per_row, least_rows)
-        )
-
-        def least_pass(tokens: int) -> int:
-            return passes.bytes_for(least_rows, tokens) + paused_rows * passes.paused_per_row
-
+        least_pass = partial(_least_pass, passes, prefill_step_size)
         lengths = range(1, 2**31)
         fits = bisect(lengths, left, key=lambda tokens: conversation(tokens) + least_pass(tokens))
         context = _context(max_context, context_limit, max(fits, _LEAST_CONTEXT))
@@ -179,7 +183,8 @@ class Capacity:
         elif cache_bytes > room:
             warn(f"Only {room / 1e9:.1f} GB are free for the prefix cache. More may swap.")
         room = max(room, longest, cache_bytes)
-        most_rows = paused_rows + (pass_bytes - least_pass(context)) // passes.paused_per_row
+        more_rows = (pass_bytes - least_pass(context)) // passes.paused_per_row
+        most_rows = _paused_rows(passes, prefill_step_size) + more_rows
         return cls(context, cache_bytes, room, size, pass_bytes, passes, most_rows, model_bytes)
 
     @property

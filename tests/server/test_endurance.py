@@ -75,7 +75,7 @@ def server(tmp_path_factory):
     flags = ["--model", save_target(folder / "target")]
     flags += ["--draft-model", save_drafter(folder / "drafter"), "--reasoning-effort", "none"]
     flags += ["--max-context", 1200, "--max-tokens", 3]
-    # All else is as by default, so evicted conversations go to the disk.
+    flags += ["--prefix-cache-gb", 0.005]  # so that conversations are evicted, and go to the disk
     with server_process(*flags, env=os.environ | {"DFLASH2_CACHE_DIR": str(folder)}) as running:
         running.folder = folder
         yield running
@@ -112,7 +112,8 @@ def memory_at_rest(server, http):
 
     def resting():
         status = http.get("/health").json()
-        return status if status["live"] == status["waiting"] == 0 else None
+        is_written = status["cache_bytes"] <= 5e6
+        return status if status["live"] == status["waiting"] == 0 and is_written else None
 
     status = wait_until(resting)
     resident = subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.process.pid)])

@@ -105,7 +105,6 @@ def test_a_days_peak_stays_within_the_budget(served, monkeypatch):
         engine.run()
     first, last = day.result()
     budget = plan.room + plan.pass_bytes
-    print(peak.bytes / budget, len(restores), first, last)
     assert restores
     assert 0.5 * budget < peak.bytes <= budget
     assert last["peak_bytes"] - first["active_bytes"] == pytest.approx(peak.bytes, rel=0.02)

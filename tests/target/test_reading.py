@@ -61,7 +61,6 @@ def test_a_chunk_takes_no_more_than_is_counted(family, context, score_bytes):
         read(target, cache, chunk.rows, chunk)
     counted = pass_size(model, PLAIN).chunk_bytes(chunk, end)
     counted += cache_size(model, PLAIN).state_bytes(end)  # the one before the chunk is still held
-    print(f"{peak.bytes / counted:.2f}")
     assert peak.bytes < counted
     assert peak.bytes > 0.3 * counted or mx.metal.is_available()  # which may write no scores
 
