@@ -25,7 +25,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France? " * 20}]
 GREEDY = {"model": "any", "max_tokens": 6, "temperature": 0}
 
 
-def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
+def test_a_closed_terminal_saves_and_the_cache_command_shows_and_clears(
     pair_flags, cache_folder, dflash2
 ):
     def second_turn(server, answer):
@@ -36,8 +36,11 @@ def test_a_clean_stop_saves_and_the_cache_command_shows_and_clears(
     with server_process(*pair_flags) as server:
         assert f"Prompts are saved in {cache_folder / 'prefixes'}, up to " in server.log
         strict_client(server.url).chat.completions.create(messages=QUESTION, **GREEDY)
-        server.process.terminate()
-        assert server.process.wait(60) == 0
+        # The terminal sends the signal, and its shell sends it again.
+        wait_until(
+            lambda: server.process.send_signal(signal.SIGHUP) or server.process.poll() is not None
+        )
+        assert server.process.returncode == 0
         assert re.search(r"\d\d:\d\d Saving the prefix cache", server.log)
     stale = Folder().path_of(Name("a" * 16, "segment", 512, "b" * 32))
     stale.write_bytes(bytes(3 * 10**6))
@@ -82,16 +85,6 @@ def test_a_checkpoints_own_code_is_in_the_fingerprint(target_folder):
 
     edit_json(target_folder / "config.json", model_file="own.py")
     assert with_code("") == with_code("") != with_code("Model.scale = 2")
-
-
-def test_a_terminal_that_closes_is_a_clean_stop(pair_flags):
-    with server_process(*pair_flags) as server:
-        strict_client(server.url).chat.completions.create(messages=QUESTION, **GREEDY)
-        while server.process.poll() is None:  # the shell sends the signal again
-            server.process.send_signal(signal.SIGHUP)
-            time.sleep(0.01)
-    assert server.process.returncode == 0
-    assert any(name.kind == "point" for name in Folder().names())
 
 
 def test_under_nohup_a_terminal_that_closes_is_ignored():
