@@ -65,7 +65,7 @@ WRONG_ATTENTION = {
 }
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", sized(["4 bits", "float32"], soak=PRECISIONS))
 @pytest.mark.parametrize("fault", WRONG_ATTENTION)
 def test_one_wrong_layer_is_refused_in_any_precision(fault, precision):
     # Qwen3.8's RoPE, which turns a quarter of each head, and most of that slowly.
@@ -97,7 +97,7 @@ def with_the_first_rows_weights(real, self, x):
     return (self.switch_mlp(x, experts) * weights).sum(-2)
 
 
-@pytest.mark.parametrize("precision", ["float32", "4 bits"])
+@pytest.mark.parametrize("precision", sized(["4 bits"], soak=PRECISIONS))
 @pytest.mark.parametrize(
     ("owner", "wrong"),
     [
