@@ -18,6 +18,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from .parts import view_of
@@ -41,10 +42,10 @@ class Hollow:
         self._products = _products(model)
         self._numbers = {name: number for number, name in enumerate(self._products)}
         self._unread = unread_products(model)
-        self._left_real: set[str] = set()  # a first pass of several rows shows which
+        self._misshapen: set[str] = set()  # the products that have got other rows than expected
+        self._left_real: set[str] = set()
         self._has_real_router = False
         self._pools: dict[int, mx.array] = {}  # by width: noise that its products cut theirs from
-        self.expect()
         names = {id(module): name for name, module in self._products.items()}
 
         def stand_in(original: Any, view: Any) -> Any:
@@ -53,6 +54,10 @@ class Hollow:
             return _without_gain(original) if type(original) is nn.RMSNorm else view
 
         self.model: Any = view_of(model, stand_in)
+        # A pass that never runs shows which products go by heads, say, or one row at a time.
+        self.expect(letters)
+        self.model(mx.zeros((1, len(letters)), mx.int32), cache=make_prompt_cache(self.model))
+        self._left_real = set(self._misshapen)
 
     def expect(self, *blocks: str) -> None:
         """Names the rows of each sequence in the next pass, and forgets what has been noted."""
@@ -86,7 +91,8 @@ class Hollow:
     def _answer(self, name: str, x: mx.array, *experts: mx.array) -> Any:
         product, rows = self._products[name], x.size // x.shape[-1]
         if rows not in self._blocks or x.shape[:-1] not in [(rows,), (1, rows)]:
-            self._left_real.add(name)  # it runs by heads, say, or for one row at a time
+            self._misshapen.add(name)
+            return product(x, *experts)
         if name in self._left_real:
             return product(x, *experts)
         # Only its graph is built, unless it is noted. Fixed experts cannot be flipped by rounding.
