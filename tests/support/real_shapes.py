@@ -169,8 +169,9 @@ def owners(decoder, batch):
 
 
 def made_up(array):
-    """What the host gets in place of an array's values."""
-    return (np.arange(array.size) % 16 * 9).reshape(array.shape)
+    """What the host gets in place of an array's values. Scores lie close, so that trees branch."""
+    step = 0.25 if mx.issubdtype(array.dtype, mx.floating) else 9
+    return (np.arange(array.size) % 16 * step).reshape(array.shape)
 
 
 def traced_cycle(decoder, batch, cycles=1, look_ahead=True):
