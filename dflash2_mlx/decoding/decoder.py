@@ -90,6 +90,12 @@ class Decoder:
             planner = self.drafting.planners.of(prefix.facts.options)
             return Sequence(prefix, prompt, settings, planner)
 
+    def reserve(self, sequence: Sequence) -> None:
+        """Gives the sequence's KV its own buffers, for the whole prompt."""
+        prefix = sequence.prefix
+        with self._lock, explaining_gpu_errors():
+            self.target.reserve(prefix.cache, prefix.facts.start + sequence.prompt_length)
+
     def read(
         self,
         sequence: Sequence,
@@ -111,7 +117,7 @@ class Decoder:
             if chunk := sequence.tokens[start:end]:
                 if self.vision and not self.vision.is_ready(sequence.images, start, end):
                     return
-                self.target.reserve(prefix.cache, prefix.facts.start + len(sequence.tokens))
+                self.reserve(sequence)
                 images = self.vision.rows(sequence.images, start, end) if self.vision else None
                 features = self.target.read(
                     prefix.cache, mx.array(chunk), images, limits, meanwhile

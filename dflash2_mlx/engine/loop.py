@@ -172,6 +172,7 @@ class Engine:
     def _take_turn(self) -> None:
         self._retire_finished()
         self._trim_cache()
+        self._separate_forks()
         if ready := self._ready():
             self._run_next(ready, is_in_a_pause=False)
             self._retire_finished()
@@ -196,6 +197,7 @@ class Engine:
             self._admit()
             self._retire_finished(paused)
             self._trim_cache()
+            self._separate_forks()
             ready = [live for live in self._ready() if live is not paused and is_short(live)]
             if not ready:
                 pauses.pass_up()
@@ -205,6 +207,14 @@ class Engine:
             with self._failure_reported([]):
                 mx.synchronize()
         self._report()
+
+    def _separate_forks(self) -> None:
+        """While a fork holds another's buffers, a write to them copies them all, and evicting
+        them frees nothing."""
+        for live in self._ready():
+            if live.entry.borrowed == len(live.sequence.prefix.tokens) > 0:
+                with self._failure_reported([live.job]):
+                    self._decoder.reserve(live.sequence)
 
     def _ready(self) -> list[LiveJob]:
         """Once replies outgrow the memory, the oldest finishes first. And no prompt takes more of

@@ -23,6 +23,8 @@ from .stand_ins import makes_call, rebound, standing_in
 
 _ATTENTION, _DELTA = "scaled_dot_product_attention", "gated_delta_update"
 ROW_TILE = 32  # on Metal, a part of a tile of rows costs as much as a whole one
+# This many rows always attend together, as those of a tree must.
+LEAST_SCORE_ROWS = 64
 # With room for the scores of this many rows, MLX's own choice of attention serves.
 _AMPLE_ROWS = 512
 # A smaller matrix, such as a gate or a router, is not what was timed.
@@ -93,13 +95,13 @@ class Reader:
         is_usual = is_plain and keys.shape == values.shape and keys.dtype == queries.dtype
         can_fuse = is_usual and self._can_fuse(AttentionShapes(heads, kv_heads, width, keys.dtype))
         fit = score_bytes // (length * bytes_per_score(heads, queries.dtype))
-        if rows <= max(fit, ROW_TILE):
+        if rows <= max(fit, LEAST_SCORE_ROWS):
             return scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
         if can_fuse and fit < _AMPLE_ROWS:
             options = {"scale": scale, "mask": mask, "sinks": sinks}
             return chunk_routes.fused_attention(queries, keys, values, **options)
 
-        step, parts = max(fit - fit % ROW_TILE, ROW_TILE), []
+        step, parts = max(fit - fit % ROW_TILE, LEAST_SCORE_ROWS), []
         for start in range(0, rows, step):
             q, k, v, own_mask = _for_rows(
                 start, min(start + step, rows), queries, keys, values, mask

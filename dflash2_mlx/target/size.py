@@ -12,7 +12,15 @@ from ..system.memory import array_bytes
 from .caches import SPARE_ROWS
 from .options import CacheOptions
 from .parts import find_parts, view_of
-from .reading import ROW_TILE, Chunk, bytes_per_score, calls_attention, packing_of, unpackable
+from .reading import (
+    LEAST_SCORE_ROWS,
+    ROW_TILE,
+    Chunk,
+    bytes_per_score,
+    calls_attention,
+    packing_of,
+    unpackable,
+)
 from .stand_ins import standing_in
 
 _AT_ONCE = 2  # layers, or calls of attention: one that runs, and one that is queued
@@ -20,8 +28,9 @@ _AT_ONCE = 2  # layers, or calls of attention: one that runs, and one that is qu
 _ARRAYS_PER_OUTPUT = 1.5
 # In hidden sizes: five features before and after they are joined, and the drafter's use of them.
 _FEATURE_WIDTHS = 12
+_PAUSED_WIDTHS = 7  # between two layers: those features, and the last layer's input and output
 # What the scores of one call of attention may take, where memory is short and where it is ample.
-LEAST_SCORE_BYTES, MOST_SCORE_BYTES = 2**28, 2**31
+LEAST_SCORE_BYTES, MOST_SCORE_BYTES = 2**26, 2**31
 # What mlx-lm's configs and attention modules call the number of query heads.
 _HEAD_COUNTS = ("num_attention_heads", "n_heads", "n_head")
 _NARROW_HEAD = 64  # assumed of a model that has none of those
@@ -70,7 +79,7 @@ class PassSize(NamedTuple):
         for_a_row = self.per_score * self._keys(rows, tokens)
         scores = rows * for_a_row
         if self.limits_scores:
-            scores = min(scores, max(chunk.score_bytes, ROW_TILE * for_a_row))
+            scores = min(scores, max(chunk.score_bytes, LEAST_SCORE_ROWS * for_a_row))
         return rows * self.per_row + _AT_ONCE * scores + (self.unpacked if chunk.may_unpack else 0)
 
     def chunk_within(self, budget: int, done: int, most: int, end: int) -> Chunk:
@@ -107,16 +116,16 @@ def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
     # A sliding layer holds a whole chunk beyond its window, until the chunk ends.
     overhang = sum(window.row_bytes for window in size.windows)
     is_bounded = size.windows and not size.per_token
-    features = _FEATURE_WIDTHS * parts.hidden_size * parts.dtype.size
+    width = parts.hidden_size * parts.dtype.size
     layers = int(_AT_ONCE * _ARRAYS_PER_OUTPUT * _output_bytes(model))
     return PassSize(
         per_score=bytes_per_score(heads, parts.dtype),
         per_key=max(key_bytes, default=0),
-        per_row=layers + features + overhang,
+        per_row=layers + _FEATURE_WIDTHS * width + overhang,
         window=max(window.rows for window in size.windows) if is_bounded else None,
         limits_scores=any(map(calls_attention, model.modules())),
         unpacked=_AT_ONCE * _unpacked_bytes(model),
-        paused_per_row=features + overhang,
+        paused_per_row=_PAUSED_WIDTHS * width + overhang,
     )
 
 

@@ -54,7 +54,7 @@ def test_a_chunks_scores_are_counted_up_to_their_limit(qwen):
     passes = pass_size(qwen[0], CacheOptions())
     scores = 24 * 2 * 512 * 100_000  # and two layers may hold theirs at once
     assert 2 * scores < passes.chunk_bytes(Chunk(512), 100_000) < 2.3 * scores
-    assert 0.8 * GB < passes.chunk_bytes(Chunk(512, 2**28), 100_000) < GB
+    assert 1.3 * GB < passes.chunk_bytes(Chunk(512, 2**29), 100_000) < 1.5 * GB
 
 
 @pytest.mark.parametrize("gigabytes", [18, 24, 40])

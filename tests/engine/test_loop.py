@@ -18,8 +18,9 @@ from dflash2_mlx.target.size import CacheSize, PassSize
 from dflash2_mlx.target.target import Target
 from tests.engine.running import Recorded, running
 from tests.server.process import wait_until
+from tests.support.peaks import measured_peak
 from tests.support.scripted import Scripted, plain_reply, tokens_of
-from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_target, tiny_tokenizer
+from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -292,3 +293,19 @@ def test_a_job_that_only_reads_ends_with_no_token_and_fills_the_cache():
     with running() as engine:
         assert warming.on(engine).updates[1:] == [Decoded([], 0, "length")]
         assert Recorded([*random_prompt(40)[:30], 1, 2]).on(engine).cached == 30
+
+
+def test_a_fork_does_not_make_a_running_reply_copy_its_kv():
+    def deep():
+        target = tiny_target(num_hidden_layers=12, num_attention_heads=2)
+        return Decoder(target, tiny_drafter(num_target_layers=12))
+
+    prompt = random_prompt(600)
+    long = Recorded(prompt, (50,), max_tokens=5000)
+    fork = Recorded(prompt[:50] + random_prompt(20, 1), max_tokens=1, block_size=1)
+    with running(deep) as engine:
+        engine.submit([long.job])
+        wait_until(lambda: len(long.blocks) > 2)
+        with measured_peak() as peak:
+            assert fork.on(engine).cached == 50
+    assert peak.bytes < 1.7 * engine._capacity.bytes_for(70, 1)

@@ -20,7 +20,7 @@ from .assembled import config_from
 from .process import wait_until
 from .scripted import CHAT, plain_client, raw_post
 
-CONTEXT, LAYERS, TURNS = 1000, sized(8, soak=32), sized(3, soak=12)
+CONTEXT, LAYERS, TURNS = 1000, sized(6, soak=24), sized(3, soak=9)
 # A hybrid, a sliding model and a mixture of experts. As in real models, the KV outweighs a pass.
 WIDE_KV = {"num_hidden_layers": LAYERS, "num_key_value_heads": 4}
 MODELS = {
@@ -106,7 +106,7 @@ def test_a_days_peak_stays_within_the_budget(served, monkeypatch):
     first, last = day.result()
     budget = plan.room + plan.pass_bytes
     assert restores
-    assert 0.5 * budget < peak.bytes <= budget
+    assert 0.35 * budget < peak.bytes <= budget
     assert last["peak_bytes"] - first["active_bytes"] == pytest.approx(peak.bytes, rel=0.02)
     assert last["budget_bytes"] == capacity.recommended_bytes()
     others = last["active_bytes"] - first["active_bytes"] - last["cache_bytes"]

@@ -101,7 +101,7 @@ def test_rows_that_take_turns_attend_as_they_do_together(family, options):
             expected,
             atol=2e-2 if options.kv_bits else 1e-4,
         )
-    assert max(call.args[0].shape[2] for call in attention.call_args_list) == 32
+    assert max(call.args[0].shape[2] for call in attention.call_args_list) == 64
 
 
 @pytest.mark.parametrize(("rows_that_fit", "is_fused"), [(100, True), (512, False), (600, False)])
