@@ -157,8 +157,8 @@ def test_the_table_is_in_order_and_agrees_with_the_real_configs():
     ("gigabytes", "options", "expected", "reason"),
     [
         (25.7, {}, DFLASH2, "it is the first choice"),
-        (20.2, {}, MTP, f"{DFLASH2} would not fit this Mac beside 32K of context"),
-        (19.7, {"kv_bits": 4}, DFLASH2, "it is the first choice"),
+        (19.8, {}, MTP, f"{DFLASH2} would not fit this Mac beside 32K of context"),
+        (19.3, {"kv_bits": 4}, DFLASH2, "it is the first choice"),
         (17.1, {}, MTP, "it needs the least memory, though it would not fit"),
     ],
 )

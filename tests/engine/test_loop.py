@@ -308,4 +308,4 @@ def test_a_fork_does_not_make_a_running_reply_copy_its_kv():
         wait_until(lambda: len(long.blocks) > 2)
         with measured_peak() as peak:
             assert fork.on(engine).cached == 50
-    assert peak.bytes < 1.7 * engine._capacity.bytes_for(70, 1)
+    assert peak.bytes < 1.1 * engine._capacity.bytes_for(70, 1)

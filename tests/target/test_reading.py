@@ -13,6 +13,7 @@ from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.generation import start_alone
 from dflash2_mlx.kernels import chunk_routes
+from dflash2_mlx.target import reading
 from dflash2_mlx.target.caches import SPARE_ROWS
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.reading import Chunk
@@ -90,18 +91,18 @@ def test_freed_caches_do_not_wait_for_the_garbage_collector():
     ("family", "options"), [*((family, PLAIN) for family in FAMILIES), ("qwen3", QUANTIZED)]
 )
 def test_rows_that_take_turns_attend_as_they_do_together(family, options):
-    model, real = tiny_target(family), mx.fast.scaled_dot_product_attention
+    model = tiny_target(family)
     expected = second_chunk(model, Chunk(70), options)
     with (
         patch.object(chunk_routes, "can_fuse", return_value=False),
-        patch.object(mx.fast, "scaled_dot_product_attention", side_effect=real) as attention,
+        patch.object(reading, "_for_rows", side_effect=reading._for_rows) as turns,
     ):
         assert mx.allclose(
             second_chunk(model, Chunk(70, 1), options),
             expected,
             atol=2e-2 if options.kv_bits else 1e-4,
         )
-    assert max(call.args[0].shape[2] for call in attention.call_args_list) == 64
+    assert {call.args[:2] for call in turns.call_args_list} == {(0, 64), (64, 70)}
 
 
 @pytest.mark.parametrize(("rows_that_fit", "is_fused"), [(100, True), (512, False), (600, False)])
