@@ -152,21 +152,24 @@ def _shaped_entries(model: nn.Module, options: CacheOptions) -> list[Any]:
 
 def _output_bytes(model: nn.Module) -> int:
     """What the innermost modules give for one row, in the layer where that is most."""
-    layer_of = {
-        id(module): index
-        for index, layer in enumerate(model.layers)
-        for module in layer.modules()
-        if len(module.modules()) == 1
-    }
-    totals = [0] * len(model.layers)
+    layers = set(map(id, model.layers))
+    inner = {id(each) for layer in model.layers for each in layer.modules()}
+    totals = [0]  # by the order of the calls, as layers may share a module
 
     def counting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         output = module(*args, **kwargs)
-        totals[layer_of[id(module)]] += array_bytes([output])
+        totals[-1] += array_bytes([output])
         return output
 
-    def replace(_: Any, each: Any) -> Any:
-        return standing_in(each, partial(counting, each)) if id(each) in layer_of else each
+    def starting(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        totals.append(0)
+        return layer(*args, **kwargs)
+
+    def replace(original: Any, view: Any) -> Any:
+        if id(original) in layers:
+            return standing_in(view, partial(starting, view))
+        is_innermost = id(original) in inner and len(original.modules()) == 1
+        return standing_in(view, partial(counting, view)) if is_innermost else view
 
     view_of(model, replace)(mx.array([[0]]), cache=make_prompt_cache(model))
     return max(totals)

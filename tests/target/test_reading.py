@@ -54,7 +54,7 @@ def test_a_chunks_peak_does_not_grow_with_the_depth():
 @pytest.mark.parametrize("family", PROPORTIONED)
 @pytest.mark.parametrize(("context", "score_bytes"), [(2, 10**9), (2000, 10**9), (2000, 2 * 10**6)])
 def test_a_chunk_takes_no_more_than_is_counted(family, context, score_bytes):
-    model, chunk = proportioned_target(family, sized(8, soak=64)), Chunk(128, score_bytes)
+    model, chunk = proportioned_target(family, sized(24, soak=64)), Chunk(128, score_bytes)
     target = Target(model, range(1, 6))
     target.fill_with_noise(cache := target.new(PLAIN), context)
     target.reserve(cache, end := context + chunk.rows)
