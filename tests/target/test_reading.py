@@ -20,7 +20,7 @@ from dflash2_mlx.target.reading import Chunk
 from dflash2_mlx.target.size import cache_size, pass_size
 from dflash2_mlx.target.target import Target
 from tests.support.peaks import PROPORTIONED, measured_peak, proportioned_target
-from tests.support.soak import sized
+from tests.support.soak import combinations, sized
 from tests.support.tiny import FAMILIES, random_prompt, tiny_target
 
 PLAIN, QUANTIZED = CacheOptions(), CacheOptions(kv_bits=8, kv_group_size=32, quantized_kv_start=0)
@@ -51,8 +51,7 @@ def test_a_chunks_peak_does_not_grow_with_the_depth():
     assert beside_the_caches(32) < 1.5 * beside_the_caches(8)
 
 
-@pytest.mark.parametrize("family", PROPORTIONED)
-@pytest.mark.parametrize(("context", "score_bytes"), [(2, 10**9), (2000, 10**9), (2000, 2 * 10**6)])
+@combinations(family=PROPORTIONED, context=[2000, 2], score_bytes=[2 * 10**6, 10**9])
 def test_a_chunk_takes_no_more_than_is_counted(family, context, score_bytes):
     model, chunk = proportioned_target(family, sized(24, soak=64)), Chunk(128, score_bytes)
     target = Target(model, range(1, 6))
