@@ -41,12 +41,13 @@ def served(request, vision_extra, monkeypatch, tmp_path):
     flags = ["--model", folder, "--draft-model", drafter, "--max-context", CONTEXT]
     config = config_from(*flags, "--max-image-pixels", 4096).model
     model = load_model(config, print)
-    # These three are sized for real models.
+    # These are sized for real models.
     monkeypatch.setattr(capacity, "_SHRUNK_CHUNK", 64)
     monkeypatch.setattr(capacity, "_LEAST_CONTEXT", 1)
+    monkeypatch.setattr(capacity, "_PAUSED_BYTES", 0)
     monkeypatch.setattr(size, "LEAST_SCORE_BYTES", 300_000)
     ample = assemble(model, print).engine._capacity
-    needed = 2 * ample.bytes_for(CONTEXT, 2) + ample.pass_size.bytes_for(64, CONTEXT)
+    needed = 2 * ample.bytes_for(CONTEXT, 2) + capacity._least_pass(ample.pass_size, 64, CONTEXT)
     monkeypatch.setattr(capacity, "recommended_bytes", lambda: ample.model_bytes + needed)
     return assemble(model, print, prepared_folder(config))
 
