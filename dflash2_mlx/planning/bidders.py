@@ -5,6 +5,7 @@ second are made from the real drafts, and decide which of them are verified.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,9 +22,16 @@ from .sharing import Bid
 
 _MOST_DRAFTS = 63  # for one sequence on "auto"
 _ASSUMED_CHANCE = 0.75  # that a draft is right, until the drafter has shown what it can do
-_RETRY_SHARE = 0.007  # of the tokens may be lost on trying again a drafter that has not paid
-# Roughly how many of the latest lattices make up the usual chances: a reply's own, and everyone's.
+_RETRY_SHARE = 0.005  # of the tokens may be lost on trying again a drafter that has not paid
+# The usual chances come from roughly this many of a reply's latest cycles, and of everyone's latest
+# lattices. So a reply for which the drafter rests is soon judged like the others again.
 _OWN_MEMORY, _SHARED_MEMORY = 12, 50
+# Everyone's chances count as this many of a reply's own lattices, and the assumed ones as this many
+# of everyone's.
+_SHARED_WEIGHT, _ASSUMED_WEIGHT = 2, 2
+# Factors on the chances of a drafter of whole blocks, which does best at the size that it was
+# trained for: on all those of a shorter block, and on each unseen step past the end of a whole one.
+_SHORT_BLOCK, _DEEP_FADE = 0.8, 0.8
 
 
 class Claim(NamedTuple):
@@ -60,9 +68,9 @@ class Bidder:
         steps, or the planner would never see a reason to end that run."""
         return [self._assumed_bid(self._depth, claim.context)]
 
-    def grant(self, passes: int) -> None:
-        """Tells it how many passes of the drafter the planner has chosen for it."""
-        self.drafted_in_a_row = self.drafted_in_a_row + 1 if passes else 0
+    def grant(self, bid: Bid | None) -> None:
+        """Tells it for which of its bids the drafter is to run, if for any."""
+        self.drafted_in_a_row = self.drafted_in_a_row + 1 if bid else 0
 
     def bids_after_draft(
         self, claim: Claim, lattice: HostLattice | None, least_chance: float
@@ -102,15 +110,16 @@ class _RankingBidder(Bidder):
     def __init__(
         self, costs: Costs, depths: Depths, branchings: tuple[bool, ...], calibration: Calibration
     ) -> None:
-        super().__init__(costs, depths, depths.choices[-1])
+        super().__init__(costs, depths, depths.usual)
         self._branchings, self._calibration = branchings, calibration
         # The forecast that is being checked against the text, and how far the text has followed it.
         self._checked: tuple[Forecast, Node] | None = None
 
     def depth(self, deepest: int) -> int:
-        """As deep as the passes that it needs will go anyway. A drafter of whole blocks does best
-        at the size that it was trained for, even if fewer drafts can be used."""
-        return self._depth_of(self._depths.passes(super().depth(deepest)))
+        """A drafter of whole blocks does best at the size that it was trained for, even if fewer
+        drafts can be used. So `deepest` only saves passes, and rows beyond that size."""
+        needed = self._depth_of(self._depths.passes(deepest))
+        return self._depth if deepest > needed else min(self._depth, needed)
 
     def learn(self, emitted: list[int]) -> None:
         """Tells the calibration how the forecast fared, over as many cycles as it stays right."""
@@ -125,7 +134,7 @@ class _RankingBidder(Bidder):
 
     def _depth_of(self, passes: int) -> int:
         """How deep that many passes of the drafter go."""
-        return min(passes * self._depths.per_pass, self._depths.choices[-1])
+        return min(passes * self._depths.per_pass, self._depths.usual)
 
     def _forecast(self, claim: Claim, lattice: HostLattice | None = None) -> Forecast:
         forecast = Forecast(self._calibration, claim.copies, lattice)
@@ -167,15 +176,31 @@ class FixedBidder(_RankingBidder):
         return bid.tokens[0] / (bid.seconds[0] + shared)
 
 
+@dataclass
+class _UsualChances:
+    """The mean chance of the best draft, of the second best and so on, in the latest lattices."""
+
+    total: np.ndarray | float = 0.0  # [depth choices, _MOST_DRAFTS]
+    count: float = 0.0
+
+    def add(self, seen: np.ndarray) -> None:
+        self.total, self.count = self.total + seen, self.count + 1
+
+    def fade(self, share: float) -> None:
+        self.total, self.count = self.total * share, self.count * share
+
+    def mean(self, prior: np.ndarray, weight: float) -> np.ndarray:
+        return (self.total + weight * prior) / (self.count + weight)
+
+
 class TrackRecord:
     """How well the drafter and copies have done in all replies on "auto" that sample alike."""
 
-    def __init__(self) -> None:
-        self.calibration = Calibration()
+    def __init__(self, depths: Depths) -> None:
+        self.calibration = Calibration(depths.usual)
         self.undrafted = 0  # tokens since the drafter last ran for any of them
-        # For chains (False) and trees (True), `[depth choices, _MOST_DRAFTS]`: the usual chance of
-        # the best draft, of the second best, and so on.
-        self.usual_chances: dict[bool, np.ndarray] = {}
+        # For chains (False) and trees (True).
+        self.usual_chances = {each: _UsualChances() for each in (False, True)}
 
 
 class AutoBidder(_RankingBidder):
@@ -186,13 +211,11 @@ class AutoBidder(_RankingBidder):
     ) -> None:
         super().__init__(costs, depths, branchings, record.calibration)
         self._record = record
-        # Both start as the record's, and then follow this reply.
-        self._undrafted = record.undrafted
-        self._usual_chances = {
-            each: record.usual_chances.setdefault(each, _first_usual_chances(depths))
-            for each in branchings
-            if self._depth
-        }
+        self._undrafted = record.undrafted  # from here on it follows this reply
+        short = [[depth < (depths.trained or 0)] for depth in depths.choices]
+        self._discounts = np.where(short, _SHORT_BLOCK, 1.0)
+        self._assumed = _padded([_assumed_chances(min(d, depths.usual)) for d in depths.choices])
+        self._usual_chances = {each: _UsualChances() for each in branchings if self._depth}
 
     def bids_before_draft(self, claim: Claim, least_chance: float) -> list[Bid]:
         """One bid for a copy without the drafter, then one for each depth of chain and of tree."""
@@ -201,20 +224,22 @@ class AutoBidder(_RankingBidder):
         # The text may have become easier. This bonus grows until the drafter is tried again.
         bonus = _RETRY_SHARE * self._undrafted
         pass_seconds = self._costs.drafter_sequence_seconds(claim.context)
-        for branches, usual in self._usual_chances.items():
+        for branches, own in self._usual_chances.items():
             chain_length = 1 if branches else _MOST_DRAFTS
-            by_depth = usual * self._calibration.trust
+            shared = self._record.usual_chances[branches].mean(self._assumed, _ASSUMED_WEIGHT)
+            usual = own.mean(shared, _SHARED_WEIGHT) * self._discounts * self._calibration.trust
+            by_depth = np.maximum(usual, _padded([copied.chances]))  # the drafts include the copy
             for depth, chances in zip(self._depths.choices, by_depth, strict=True):
                 likely, passes = chances[chances > least_chance], self._depths.passes(depth)
                 bid = self._bid(likely.tolist(), chain_length, claim.context)
-                seconds = bid.seconds + passes * pass_seconds
-                bids.append(Bid(bid.tokens + bonus, seconds, passes=passes))
+                seconds = bid.seconds + passes * self._depths.size(depth) * pass_seconds
+                bids.append(Bid(bid.tokens + bonus, seconds, passes=passes, depth=depth))
         return bids
 
-    def grant(self, passes: int) -> None:
-        super().grant(passes)
-        if passes:
-            self._depth = self._depth_of(passes)
+    def grant(self, bid: Bid | None) -> None:
+        super().grant(bid)
+        if bid:
+            self._depth = bid.depth
 
     def bids_after_draft(
         self, claim: Claim, lattice: HostLattice | None, least_chance: float
@@ -232,19 +257,23 @@ class AutoBidder(_RankingBidder):
         super().learn(emitted)
         self._undrafted += len(emitted)
         self._record.undrafted += len(emitted)
+        for own in self._usual_chances.values():
+            own.fade(1 - 1 / _OWN_MEMORY)
 
     def _update_usual_chances(self, ranking: Ranking, branches: bool, drafted: int) -> None:
-        seen = _padded(ranking.chances_by_depth(drafted, self._depths.choices))
+        choices, usual = self._depths.choices, self._depths.usual
+        if drafted < usual:  # only a whole block can speak for going past its end
+            by_depth = ranking.chances_by_depth(drafted, [min(each, usual) for each in choices])
+        else:
+            fade = _DEEP_FADE * self._calibration.deep_trust
+            by_depth = ranking.chances_by_depth(drafted, choices, fade)
+        seen = _padded(by_depth)
         # The trust is taken out here and put back in each bid, so that a change acts at once.
         seen /= self._calibration.trust
-        own, shared = self._usual_chances, self._record.usual_chances
-        own[branches] = own[branches] + (seen - own[branches]) / _OWN_MEMORY
-        shared[branches] = shared[branches] + (seen - shared[branches]) / _SHARED_MEMORY
-
-
-def _first_usual_chances(depths: Depths) -> np.ndarray:
-    lengths = (min(depths.passes(each) * depths.per_pass, _MOST_DRAFTS) for each in depths.choices)
-    return _padded(list(map(_assumed_chances, lengths)))
+        self._usual_chances[branches].add(seen)
+        shared = self._record.usual_chances[branches]
+        shared.fade(1 - 1 / _SHARED_MEMORY)
+        shared.add(seen)
 
 
 def _assumed_chances(drafts: int) -> list[float]:

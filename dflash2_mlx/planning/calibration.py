@@ -1,6 +1,7 @@
 """Turns the drafter's probability, or the length of a copy's match, into the chance that a draft is
 right. Both are corrected by how often they have lately been right."""
 
+import math
 from collections import defaultdict
 
 _HIGHEST_CHANCE = 0.99
@@ -33,8 +34,10 @@ class Calibration:
     `drafter_chance` is the drafter's chance for that same token, or None if it drafted none there.
     """
 
-    def __init__(self) -> None:
-        self._drafter = _HitRatio()
+    def __init__(self, trained_depth: float = math.inf) -> None:
+        """Drafts deeper than `trained_depth` are counted apart."""
+        self._trained_depth = trained_depth
+        self._drafter, self._deep = _HitRatio(), _HitRatio()
         self._copies: dict[tuple[int, bool], _HitRatio] = defaultdict(_HitRatio)
 
     @property
@@ -42,9 +45,20 @@ class Calibration:
         """The factor on the drafter's probabilities. For a useless drafter it soon nears 0."""
         return min(self._drafter.value, _HIGHEST_CHANCE)
 
-    def learn_drafter(self, probability: float, right: bool) -> None:
+    @property
+    def deep_trust(self) -> float:
+        """A further factor past the trained depth, where the drafter may be sure and wrong."""
+        return min(self._deep.value, 1.0)
+
+    def trust_at(self, depth: int) -> float:
+        return self.trust * self.deep_trust if depth > self._trained_depth else self.trust
+
+    def learn_drafter(self, depth: int, probability: float, right: bool) -> None:
         """Counts whether the drafter's likeliest token, which had `probability`, was right."""
-        self._drafter.add(right, probability)
+        if depth > self._trained_depth:
+            self._deep.add(right, probability * self.trust)
+        else:
+            self._drafter.add(right, probability)
 
     def copy_chance(self, matched: int, drafter_chance: float | None) -> float:
         ratio = self._copy_ratio(matched, drafter_chance).value

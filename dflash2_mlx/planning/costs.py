@@ -21,7 +21,7 @@ _SEQUENCE, _TREE, _DRAFT, _DRAFT_SEQUENCE, _DRAFT_ATTENTION, _PARTS = range(_ROW
 
 # First guesses, as shares of a plain step. They are low, so that rows and the drafter get tried.
 _SMALL_GUESS = 0.03  # a row, a sequence, or a tree's mask
-_DRAFT_GUESS = 0.25
+_DRAFT_GUESS, _DRAFT_ROW_GUESS = 0.15, 0.012  # a pass of the drafter, and each row in it
 _ATTENTION_GUESS = 0.05 / 32_000  # for each row and token of context
 
 # Standard deviations, all of logarithms. The first four say how far off the guesses may be.
@@ -33,7 +33,8 @@ _TIMING_SD = 0.1  # the noise in one timing
 _DRIFT_SD = 0.02  # the change in the machine's speed from one timing to the next
 _RESTART_SD = 0.3  # the change in its speed since the prices were stored
 
-_STALL_SHARE = 0.3  # of an unexpected delay counts as more noise
+_STALL_SHARE = 0.25  # of an unexpected delay counts as more noise
+_BUILDING = 8  # a first draft that takes this many times as long as expected has built kernels
 _MEMORY = 2000  # roughly how many of the latest timings count
 _UNTIMED_DISCOUNT = 0.07  # on the price of a part that has not been timed, so that it gets tried
 
@@ -51,14 +52,21 @@ class DraftWork(NamedTuple):
 
     passes: int  # of the drafter; sequences share them
     context: int
+    size: float = 1.0  # its rows in each pass, as a share of the usual ones
 
 
 class Costs:
     """The parts' prices. Until the first timing, a plain step is assumed to take about a second."""
 
-    def __init__(self) -> None:
+    def __init__(self, draft_rows: int = 8) -> None:
+        """`draft_rows` is how many a sequence usually has in a pass of the drafter."""
+        self._draft_rows = draft_rows
+        # Those that have run in this process, and whether that has been seen to build kernels.
+        self._drafted_sizes: set[float] = set()
+        self._passed_sizes: set[int] = set()
+        self._builds_kernels = False
         self.widest = 1  # the most rows of any timed pass
-        self._prices = _first_guesses()
+        self._prices = _first_guesses(draft_rows)
         self._guesses = self._logs = np.log(self._prices)
         self._first_covariance = _first_covariance()
         # The machine's speed is unknown, and that error is the same in every part.
@@ -70,10 +78,9 @@ class Costs:
         arrays = {"logs": self._logs, "covariance": self._covariance, "timings": self._timings}
         return {"widest": self.widest} | {name: each.tolist() for name, each in arrays.items()}
 
-    @classmethod
-    def resumed(cls, learned: dict[str, Any]) -> "Costs":
-        """Goes on from what `learned` gave. Raises ValueError if that has other parts."""
-        costs = cls()
+    def resumed(self, learned: dict[str, Any]) -> "Costs":
+        """New costs that go on from `learned`. Raises ValueError if that has other parts."""
+        costs = Costs(self._draft_rows)
         costs.widest = int(learned["widest"])
         costs._logs = np.array(learned["logs"], float).reshape(_PARTS)
         costs._timings = np.array(learned["timings"], float).reshape(_PARTS)
@@ -113,14 +120,18 @@ class Costs:
         return self._prices[_DRAFT]
 
     def drafter_sequence_seconds(self, context: int) -> float:
-        """What one sequence adds to each pass of the drafter."""
+        """What one sequence adds to each pass of the drafter, with the usual rows."""
         return self._prices[_DRAFT_SEQUENCE] + self._prices[_DRAFT_ATTENTION] * context
 
     def learn_pass(self, work: Sequence[PassWork], seconds: float) -> None:
         total = sum(each.rows for each in work)
         self.widest = max(self.widest, total)
+        if (size := int(_size_index(total))) not in self._passed_sizes:
+            self._passed_sizes.add(size)
+            if self._builds_kernels:
+                return  # so this pass may have built some too
         amounts = np.zeros(_PARTS)
-        amounts[_WEIGHTS + _size_index(total)] = 1
+        amounts[_WEIGHTS + size] = 1
         amounts[_ROW], amounts[_SEQUENCE] = total, len(work)
         for rows, branches, context in work:
             if branches:
@@ -132,6 +143,15 @@ class Costs:
 
     def draft_seconds(self, work: Sequence[DraftWork]) -> float:
         return float(_draft_amounts(work) @ self._prices)
+
+    def built_kernels(self, work: Sequence[DraftWork], seconds: float) -> bool:
+        """Whether this draft was the first of its size, and so slow that it says nothing of the
+        costs. If it were believed, the drafter would not be timed again for long."""
+        is_new = any(each.size not in self._drafted_sizes for each in work)
+        self._drafted_sizes.update(each.size for each in work)
+        has_built = is_new and seconds > _BUILDING * self.draft_seconds(work)
+        self._builds_kernels |= has_built
+        return has_built
 
     def learn_draft(self, work: Sequence[DraftWork], seconds: float) -> None:
         self._learn(_draft_amounts(work), seconds)
@@ -167,10 +187,10 @@ class Costs:
 
 def _draft_amounts(work: Sequence[DraftWork]) -> np.ndarray:
     amounts = np.zeros(_PARTS)
-    for passes, context in work:
+    for passes, context, size in work:
         amounts[_DRAFT] = max(amounts[_DRAFT], passes)
-        amounts[_DRAFT_SEQUENCE] += passes
-        amounts[_DRAFT_ATTENTION] += passes * context
+        amounts[_DRAFT_SEQUENCE] += passes * size
+        amounts[_DRAFT_ATTENTION] += passes * size * context
     return amounts
 
 
@@ -182,12 +202,13 @@ def _size_index(rows: int | np.ndarray) -> np.ndarray:
     return _SIZE_INDEX.take(rows, mode="clip")
 
 
-def _first_guesses() -> np.ndarray:
+def _first_guesses(draft_rows: int) -> np.ndarray:
     guesses = np.full(_PARTS, _SMALL_GUESS)
     guesses[_WEIGHTS:_CHAIN_ATTENTION] = 1.0
     # Reading the keys and values at all takes as long as three more rows.
     guesses[_CHAIN_ATTENTION:_ROW] = _ATTENTION_GUESS * (3 + np.tile(SIZES, 2))
-    guesses[_DRAFT], guesses[_DRAFT_ATTENTION] = _DRAFT_GUESS, _ATTENTION_GUESS
+    guesses[_DRAFT], guesses[_DRAFT_SEQUENCE] = _DRAFT_GUESS, _DRAFT_ROW_GUESS * draft_rows
+    guesses[_DRAFT_ATTENTION] = _ATTENTION_GUESS * (3 + draft_rows) / 12  # it has few layers
     return guesses
 
 

@@ -25,8 +25,9 @@ class Forecast:
     def __init__(
         self, calibration: Calibration, copies: Copies | None, lattice: HostLattice | None = None
     ) -> None:
-        self._calibration, self._trust, self._copies = calibration, calibration.trust, copies
+        self._calibration, self._copies = calibration, copies
         self._candidates = lattice.candidates if lattice else []
+        self._trusts = [calibration.trust_at(row + 1) for row in range(len(self._candidates))]
         self._stem = lattice.stem if lattice else None
         if lattice:
             self._probabilities = lattice.probabilities.clip(0, 1)
@@ -38,7 +39,7 @@ class Forecast:
         """
         candidates, probabilities = self._candidates_after(node)
         found: dict[int, Successor] = {}
-        scale = chance * self._trust
+        scale = chance * self._trusts[len(node.path)] if candidates else 0.0
         if copy := self._copy(node):
             slot, drafter_chance = self._look_up(copy.token, candidates, probabilities)
             copy_chance = self._calibration.copy_chance(copy.matched, drafter_chance)
@@ -56,7 +57,8 @@ class Forecast:
         candidates, probabilities = self._candidates_after(node)
         if candidates:
             best = max(probabilities)
-            self._calibration.learn_drafter(best, candidates[probabilities.index(best)] == token)
+            is_right = candidates[probabilities.index(best)] == token
+            self._calibration.learn_drafter(len(node.path) + 1, best, is_right)
         copied = None
         if copy := self._copy(node):
             _, drafter_chance = self._look_up(copy.token, candidates, probabilities)
@@ -94,4 +96,4 @@ class Forecast:
         if token not in candidates:
             return None, 0.0
         slot = candidates.index(token)
-        return slot, probabilities[slot] * self._trust
+        return slot, probabilities[slot] * self._trusts[0]

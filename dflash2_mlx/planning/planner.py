@@ -31,7 +31,7 @@ _FIRST_TRIAL_SHARE, _LASTING_TRIAL_SHARE = 0.05, 0.002
 _EARLY_TRIALS = 5  # after which the first share has fallen to the lasting one
 # Once the drafter has been chosen this often in a row, it starts before the bids are compared, so
 # that the device does not wait. A single choice may have been only a trial.
-_STEADY_DRAFTS = 2
+_STEADY_DRAFTS = 4
 
 
 @dataclass
@@ -54,10 +54,10 @@ class Planner:
     def __init__(self, depths: Depths, takes_trees: bool) -> None:
         """`depths` are those that the drafter offers, and `takes_trees` is said of the target."""
         self.depths, self._takes_trees = depths, takes_trees
-        self.costs, self.plain_trials = Costs(), _PlainStepTrials()
+        self.costs, self.plain_trials = Costs(depths.usual_rows), _PlainStepTrials()
         # Updates of the costs, put off so that they can run while the device drafts.
         self.pending_updates: list[Callable[[], None]] = []
-        self._records: dict[SamplerKind, TrackRecord] = defaultdict(TrackRecord)
+        self._records: dict[SamplerKind, TrackRecord] = defaultdict(partial(TrackRecord, depths))
 
     def measured(self) -> dict[str, Any]:
         """What it knows of the machine, as JSON can hold it. That says nothing of any text."""
@@ -66,7 +66,7 @@ class Planner:
 
     def resume(self, measured: dict[str, Any]) -> None:
         """Takes over what an earlier planner has `measured`. Call it before making any bidder."""
-        costs, trials = Costs.resumed(measured["costs"]), measured["plain_timings"]
+        costs, trials = self.costs.resumed(measured["costs"]), measured["plain_timings"]
         self.costs, self.plain_trials = costs, _PlainStepTrials(**trials)
         if self.plain_trials.count:  # the early trials are not to be made again
             self.plain_trials.count = max(self.plain_trials.count, _EARLY_TRIALS)
@@ -158,7 +158,9 @@ class Plan:
             work.append(PassWork(block.rows, bool(block.parents), claim.context))
             trials.tokens_since += len(tokens)
         if draft_seconds is not None:
-            updates.append(partial(self._costs.learn_draft, self._draft_work(), draft_seconds))
+            drafted = self._draft_work()
+            if not self._costs.built_kernels(drafted, draft_seconds):
+                updates.append(partial(self._costs.learn_draft, drafted, draft_seconds))
         if pass_seconds is not None:
             updates.append(partial(self._costs.learn_pass, work, pass_seconds))
             if not any(self.depths) and all(each.rows == 1 for each in work):
@@ -180,7 +182,7 @@ class Plan:
         is_plain_best = all(bid.allows_plain_step for bid in chosen)
         is_trial = self._should_time_plain_step(bids, plain_rate, is_plain_best)
         for claim, bid in zip(claims, chosen, strict=True):
-            claim.bidder.grant(0 if is_trial else bid.passes)
+            claim.bidder.grant(None if is_trial or not bid.passes else bid)
         if is_trial:
             return "plain trial"
         return "plain" if is_plain_best else "drafts"
@@ -215,5 +217,5 @@ class Plan:
         return max(results, key=lambda result: result[1])
 
     def _draft_work(self) -> list[DraftWork]:
-        passes, pairs = self._planner.depths.passes, zip(self._claims, self.depths, strict=True)
-        return [DraftWork(passes(depth), claim.context) for claim, depth in pairs if depth]
+        offered, pairs = self._planner.depths, zip(self._claims, self.depths, strict=True)
+        return [DraftWork(offered.passes(d), c.context, offered.size(d)) for c, d in pairs if d]

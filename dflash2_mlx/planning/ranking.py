@@ -33,11 +33,13 @@ class Ranking(NamedTuple):
         is_chain = self.chain_length == len(self.tokens)
         return Block.of(anchor, self.tokens, None if is_chain else (-1, *self.parents))
 
-    def chances_by_depth(self, drafted: int, depths: Sequence[int]) -> list[Sequence[float]]:
+    def chances_by_depth(
+        self, drafted: int, depths: Sequence[int], fade: float = 1.0
+    ) -> list[Sequence[float]]:
         """Estimates `chances` for each of `depths`, when the drafter went `drafted` deep.
 
         For a smaller depth, the deeper drafts are left out. For a greater one, the chain is assumed
-        to go on being right as often as it has so far.
+        to go on being right as often as it has so far, times `fade` at each step.
         """
         if len(depths) == 1:  # the depth that was drafted; the device is waiting, so be quick
             return [self.chances]
@@ -46,10 +48,12 @@ class Ranking(NamedTuple):
             by_row.append(by_row[parent] + 1)
         levels, chances = np.array(by_row[1:], int), np.array(self.chances)
         copied = np.array(self.copied, bool)
-        per_step = chances[levels == drafted].max(initial=0.0) ** (1 / drafted)
+        last = chances[levels == drafted].max(initial=0.0)
+        per_step = fade * last ** (1 / drafted)
         first_unseen = max(*by_row, drafted) + 1  # a copy may have gone on past the chain
         seen = (chances[(levels <= depth) | copied].tolist() for depth in depths)
-        guessed = ((per_step ** np.arange(first_unseen, depth + 1)).tolist() for depth in depths)
+        steps = (range(first_unseen - drafted, depth + 1 - drafted) for depth in depths)
+        guessed = ([last * per_step**step for step in own] for own in steps)
         return [sorted(a + b, reverse=True) for a, b in zip(seen, guessed, strict=True)]
 
 

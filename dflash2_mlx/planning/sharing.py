@@ -22,6 +22,7 @@ class Bid(NamedTuple):
     seconds: np.ndarray  # that it adds to the cycle, beside `Costs.rows_seconds`
     fewest: int = 0  # the same in all the bids of one sequence
     passes: int = 0  # of the drafter, which these drafts need
+    depth: int = 0  # to which it drafts in those, where the planner chooses that
     ranking: Ranking = NO_DRAFTS  # the drafts themselves, once the host has them
 
     @property
@@ -31,7 +32,7 @@ class Bid(NamedTuple):
     def exactly(self, extra: int) -> "Bid":
         """The same bid, for `extra` drafts more than its fewest and for no other number."""
         entry, drafts = slice(extra, extra + 1), self.fewest + extra
-        return Bid(self.tokens[entry], self.seconds[entry], drafts, self.passes, self.ranking)
+        return Bid(self.tokens[entry], self.seconds[entry], drafts, *self[3:])
 
 
 def share_rows(

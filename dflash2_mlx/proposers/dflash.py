@@ -69,7 +69,7 @@ class DFlashProposer:
         """Joins a drafter to a model, and checks the kernels on this device."""
         parts, config = find_parts(model), drafter.config
         self.layer_ids = config.target_layer_ids
-        self.depths = Depths((max(config.block_size - 1, 1),))  # it does best as it was trained
+        self.depths = Depths.of_block(config.block_size)
         self.can_sample = config.kind != "DFlash 1"
         self._target, self._drafter = parts, drafter.computing_in(drafter_dtype(parts.dtype))
         self.kernels = choose_kernels(_kernel_shapes(self._drafter, parts))

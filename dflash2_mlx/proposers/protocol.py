@@ -46,9 +46,30 @@ class Depths(NamedTuple):
 
     choices: tuple[int, ...] = (0,)  # rising; the default is that of no drafter
     per_pass: int = MAX_BLOCK_SIZE  # drafts that one pass can give: all of them, or one
+    trained: int | None = None  # the depth at which a drafter of whole blocks does best
+
+    @classmethod
+    def of_block(cls, block_size: int) -> "Depths":
+        """Half a block, which costs a batch less; a whole one; and two, if that is 16 rows."""
+        trained = max(block_size - 1, 1)
+        halves = [block_size // 2 - 1] if block_size >= 8 else []
+        return cls((*halves, trained, *([15] if block_size == 8 else [])), trained=trained)
+
+    @property
+    def usual(self) -> int:
+        return self.trained or self.choices[-1]
+
+    @property
+    def usual_rows(self) -> int:
+        """A sequence's rows in one pass."""
+        return self.trained + 1 if self.trained else 1
 
     def passes(self, depth: int) -> int:
         return math.ceil(depth / self.per_pass)
+
+    def size(self, depth: int) -> float:
+        """The rows of one pass to this depth, as a share of the usual ones."""
+        return (depth + 1) / self.usual_rows if self.trained else 1.0
 
 
 class DraftRequest(NamedTuple):

@@ -19,7 +19,7 @@ from tests.support.tiny import tiny_drafter, tiny_target, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
-COLD = Planner(Depths((3,)), True).measured()
+COLD = Planner(Depths.of_block(4), True).measured()
 
 
 def after_a_reply():

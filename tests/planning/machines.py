@@ -1,6 +1,8 @@
 """What passes and drafts cost on the simulated machines. We measured none of it on a Mac.
 
     CPU      The small pair in float32, with OpenBLAS.
+    batch    The same with passes that are shared well: 8 sequences take 150 ms for a row each, and
+             270 ms for four.
     M4 Pro   Qwen3.8-27B in 4 bits, as published by mlx-dspark (up to 16 rows, and attention) and by
              Kapitsa (32 rows).
     M5 Pro   Kapitsa's cycles of 8, 16 and 32 rows for that model, with the M4 Pro's attention.
@@ -59,12 +61,16 @@ class Machine:
         if is_mtp:
             time = 0.0
             for depth in range(max(each.passes for each in work)):
-                live = [context + earlier for passes, context in work if passes > depth]
+                live = [context + earlier for passes, context, _ in work if passes > depth]
                 time += 0.065 * self.weights(len(live))
                 time += self.attention(1, False) * sum(live) / 32_000 / 16
             return time
-        weights = self.draft * self.weights(8 * len(work)) / self.weights(8)
-        attention = self.attention(8, False) * sum(each.context + earlier for each in work) / 32_000
+        rows = [round(8 * each.size) for each in work]
+        weights = self.draft * self.weights(sum(rows)) / self.weights(8)
+        attention = sum(
+            self.attention(own, False) * (each.context + earlier) / 32_000
+            for own, each in zip(rows, work, strict=True)
+        )
         return weights + (attention + self.sequence * (len(work) - 1)) / 6
 
 
@@ -122,6 +128,7 @@ def _cpu_weights(rows):
 
 MACHINES = {
     "CPU": Machine(_cpu_weights, 35, _cpu_attention, 19, 2, 2),
+    "batch": Machine(through({1: 80, 8: 110, 32: 230, 64: 375}), 38, _cpu_attention, 4.5, 2, 2),
     "M4 Pro": Machine(_m4_weights, 13, _metal_attention(16), 2, 2, 2),
     "M5 Pro": Machine(_m5_weights, 10, _metal_attention(16), 2, 2, 2),
     "experts": Machine(

@@ -13,6 +13,8 @@ FOLDER = DATA / "lattices"
 DEPTH = 7
 UNIQUE = 10**5  # a token that no reply has
 TASKS = ("code", "arithmetic", "chat", "editing", "sampled-chat")
+# The chance that a row of half a block is of no use. The small pair loses 1 to 10% of its tokens.
+_LOSS_IN_HALF_A_BLOCK = 0.03
 _STEPS_PER_NAT, _LAST_STEP = 6, 42
 
 
@@ -31,7 +33,7 @@ class RecordedLattice:
 
     @cached_property
     def walk(self) -> list[int]:
-        return self.candidates[range(DEPTH), self.best_slots].tolist()
+        return self.candidates[range(len(self.candidates)), self.best_slots].tolist()
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,29 @@ class Reply:
     tokens: list[int]
     lattices: list[RecordedLattice]  # lattice i has token i as its anchor
     is_sampled: bool = False
+    # Past the recorded depth, the chance that one more row is still of use. At this one, a block of
+    # 16 gains about what it does with the small pair.
+    stamina: float = 0.85
+    knows_its_limit: bool = True  # whether the rows of no use say so, by even probabilities
+
+    def lattice_of_depth(self, anchor: int, depth: int) -> RecordedLattice:
+        """What a drafter of whole blocks gives for half a block, or for two. A row past the
+        recorded ones is the last of a later anchor's lattice."""
+        random, own = np.random.default_rng([anchor, len(self.prompt)]), self.lattices[anchor]
+        rows = list(zip(own.candidates, own.probabilities, strict=True))[:depth]
+        for later in range(anchor + 1, len(self.tokens) - DEPTH)[: max(depth - DEPTH, 0)]:
+            lattice, before = self.lattices[later], self.tokens[later + DEPTH - 1]
+            row = lattice.probabilities[-1, (lattice.candidates[-2] == before).argmax()]
+            rows.append((lattice.candidates[-1], np.tile(row, (len(row), 1))))
+        if depth < DEPTH:
+            of_use = random.geometric(_LOSS_IN_HALF_A_BLOCK) - 1
+        else:
+            of_use = DEPTH + random.geometric(1 - self.stamina) - 1
+        k = own.probabilities.shape[-1]
+        stated = np.full(k, 1 / k) if self.knows_its_limit else 0.9 * 0.1 ** np.arange(k)
+        useless = 10**7 + np.arange(len(own.candidates[0])), np.tile(stated, (k, 1))
+        rows = [*rows[:of_use], *[useless] * depth][:depth]
+        return RecordedLattice(*map(np.array, zip(*rows, strict=True)))
 
 
 def pack(probabilities: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from .machines import Machine
 from .replies import DEPTH, Reply
 from .stand_ins import Cache, Clock, ReplayedDrafter, ReplayedPicks, ReplayedTarget
 
+_DEPTHS = Depths.of_block(DEPTH + 1)
 # A real head offers 8, but the recordings end at 7.
 _MTP_DEPTHS = Depths((1, 2, 3, 4, 6, DEPTH), per_pass=1)
 
@@ -79,7 +80,7 @@ class Server:
         """`noise` turns a cost into the time taken. `caller_time` passes after each cycle."""
         self.clock, self._is_mtp, self._caller_time = Clock(machine, noise), is_mtp, caller_time
         self._target = ReplayedTarget(self.clock)
-        self._drafter = ReplayedDrafter(self.clock, _MTP_DEPTHS if is_mtp else Depths((DEPTH,)))
+        self._drafter = ReplayedDrafter(self.clock, _MTP_DEPTHS if is_mtp else _DEPTHS)
         self._decoder = Decoder(None, self._drafter, target=self._target, clock=self.clock.seconds)
         self.planner = self._decoder.drafting.planners.of(CacheOptions())
 

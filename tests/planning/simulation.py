@@ -1,7 +1,7 @@
 """Compares `auto` with fixed block sizes on every simulated machine.
 
 `python -m tests.planning.simulation` prints all tables, in about 20 minutes. Name some
-after the command to print only those: `scores`, `first-replies`, `restarts` or `mtp`.
+after the command to print only those: `batches`, `scores`, `first-replies`, `restarts` or `mtp`.
 
 "Best fixed" is the best single block size and proposal in hindsight. The figures are `auto`'s
 speed over that choice's, unless the column says otherwise. A warm planner has served other replies,
@@ -14,6 +14,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from statistics import mean
@@ -125,6 +126,19 @@ def first_replies(
     return rate(cycles, machine) / rate(plain, machine)
 
 
+def short_batches(machine: Machine, replies: Workload, seed: int | None) -> list[float]:
+    """The rate over plain steps of a new planner's first three batches. In each, all the replies
+    start together and have 48 tokens, so the last ones end alone."""
+
+    def short(*settings) -> list[Request]:
+        asked = requests(replies, *settings)
+        return [r._replace(reply=replace(r.reply, tokens=r.reply.tokens[:48])) for r in asked]
+
+    server, plain = new_server(machine, seed), Server(machine).serve(short(*PLAIN), len(replies))
+    batches = (server.serve(short(), len(replies)) for _ in range(3))
+    return [rate(cycles, machine) / rate(plain, machine) for cycles in batches]
+
+
 def after_a_restart(machine: Machine, context: int, seed: int | None) -> float:
     """`auto` over a fixed chain of 8, where each held-out reply is the first of a new process.
 
@@ -216,7 +230,15 @@ def _print_first_replies() -> None:
         _print_row(name, mean(first_replies(*case, seeds=[seed]) for seed in range(101, 105)))
 
 
+def _print_batches() -> None:
+    print("| Eight short replies, over plain | Machine | First batch | Second | Third |")
+    for name, tasks in product(MACHINES, (["code", "arithmetic"], ["sampled-chat"] * 2)):
+        runs = [short_batches(MACHINES[name], workload(tasks=tasks), seed) for seed in SEEDS]
+        _print_row(", ".join(dict.fromkeys(tasks)), name, *map(mean, zip(*runs, strict=True)))
+
+
 _TABLES = {
+    "batches": _print_batches,
     "scores": _print_scores,
     "first-replies": _print_first_replies,
     "restarts": _print_restarts,

@@ -17,7 +17,7 @@ from dflash2_mlx.target.caches import CacheFacts
 from dflash2_mlx.target.probe import Verdicts
 
 from .machines import Machine
-from .replies import Reply
+from .replies import DEPTH, Reply
 
 _UNREAD = mx.array([0], mx.uint32)  # for an array whose values nothing looks at
 
@@ -89,10 +89,10 @@ class ReplayedTarget:
         for cache, path in paths.items():
             cache.read += len(path)
 
-    def _nothing_to_do(self, _) -> None:
+    def _nothing_to_do(self, *_) -> None:
         """There are no arrays to compute or to free."""
 
-    settle = free = start_recurrent_states = _nothing_to_do
+    reserve = settle = free = start_recurrent_states = _nothing_to_do
 
 
 @dataclass
@@ -137,9 +137,10 @@ class ReplayedDrafter:
         work, lattices = [], []
         for state, _, depth, _ in requests:
             reply = state.cache.reply
-            work.append(DraftWork(self.depths.passes(depth), state.cache.before + state.observed))
-            recorded = reply.lattices[state.observed - len(reply.prompt)]
-            lattices.append(_Lattice(recorded, depth, self._is_mtp))
+            context = state.cache.before + state.observed
+            anchor = state.observed - len(reply.prompt)
+            work.append(DraftWork(self.depths.passes(depth), context, self.depths.size(depth)))
+            lattices.append(_Lattice(reply, anchor, depth, self._is_mtp))
         self.drafts.append(work)
         cost = self._clock.machine.draft_time(work, self._is_mtp)
         self._clock.wait_until(self._clock.queue(cost))
@@ -165,8 +166,11 @@ class _Lattice:
 
     temperature, scores, noise = 0.0, _UNREAD, _UNREAD
 
-    def __init__(self, recorded, depth: int, has_stem: bool) -> None:
-        self._recorded, self._depth, self._has_stem = recorded, depth, has_stem
+    def __init__(self, reply: Reply, anchor: int, depth: int, has_stem: bool) -> None:
+        self._depth, self._has_stem = depth, has_stem
+        self._recorded = reply.lattices[anchor]
+        if not has_stem and not (DEPTH + 1) // 2 <= depth <= DEPTH:
+            self._recorded = reply.lattice_of_depth(anchor, depth)
 
     def without(self, token) -> "_Lattice":
         return self

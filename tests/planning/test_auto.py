@@ -109,10 +109,8 @@ def test_a_useless_drafter_costs_little(machine):
     assert rate(cycles, machine) > 0.97
 
 
-@pytest.mark.parametrize(("slow_plain_steps", "recovered", "rows"), [(2, 70, 8), (1, 400, 6)])
-def test_kernels_that_are_built_on_first_use_do_not_end_drafting(slow_plain_steps, recovered, rows):
-    """The second case is a known shortfall. The first token's pass is never timed. If it is the
-    only slow plain step, the first draft looks dear beside the next, and recovery is slow."""
+@pytest.mark.parametrize("slow_plain_steps", [1, 2])  # the first token's pass is never timed
+def test_kernels_that_are_built_on_first_use_do_not_end_drafting(slow_plain_steps):
     machine, runs = Machine(lambda rows: 1 + rows / 100, draft=0.15), Counter()
 
     def noise(time):
@@ -121,8 +119,39 @@ def test_kernels_that_are_built_on_first_use_do_not_end_drafting(slow_plain_step
         return time + (10 if time < 1 else 3) if is_slow else time
 
     cycles = Server(machine, noise).serve([request()] * 2)
-    assert share_drafted(cycles, recovered) > 0.9
-    assert np.median([cycle.shapes[0].rows for cycle in cycles[-40:]]) >= rows
+    assert share_drafted(cycles, 70) > 0.9
+    assert np.median([cycle.shapes[0].rows for cycle in cycles[-40:]]) >= 8
+
+
+@pytest.mark.parametrize("stall", [1, 2, 4, 30])
+def test_a_first_draft_that_stalls_does_not_put_drafting_off(stall):
+    stalls = [stall]
+    server = Server(FLAT_TO_16, lambda time: stalls.pop() if stalls and time < 1 else time)
+    assert share_drafted(server.serve([request(length=100)]), 10) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("stamina", "knows", "least", "most"),
+    [(0.99, True, 0.7, 1), (0, True, 0, 0.2), (0, False, 0, 0.2)],
+)
+def test_it_finds_out_whether_two_blocks_pay(stamina, knows, least, most):
+    reply = replace(made_up(TEXT, 0.97), stamina=stamina, knows_its_limit=knows)
+    machine = Machine(lambda rows: 1 + 0.02 * rows, draft=0.5)
+    cycles = Server(machine).serve([Request(reply)] * 3)
+    sizes = [each.size for cycle in cycles[len(cycles) // 3 :] for each in cycle.drafted]
+    assert least <= np.mean([size == 2 for size in sizes]) <= most
+
+
+def test_a_batch_drafts_half_blocks_where_the_drafters_rows_are_dear():
+    machine = Machine(lambda rows: 1 + 0.01 * rows + 0.2 * max(rows - 32, 0), draft=0.15)
+    cycles = Server(machine).serve([request(0.6)] * 8, at_once=8)
+    sizes = [each.size for cycle in cycles if len(cycle.shapes) == 8 for each in cycle.drafted]
+    assert np.mean([size == 0.5 for size in sizes]) > 0.5
+
+
+def test_a_batch_drafts_only_for_those_that_can_use_the_rows():
+    cycles = Server(MACHINES["batch"]).serve([request(0.95), request(0.2)] * 4, at_once=8)
+    assert np.median([len(each.drafted) for each in cycles if len(each.shapes) == 8]) == 4
 
 
 def test_two_stalled_drafts_do_not_end_drafting():
