@@ -108,7 +108,8 @@ class Engine:
                     else:
                         self._trim_cache()
                     if self._archive:
-                        self._archive.do_what_is_due()
+                        with self._failure_reported([]):
+                            self._archive.do_what_is_due()
         finally:
             interrupted = self._abandon_jobs()
         self._save_for_the_next_start(interrupted)
@@ -136,7 +137,7 @@ class Engine:
             if not fetch.job.cancelled:
                 self._start(fetch.job, self._find(fetch.job), fetch)
         behind = {self._fetch.job, *self._fetch.followers} if self._fetch else set()
-        for job in [job for job in self._waiting if job not in behind]:
+        for job in [job for job in self._waiting if not job.cancelled and job not in behind]:
             admitted = len(self._live) + len(self._being_fetched)
             if admitted == self._max_live or self._cache.awaits_disk:
                 return
@@ -177,8 +178,8 @@ class Engine:
             self._run_next(ready, is_in_a_pause=False)
             self._retire_finished()
 
-    def _run_next(self, ready: list[LiveJob], is_in_a_pause: bool) -> float:
-        """Runs a chunk or a cycle for those whose turn it is, and gives the seconds it took."""
+    def _run_next(self, ready: list[LiveJob], is_in_a_pause: bool) -> None:
+        """Runs a chunk or a cycle for those whose turn it is."""
         turn = next_turn(ready, lambda: self._decoder.target.verdicts.packs)
         started, pauses = perf_counter(), Pauses(perf_counter)
         if turn[0].sequence.is_reading:
@@ -189,24 +190,28 @@ class Engine:
         seconds = perf_counter() - started - pauses.seconds
         for live in turn:
             live.seconds += seconds
-        return seconds
 
     def _pause(self, paused: LiveJob, pauses: Pauses) -> None:
         """Between two layers of a chunk, lets new jobs in and gives short ones their turns."""
-        while pauses.is_due and not self._stopping:
-            self._admit()
-            self._retire_finished(paused)
-            self._trim_cache()
-            self._separate_forks()
-            ready = [live for live in self._ready() if live is not paused and is_short(live)]
-            if not ready:
-                pauses.pass_up()
-                return
-            mx.synchronize()  # the chunk's layer must not share memory or errors with the turn
-            pauses.add(self._run_next(ready, is_in_a_pause=True))
-            with self._failure_reported([]):
-                mx.synchronize()
+        if pauses.is_due and (ready := self._short_jobs(paused)):
+            mx.synchronize()  # the chunk's layer must not share memory or errors with a turn
+            while ready and pauses.is_due and not self._stopping:
+                started = perf_counter()
+                self._run_next(ready, is_in_a_pause=True)
+                with self._failure_reported([]):
+                    mx.synchronize()
+                ready = self._short_jobs(paused)  # in their time, or the pause might never end
+                pauses.add(perf_counter() - started)
+        pauses.pass_up()
         self._report()
+
+    def _short_jobs(self, paused: LiveJob) -> list[LiveJob]:
+        """Lets jobs come and go, and gives those that may run in the pause."""
+        self._admit()
+        self._retire_finished(paused)
+        self._trim_cache()
+        self._separate_forks()
+        return [live for live in self._ready() if live is not paused and is_short(live)]
 
     def _separate_forks(self) -> None:
         """While a fork holds another's buffers, a write to them copies them all, and evicting
@@ -306,7 +311,8 @@ class Engine:
                 _log.exception("A request failed inside the engine.")
             for job in jobs:
                 _fail(job, error.with_traceback(None))  # the frames would keep its caches alive
-            self._remove(jobs)
+            if jobs:
+                self._remove(jobs)
 
     @property
     def _being_fetched(self) -> list[Job]:
@@ -329,7 +335,8 @@ class Engine:
 
     def _trim_cache(self) -> None:
         budget = min(self._capacity.cache_bytes, max(self._room(), 0))
-        self._cache_bytes = self._cache.shrink(budget)
+        with self._failure_reported([]):  # an eviction waits for the GPU
+            self._cache_bytes = self._cache.shrink(budget)
 
     def _abandon_jobs(self) -> list[Entry]:
         """Fails every job, and gives the entries of those that were live."""

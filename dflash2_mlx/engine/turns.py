@@ -60,7 +60,7 @@ class Pauses:
 
     def pass_up(self) -> None:
         """Time that nobody wanted is not owed to those who come later."""
-        self._even_at = self._clock()
+        self._even_at = max(self._even_at, self._clock())
 
 
 def _is_wide(live: LiveJob) -> bool:

@@ -8,6 +8,8 @@ import pytest
 
 from dflash2_mlx.decoding.prefix import Prefix
 from dflash2_mlx.decoding.settings import Settings
+from dflash2_mlx.engine.disk import archive
+from dflash2_mlx.engine.disk.contents import Contents
 from dflash2_mlx.engine.job import Failed
 from dflash2_mlx.engine.live import LiveJob
 from dflash2_mlx.generation import start_alone
@@ -100,6 +102,23 @@ def test_an_error_that_another_job_meets_between_a_chunks_layers_fails_that_chun
     ):
         e.submit([other.job, long.job])
         assert [type(each.wait().updates[-1]) for each in (other, long)] == [Failed] * 2
+
+
+@pytest.mark.parametrize("when", ["evicted", "idle", "fetched"])
+def test_an_error_that_the_disks_work_meets_fails_the_replies(tmp_path, monkeypatch, when):
+    disk = tmp_path, 10**9
+    if when == "fetched":
+        with running(disk=disk) as engine:
+            Recorded(PROMPT).on(engine)
+    if when == "idle":
+        monkeypatch.setattr(archive, "_IDLE_SECONDS", 0)
+    owner, name = (Prefix, "load") if when == "fetched" else (Contents, "of")
+    reply = Recorded([1], max_tokens=300, block_size=1)
+    with running(disk=disk, max_cached=0 if when == "evicted" else None) as engine:
+        with patch.object(owner, name, side_effect=RuntimeError(WATCHDOG)):
+            engine.submit([reply.job, Recorded(PROMPT, max_tokens=1).job])
+            assert isinstance(reply.wait().updates[-1], Failed)
+        assert Recorded(PROMPT).on(engine).tokens == expected(PROMPT)
 
 
 def test_the_engine_outlives_errors_in_work_that_nobody_waits_for():

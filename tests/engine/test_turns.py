@@ -84,6 +84,27 @@ def test_a_reply_gets_half_of_a_chunks_time_and_its_tokens_do_not_wait(timeline)
     assert layers[1:16] == [1] * 3 + [2] * 4 + [3] * 4 + [4] * 4
 
 
+def test_the_work_between_a_replys_turns_counts_as_its_time(timeline, monkeypatch):
+    def slow_admit(engine, admit=loop.Engine._admit):
+        timeline.events += "aa"
+        admit(engine)
+
+    monkeypatch.setattr(loop.Engine, "_admit", slow_admit)
+    reply = Recorded([1], max_tokens=40, block_size=1)
+    with running() as engine:
+        timeline.run(engine, long := Recorded(LONG, max_tokens=1), [reply])
+        long.wait()
+    assert timeline.events.replace("a", "").startswith("Lrs" + "Lss" * 3)
+
+
+def test_a_request_whose_client_has_left_is_not_started_in_a_pause(timeline):
+    long, gone = Recorded(LONG, max_tokens=1), Recorded(FIRST[:9])
+    with running() as engine:
+        timeline.run(engine, long, [gone], then=gone.job.cancel)
+        long.wait()
+    assert gone.updates == []
+
+
 def test_another_long_prompt_waits_for_the_chunks_end(timeline):
     with running() as engine:
         other = Recorded(random_prompt(50), max_tokens=1)

@@ -1,16 +1,19 @@
 """When conversations go to the disk and come back. Threads of its own do the waiting.
 
-Its public methods are for the engine's thread, and none of them asks the disk anything.
+Its public methods are for the engine's thread, and none of them asks the disk anything. Those that
+wait for the GPU raise its errors, which may be from any work that was running.
 """
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic, time
 
 from ...decoding.prefix import Prefix, SavedPoint
+from ...system.gpu_errors import as_gpu_error
 from ..entry import Entry
 from ..job import Job, Retention
 from .contents import Contents, Loaded
@@ -61,6 +64,8 @@ class Fetch:
             prefix.load(dump, self.job.prompt.tokens[:length])
             return Entry(prefix, [prefix.save()])
         except Exception as error:  # another release of mlx-lm may lay a cache out differently
+            if as_gpu_error(error):
+                raise
             _log.warning("A saved point does not fit this model's caches: %s", error)
             return None
 
@@ -122,7 +127,8 @@ class Archive:
         if self._due:
             _log.info("Saving the prefix cache. Another Ctrl-C skips that.")
         for entry in list(self._due):
-            self._write(entry)
+            with suppress(RuntimeError):  # the GPU's, which leaves the others to be saved
+                self._write(entry)
         self._reader.shutdown()
         self._writer.shutdown()
         self._writes.clear()
@@ -160,6 +166,8 @@ class Archive:
         try:
             unwritten = {point.length: _parts(prefix, point) for point in points}
         except Exception as error:  # a kind of cache that we do not know can hold anything
+            if as_gpu_error(error):
+                raise
             _log.warning("This model's caches cannot be saved on disk: %s", error)
             return
         key = prefix.key[: points[-1].length]
