@@ -62,6 +62,7 @@ class Engine:
         self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options), max_cached, archive)
         self._archive = archive
         self._fetch: Fetch | None = None  # its job has been admitted, but is listed as waiting
+        self._awaiting_room: list[Job] = []  # the next one, while evictions for it are written
         self._cache_bytes = 0
         self._arrival = threading.Condition()  # guards the two lists
         self._waiting: list[Job] = []
@@ -136,6 +137,9 @@ class Engine:
             fetch, self._fetch = self._fetch, None
             if not fetch.job.cancelled:
                 self._start(fetch.job, self._find(fetch.job), fetch)
+        if self._cache.awaits_disk:
+            return
+        self._awaiting_room = []
         behind = {self._fetch.job, *self._fetch.followers} if self._fetch else set()
         for job in [job for job in self._waiting if not job.cancelled and job not in behind]:
             admitted = len(self._live) + len(self._being_fetched)
@@ -146,13 +150,25 @@ class Engine:
             found = self._find(job)
             if any(is_worth_waiting_for(live, job.prompt.key, found.length) for live in self._live):
                 continue
-            if not (self._archive and (points := self._archive.longer_points(job, found.length))):
+            if self._archive and (points := self._archive.longer_points(job, found.length)):
+                if self._fetch:  # one at a time, as the next may well share its prefix
+                    self._fetch.followers.add(job)
+                elif self._make_room(job):
+                    self._fetch = self._archive.fetch(job, points, self._wake)
+            elif all(found.entry is not live.entry for live in self._live):
                 self._start(job, found)
-            elif self._fetch:  # one at a time, as the next may well share its prefix
-                self._fetch.followers.add(job)
-            else:
-                self._fetch = self._archive.fetch(job, points, self._wake)
-                self._trim_cache()
+            elif self._make_room(job):  # the fork must have its copy before its source runs again
+                self._start(job, found)
+                self._separate_forks()
+
+    def _make_room(self, job: Job) -> bool:
+        """Evicts for a job that takes its memory as soon as it starts, and says whether that memory
+        is free. If writes still hold it, the job keeps its claim until they end."""
+        self._awaiting_room = [job]
+        self._trim_cache()
+        if not self._cache.awaits_disk:
+            self._awaiting_room = []
+        return not self._awaiting_room
 
     def _find(self, job: Job) -> Found:
         return self._cache.find(job.prompt.key, [live.entry for live in self._live])
@@ -174,13 +190,16 @@ class Engine:
         self._retire_finished()
         self._trim_cache()
         self._separate_forks()
-        if ready := self._ready():
-            self._run_next(ready, is_in_a_pause=False)
+        if turn := self._next_turn(self._ready()):
+            self._run_turn(turn, is_in_a_pause=False)
             self._retire_finished()
 
-    def _run_next(self, ready: list[LiveJob], is_in_a_pause: bool) -> None:
-        """Runs a chunk or a cycle for those whose turn it is."""
-        turn = next_turn(ready, lambda: self._decoder.target.verdicts.packs)
+    def _next_turn(self, ready: list[LiveJob]) -> list[LiveJob]:
+        """Only these may be held through a chunk, as others can be evicted in its pauses."""
+        return next_turn(ready, lambda: self._decoder.target.verdicts.packs) if ready else []
+
+    def _run_turn(self, turn: list[LiveJob], is_in_a_pause: bool) -> None:
+        """Runs a chunk or a cycle for these jobs."""
         started, pauses = perf_counter(), Pauses(perf_counter)
         if turn[0].sequence.is_reading:
             self._report()  # a chunk can take seconds
@@ -197,7 +216,8 @@ class Engine:
             mx.synchronize()  # the chunk's layer must not share memory or errors with a turn
             while ready and pauses.is_due and not self._stopping:
                 started = perf_counter()
-                self._run_next(ready, is_in_a_pause=True)
+                self._run_turn(self._next_turn(ready), is_in_a_pause=True)
+                del ready  # or a job that has ended would keep its memory after its eviction
                 with self._failure_reported([]):
                     mx.synchronize()
                 ready = self._short_jobs(paused)  # in their time, or the pause might never end
@@ -324,7 +344,8 @@ class Engine:
     def _room(self) -> int:
         sizes = ((len(live.sequence.tokens), live.points) for live in self._live)
         live = sum(self._capacity.bytes_for(*size) for size in sizes)
-        return self._capacity.room - live - sum(map(self._bytes_for, self._being_fetched))
+        coming = sum(map(self._bytes_for, self._being_fetched + self._awaiting_room))
+        return self._capacity.room - live - coming
 
     def _fits(self, needed: int) -> bool:
         """Whether that many bytes fit beside the live jobs, which give up spare points for it."""

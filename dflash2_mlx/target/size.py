@@ -1,12 +1,13 @@
 """The memory that a target's caches and passes take, from a graph that is never run."""
 
+import sys
 from bisect import bisect
 from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache, make_prompt_cache
 
 from ..system.memory import array_bytes
 from .caches import SPARE_ROWS
@@ -109,7 +110,7 @@ def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
     size = cache_size(model, options)
     key_bytes = [
         entry.nbytes // entry.keys.shape[2]
-        for entry in entries
+        for entry, _ in _members(entries)
         if isinstance(entry, KVCache | RotatingKVCache) and entry.keys is not None
     ]
     heads = _query_heads(model) or parts.hidden_size // _NARROW_HEAD
@@ -131,8 +132,11 @@ def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
 
 def cache_size(model: nn.Module, options: CacheOptions) -> CacheSize:
     per_token, fixed, windows = 0, 0, []
-    for entry in _shaped_entries(model, options):
-        if isinstance(entry, KVCache) and entry.keys is not None:
+    for entry, is_listed in _members(_shaped_entries(model, options)):
+        if isinstance(entry, KVCache) and entry.keys is not None and is_listed:
+            # Each saved point copies all of a `CacheList`, so its KV is an endless window here.
+            windows.append(Window(entry.nbytes // entry.keys.shape[2], sys.maxsize))
+        elif isinstance(entry, KVCache) and entry.keys is not None:
             rows = entry.keys.shape[2]
             if options.kv_bits:
                 entry = entry.to_quantized(options.kv_group_size, options.kv_bits)
@@ -148,6 +152,15 @@ def _shaped_entries(model: nn.Module, options: CacheOptions) -> list[Any]:
     entries = make_prompt_cache(model, options.max_kv_size)
     model(mx.array([[0]]), cache=entries)
     return entries
+
+
+def _members(entries: list[Any]) -> list[tuple[Any, bool]]:
+    """Every single cache, and whether it is inside a `CacheList`."""
+    return [
+        (each, each is not entry)
+        for entry in entries
+        for each in (entry.caches if isinstance(entry, CacheList) else [entry])
+    ]
 
 
 def _output_bytes(model: nn.Module) -> int:

@@ -3,6 +3,7 @@ from unittest.mock import patch
 import mlx.core as mx
 import pytest
 from mlx_lm.models import qwen3
+from mlx_lm.models.cache import CacheList, KVCache
 
 from dflash2_mlx import DFlashError
 from dflash2_mlx.drafter.model import Drafter
@@ -11,9 +12,9 @@ from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.reading import Chunk
-from dflash2_mlx.target.size import pass_size
+from dflash2_mlx.target.size import cache_size, pass_size
 from tests.support import CHECKPOINTS, read_config
-from tests.support.tiny import target_config
+from tests.support.tiny import target_config, tiny_target
 
 GB = 10**9
 
@@ -108,3 +109,16 @@ def test_a_bounded_cache_leaves_the_context_whole_and_room_for_several(has_draft
     assert bounded.size.state_bytes(40_000) == rows * 2 * 8 * 128 * 2
     assert bounded.room >= (3 if has_drafter else 4) * bounded.bytes_for(40_000, 1)
     assert bounded.room >= (7 if has_drafter else 8) * bounded.bytes_for(4000, 2)
+
+
+def test_the_kv_in_a_list_of_caches_is_counted_as_it_grows():
+    model = tiny_target("qwen3")
+    plain = cache_size(model, CacheOptions())
+    entries = [CacheList(KVCache(), KVCache()) for _ in model.layers]
+    for own in zip(*(entry.caches for entry in entries), strict=True):
+        model(mx.array([[0]]), cache=own)
+    with patch("dflash2_mlx.target.size._shaped_entries", lambda *_: entries):
+        listed, passes = cache_size(model, CacheOptions()), pass_size(model, CacheOptions())
+    # Each saved point copies all of such a cache.
+    assert listed.state_bytes(9000) - listed.state_bytes(1000) == 8000 * 2 * plain.per_token
+    assert passes.per_key == plain.per_token // len(entries)
