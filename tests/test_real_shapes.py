@@ -10,7 +10,6 @@ from mlx.utils import tree_flatten
 
 from dflash2_mlx import make_sampler
 from dflash2_mlx.kernels import choice
-from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.planning.bidders import Claim
 from dflash2_mlx.proposers.lattice import walk
@@ -32,6 +31,7 @@ from tests.support.real_shapes import (
     trace_from_memory,
     traced_cycle,
 )
+from tests.support.routes import all_by
 from tests.support.soak import sized
 
 MTP, DSPARK = "mlx-community--Qwen3.8-27B-MTP-4bit", "RedHatAI--Qwen3.8-27B-speculator.dspark"
@@ -121,7 +121,7 @@ def fused_on_metal(queries, keys, mask):
 
 @pytest.mark.parametrize("way", ["kernel", "twin", "mlx"])
 def test_attention_at_32k_is_never_left_unfused(decoder, monkeypatch, way):
-    choice.choose_attention.return_value = Routes.all_by(way).attend
+    choice.choose_attention.return_value = all_by(way)
     sequence = sequence_at_context(decoder, 32_768, block_size=1)
     cache, real, calls = sequence.prefix.cache, mx.fast.scaled_dot_product_attention, {}
     sizes = sized([2, 5, 6, 8, 9, 16, 32], soak=range(2, 33))

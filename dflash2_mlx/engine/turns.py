@@ -5,8 +5,6 @@ from collections.abc import Callable
 from ..overlap import common_length
 from .live import LiveJob
 
-# Fixed blocks of more rows take turns with the other replies, or they would slow each one's cycles.
-_WIDE_BLOCK = 16
 # A pass over so few of a prompt's tokens costs about what reading the weights does.
 _FEW_TOKENS = 16
 # A job with no more than this left to read may run in the pauses of another's chunk.
@@ -20,8 +18,7 @@ def next_turn(ready: list[LiveJob], packs: Callable[[], bool]) -> list[LiveJob]:
     nor replies starve the other. `packs` says whether the model takes several prompts at once."""
     first = min(ready, key=lambda live: live.seconds)
     if not first.sequence.is_reading:
-        replies = (live for live in ready if not live.sequence.is_reading)
-        return [live for live in replies if _is_wide(live) == _is_wide(first)]
+        return [live for live in ready if not live.sequence.is_reading]
     sharing = list(filter(_has_few_tokens_next, ready))
     return sharing if first in sharing and len(sharing) > 1 and packs() else [first]
 
@@ -34,7 +31,8 @@ def is_worth_waiting_for(live: LiveJob, prompt: list[int], cached: int) -> bool:
 
 
 def is_short(live: LiveJob) -> bool:
-    return live.unread <= _SHORT_PROMPT
+    """The vision tower borrows the memory of a whole chunk, so it cannot run in one's pause."""
+    return live.unread <= _SHORT_PROMPT and _is_past_its_images(live)
 
 
 def starting_seconds(new: LiveJob, others: list[LiveJob]) -> float:
@@ -63,14 +61,13 @@ class Pauses:
         self._even_at = max(self._even_at, self._clock())
 
 
-def _is_wide(live: LiveJob) -> bool:
-    size = live.job.settings.block_size
-    return size != "auto" and size > _WIDE_BLOCK
+def _is_past_its_images(live: LiveJob) -> bool:
+    prefix = live.sequence.prefix
+    return all(span.stop <= len(prefix.tokens) for span in prefix.spans)
 
 
 def _has_few_tokens_next(live: LiveJob) -> bool:
     sequence = live.sequence
     start = len(sequence.prefix.tokens)
-    is_past_its_images = all(span.stop <= start for span in sequence.prefix.spans)
     most = min(_FEW_TOKENS, sequence.settings.prefill_step_size)
-    return is_past_its_images and 0 < sequence.next_stop - start <= most
+    return _is_past_its_images(live) and 0 < sequence.next_stop - start <= most

@@ -63,11 +63,6 @@ class Routes(NamedTuple):
             return one_call
         return WAYS[(self.trees if branches else self.chains)[bisect_left(ROWS, rows)]]
 
-    @classmethod
-    def all_by(cls, name: str) -> "Routes":
-        together = _BATCHES if name == "kernel" else ()
-        return cls([name] * len(ROWS), [name] * len(ROWS), together)
-
 
 def choose_attention(shapes: AttentionShapes) -> Way:
     return checked_routes(shapes).attend if on_metal() else folded

@@ -199,7 +199,10 @@ def path_delta_twin(
         # A mere slice would keep every sequence's part alive.
         return [x] if len(x) == 1 else list(map(mx.contiguous, mx.split(x, len(x))))
 
-    return answers.flatten(0, 1)[real][None], apart(last_inputs), apart(state)
+    new_inputs, new_states = apart(last_inputs), apart(state)
+    # As with the kernel, the caches are computed whenever the answers are.
+    answers = mx.depends(answers.flatten(0, 1)[real][None], [*new_inputs, *new_states])
+    return answers, new_inputs, new_states
 
 
 def _steps(

@@ -18,7 +18,7 @@ from mlx_lm.models.cache import (
 )
 
 from .attention import SequenceKV
-from .delta import DeltaBlock, is_gated_delta
+from .delta import DeltaBlock, caches_after, is_gated_delta
 from .options import CacheOptions, check_cache
 from .rows import Kept, PassPart
 
@@ -198,7 +198,7 @@ class GatedDelta(CacheKind):
         return cache if part.is_lone_step else DeltaBlock(part.sight.forest, *cache.cache)
 
     def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:
-        for cache, after in zip(caches, given[0].caches_after(kept), strict=True):
+        for cache, after in zip(caches, caches_after(given, kept), strict=True):
             cache.cache = after
 
 

@@ -3,8 +3,9 @@
 Their state cannot be cut back. So a pass leaves each cache as it was, until rows are kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -16,9 +17,6 @@ from ..kernels.choice import TargetKernels
 from ..kernels.forest import Forest, Paths
 from ..kernels.gated_delta import DeltaShapes
 from .rows import PackedCache
-
-# Gives the layer's caches, `[last inputs, state]`, after some paths of a pass.
-_CachesAfter = Callable[[Paths], list[list[mx.array]]]
 
 
 def is_gated_delta(module: Any) -> bool:
@@ -32,10 +30,21 @@ class DeltaBlock:
     forest: Forest
     earlier_inputs: mx.array | None  # [1, taps - 1, channels]
     state: mx.array | None  # [1, heads, width, key width]
-    caches_after: _CachesAfter = field(init=False)  # left by the pass, for all of the forest
+    # A pass leaves one of these two. Neither holds another sequence's state, which would then stay
+    # in memory for as long as this block is open.
+    stepped: list[mx.array] | None = None  # the cache after a plain step
+    follow: Callable[[list[Any], Paths], Any] = field(init=False)  # `path_delta` on its rows
 
     def make_mask(self, _: int) -> None:
         """No row is padding."""
+
+
+def caches_after(blocks: Sequence[DeltaBlock], paths: Paths) -> list[list[mx.array]]:
+    """The layer's cache, `[last inputs, state]`, for some sequences of one forest."""
+    if stepped := [block.stepped for block in blocks if block.stepped]:
+        return stepped
+    _, *caches = blocks[0].follow([block.state for block in blocks], paths)
+    return list(map(list, zip(*caches, strict=True)))
 
 
 class DeltaLayer:
@@ -74,23 +83,15 @@ class DeltaLayer:
         mixed, joined = kernels.delta_inputs(
             shapes, inputs, earlier, layer.conv1d.weight, layer.head_k_dim**-0.5, forest
         )
-
-        def follow(paths: Paths) -> tuple[mx.array, list[list[mx.array]]]:
-            own = [states[place] for place in paths.by_place]
-            answers, *caches = kernels.path_delta(shapes, mixed, g, beta, joined, own, paths)
-            return answers, list(map(list, zip(*caches, strict=True)))
-
+        follow = partial(kernels.path_delta, shapes, mixed, g, beta, joined)
         if forest.is_plain:  # every row will be kept, so each state is read only once
-            answers, caches = follow(forest.roots)
-        else:
-            answers, caches = kernels.tree_delta(shapes, mixed, g, beta, states, forest), []
-
-        def caches_after(paths: Paths) -> list[list[mx.array]]:
-            return [caches[place] for place in paths.by_place] if caches else follow(paths)[1]
-
-        for block in blocks:
-            block.caches_after = caches_after
-        return answers
+            answers, *caches = follow(states, forest.roots)
+            for block, *cache in zip(blocks, *caches, strict=True):
+                block.stepped = cache
+            return answers
+        for block, state in zip(blocks, states, strict=True):
+            block.state, block.follow = state, follow
+        return kernels.tree_delta(shapes, mixed, g, beta, states, forest)
 
     def _project(self, x: mx.array) -> list[mx.array]:
         """The convolution's input, and the gates of the output, the write and the decay."""

@@ -158,14 +158,14 @@ def test_a_long_prompt_and_the_running_replies_get_equal_time():
     assert between_chunks == ["ssss"] * 8
 
 
-def test_a_very_wide_fixed_block_does_not_slow_the_others_cycles():
+def test_a_very_wide_fixed_block_shares_the_others_cycles():
     wide, narrow = Recorded(PROMPT, block_size=64), [Recorded([n]) for n in range(2)]
     step = patch.object(Decoder, "step", autospec=True, side_effect=Decoder.step)
     with running() as engine, step as steps:
         engine.submit([each.job for each in (wide, *narrow)])
         assert [len(each.wait().tokens) for each in (wide, *narrow)] == [12] * 3
     batches = {tuple(s.settings.block_size for s in call.args[1]) for call in steps.call_args_list}
-    assert batches - {(4,)} == {(64,), (4, 4)}
+    assert (64, 4, 4) in batches
 
 
 def test_a_short_request_overtakes_a_long_prefill_and_a_long_reply():

@@ -1,5 +1,6 @@
 """Who waits for whom, on a clock that counts the rows that go through a layer."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -103,6 +104,14 @@ def test_a_request_whose_client_has_left_is_not_started_in_a_pause(timeline):
         timeline.run(engine, long, [gone], then=gone.job.cancel)
         long.wait()
     assert gone.updates == []
+
+
+def test_a_request_with_an_image_left_to_read_is_not_short():
+    def live(read):
+        prefix = SimpleNamespace(tokens=[0] * read, spans=[SimpleNamespace(stop=5)])
+        return SimpleNamespace(unread=9 - read, sequence=SimpleNamespace(prefix=prefix))
+
+    assert (turns.is_short(live(4)), turns.is_short(live(5))) == (False, True)
 
 
 def test_another_long_prompt_waits_for_the_chunks_end(timeline):

@@ -10,6 +10,7 @@ from dflash2_mlx.kernels.examples import AttentionShapes, attention_examples, bi
 from dflash2_mlx.kernels.forest import Forest, chain_of
 from dflash2_mlx.kernels.sight import Sight
 from dflash2_mlx.kernels.tree_attention import fused_calls, one_call, tiles_for, tree_attention
+from tests.support.routes import all_by
 from tests.support.scripted import Scripted, assert_same_reply, plain_reply, tokens_of
 from tests.support.soak import sized
 from tests.support.tiny import FAMILIES, random_prompt, tiny_target, tiny_tokenizer
@@ -109,7 +110,7 @@ def by_twin(monkeypatch):
         return fused_calls(*call)
 
     monkeypatch.setitem(WAYS, "twin", twin)
-    monkeypatch.setattr(choice, "choose_attention", lambda _: Routes.all_by("twin").attend)
+    monkeypatch.setattr(choice, "choose_attention", lambda _: all_by("twin"))
     return contexts
 
 

@@ -18,7 +18,6 @@ from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.drafter import backbone
 from dflash2_mlx.drafter.formats.checkpoint import empty_network
 from dflash2_mlx.kernels import choice
-from dflash2_mlx.kernels.attention_routes import Routes
 from dflash2_mlx.kernels.choice import METAL
 from dflash2_mlx.kernels.gated_delta import METAL_DELTA
 from dflash2_mlx.kernels.tree_attention import one_call, tree_attention
@@ -30,6 +29,7 @@ from dflash2_mlx.target.probe import Verdicts
 from tests.support import CHECKPOINTS, read_config
 from tests.support.caches import caches_of
 from tests.support.graphs import primitives, traced
+from tests.support.routes import all_by
 
 CONTEXT, KEPT = 4000, 5
 DFLASH = "z-lab--Qwen3.8-27B-DFlash2"
@@ -48,7 +48,7 @@ def real_decoder(drafter_folder=DFLASH):
         patch.object(dflash, "choose_drafters_attention", return_value=_drafters_attention),
         patch.object(mtp, "choose_kernels", return_value=METAL),
         patch.object(choice, "choose_delta", return_value=METAL_DELTA),
-        patch.object(choice, "choose_attention", return_value=Routes.all_by("kernel").attend),
+        patch.object(choice, "choose_attention", return_value=all_by("kernel")),
     ):
         model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
         drafter = empty_network(

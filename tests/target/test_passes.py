@@ -7,8 +7,11 @@ import pytest
 from mlx_lm.models import cache as caches
 
 from dflash2_mlx import DFlashError, generate
+from dflash2_mlx.target.block import Rows
 from dflash2_mlx.target.caches import GatedDelta
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.rows import Kept
+from dflash2_mlx.target.target import Target
 from tests.support.graphs import primitives
 from tests.support.scripted import assert_equals_mlx_lm
 from tests.support.tiny import random_prompt, tiny_drafter, tiny_target, tiny_tokenizer
@@ -82,3 +85,22 @@ def test_the_probe_refuses_a_model_whose_blocks_differ_from_its_steps(monkeypatc
     monkeypatch.setattr(type(model), "__call__", by_rows)
     with pytest.raises(DFlashError, match="several rows at once give other values"):
         generate(model, tiny_tokenizer(), [1], draft_model=tiny_drafter())
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_block_that_stays_open_holds_no_other_sequences_state(probed_once, rows):
+    target = Target(tiny_target("qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128))
+    caches = [target.new(CacheOptions()) for _ in range(4)]
+    for cache in caches:
+        target.read(cache, mx.array([1, 2]))
+        target.settle(cache)
+    one = target.nbytes(caches[0])
+    mx.eval(target.verify([Rows(cache, mx.array([3] * rows)) for cache in caches]))
+    target.keep(dict.fromkeys(caches[1:], (0,)))
+    for cache in caches[1:]:
+        target.settle(cache)
+        target.free(cache)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    target.free(caches[0])
+    assert one < before - mx.get_active_memory() < 3 * one
