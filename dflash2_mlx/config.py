@@ -28,6 +28,7 @@ class ModelConfig:
     model: str | None = None  # None for the small pair
     draft_model: str | None = None
     draft_bits: Literal["4", "8", "none"] | None = None
+    no_tuned: bool = False
     dtype: str | None = None
     adapter_path: str | None = None
     trust_remote_code: bool = False
@@ -80,14 +81,20 @@ class ModelConfig:
     prefix_cache_disk_gb: float | None = None
     prefix_cache_dir: Path | None = None
     prefix_cache_days: float | None = None
+    learn: bool = False
+    learn_gb: float | None = None
 
     def __post_init__(self) -> None:
         if self.kv_bits is None:
             self.refuse(["kv_group_size", "quantized_kv_start"], "needs --kv-bits")
         if self.no_draft:
-            self.refuse(["draft_bits", "proposal"], "has no use with --no-draft")
+            self.refuse(["draft_bits", "proposal", "learn"], "has no use with --no-draft")
         if self.proposal == "copy":
-            self.refuse(["draft_model", "draft_bits"], "has no use with --proposal copy")
+            self.refuse(["draft_model", "draft_bits", "learn"], "has no use with --proposal copy")
+        if not self.learn:
+            self.refuse(["learn_gb"], "needs --learn")
+        if self.no_tuned:
+            self.refuse(["learn"], "would replace the tuning that --no-tuned skips")
         if self.chat_template:
             self.refuse(["use_default_chat_template"], "has no use with --chat-template")
         if self.prefix_cache_disk_gb == 0:

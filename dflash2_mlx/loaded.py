@@ -150,6 +150,7 @@ def load_networks(
         files,
         (drafter_names or None) if config.wants_drafter else [],
         draft_bits=_BITS[config.draft_bits],
+        tuned=not config.no_tuned,
         dtype=config.dtype,
         cache_options=caching,
         announce=say if config.model else lambda _: None,

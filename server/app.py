@@ -62,6 +62,14 @@ _SHUTDOWN_SECONDS = 2  # for the last events of open streams
 _IDLE_CONNECTION_SECONDS = 120
 
 
+class Learning(BaseModel, from_attributes=True):
+    gain: float
+    replies: int
+    steps: int
+    held_bytes: int
+    has_stopped: bool
+
+
 class Health(BaseModel):
     status: Literal["ok"]
     live: int
@@ -71,6 +79,7 @@ class Health(BaseModel):
     spare_bytes: int
     peak_bytes: int
     budget_bytes: int
+    learning: Learning | None  # None without --learn
 
 
 class App:

@@ -33,6 +33,8 @@ from dflash2_mlx.loading.capacity import Capacity, advice
 from dflash2_mlx.loading.pairing import SMALL_MODEL
 from dflash2_mlx.sampling.sampler import Sampler
 from dflash2_mlx.system.files import read_json
+from dflash2_mlx.tuning.learner import Learner
+from dflash2_mlx.tuning.tunable import Tunable
 
 from .app import App, answering
 from .ask import Weights
@@ -47,6 +49,7 @@ _PENALTIES = [
     "frequency_penalty",
 ]
 _USUAL_DISK_BYTES, _SHARE_OF_FREE_SPACE = 20 * 10**9, 0.1
+_USUAL_LEARN_GB = 1
 
 
 @contextmanager
@@ -100,11 +103,12 @@ def assemble(
     if model.images.fault and config.max_image_pixels:
         warn(f"--max-image-pixels has no effect. {model.images.fault}")
     _ = decoder.target.reader  # now, and not in the first request
-    capacity = _capacity(model, say)
+    learner = _learner(model, say) if config.learn else None
+    capacity = _capacity(model, say, learner.most_bytes if learner else 0)
     model.images.limit_detail(capacity.spare_bytes)
     archive = _archive(model, folder, say) if folder else None
     limits = config.max_live, config.max_waiting, config.prompt_cache_size
-    engine = Engine(decoder, cache_options(config), capacity, *limits, archive)
+    engine = Engine(decoder, cache_options(config), capacity, *limits, archive, learner)
     name = os.fsencode(config.model or SMALL_MODEL).decode(errors="replace")
     weights = Weights(config.adapter_path, decoder.drafter.origin if decoder.drafter else None)
     served = Served(
@@ -152,7 +156,16 @@ def _defaults(model: LoadedModel) -> Defaults:
     )
 
 
-def _capacity(model: LoadedModel, say: Say) -> Capacity:
+def _learner(model: LoadedModel, say: Say) -> Learner:
+    tunable, budget = Tunable(model), int((model.config.learn_gb or _USUAL_LEARN_GB) * 1e9)
+    say(
+        f"While the server is idle, the drafter learns from {size(budget)} of recent replies. "
+        f"What it learns is stored in {tunable.pair.folder}, and can reveal their text."
+    )
+    return Learner(tunable, budget)
+
+
+def _capacity(model: LoadedModel, say: Say, learning_bytes: int) -> Capacity:
     config, network, limit = model.config, model.decoder.model, model.files.context_limit
     caching = cache_options(config)
     cache_bytes = None if config.prefix_cache_gb is None else int(config.prefix_cache_gb * 1e9)
@@ -164,6 +177,7 @@ def _capacity(model: LoadedModel, say: Say) -> Capacity:
         cache_options=caching,
         prefill_step_size=config.prefill_step_size,
         image_bytes=model.images.reserved_bytes,
+        learning_bytes=learning_bytes,
     )
     capacity = plan(max_context=config.max_context, cache_bytes=cache_bytes)
     if config.max_context is None:

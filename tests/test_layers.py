@@ -10,7 +10,18 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *["errors", "versions", "checks", "config", "overlap", "system", "kernels", "drafter"],
     *["target", "images", "sampling", "proposers", "planning", "decoding", "loading", "generation"],
-    *["batch", "chat", "loaded", "agents", "engine", "server", "tools", "cli", "__main__"],
+    *[
+        "batch",
+        "chat",
+        "loaded",
+        "tuning",
+        "agents",
+        "engine",
+        "server",
+        "tools",
+        "cli",
+        "__main__",
+    ],
 ]
 
 

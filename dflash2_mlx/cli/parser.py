@@ -74,6 +74,7 @@ def build_parser() -> Parser:
         command("launch", "Run a coding agent on the server, starting one if needed.")
     )
     _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
+    _add_tune_flags(command("tune", "Teach the drafter your language, code and model."))
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
     command("doctor", "Check the kernels and the loop on this machine. Downloads nothing.")
     command("models", "List the models whose drafter is found by itself.")
@@ -161,6 +162,7 @@ def _add_model_flags(parser: Parser, several_drafters: bool = False) -> None:
         choices=["4", "8", "none"],
         help="quantize the drafter as it loads; none is as stored (default: 4 on a Mac)",
     )
+    add("--no-tuned", action="store_true", help="skip the tuning that is stored for the drafter")
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
@@ -313,6 +315,25 @@ def _add_bench_flags(parser: Parser) -> None:
     add("--json", metavar="FILE", help="save every run, with the chip and the versions")
     add("--max-tokens", "-m", type=int, default=128, metavar="N", help="a reply (default: 128)")
     add("--repeats", type=int, default=2, metavar="N", help="runs of each prompt (default: 2)")
+
+
+def _add_tune_flags(parser: Parser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--data", metavar="PATH", help="a .jsonl file as for mlx_lm.lora, or a folder of them")
+    add("--list", action="store_true", help="show the stored tunings")
+    add("--remove", metavar="NAME", help="remove one of those, or all")
+    add = parser.add_argument
+    add("--minutes", type=float, metavar="N", help="stop after this long (default: 15)")
+    add("--out", metavar="DIR", help="write the adapter here (default: store it for this pair)")
+    _add_model_flags(parser)
+    add = parser.add_argument_group("replies", "To the questions in the data.").add_argument
+    add("--max-tokens", "-m", type=int, metavar="N", help="(default: 256)")
+    add("--reasoning-effort", choices=EFFORTS, help="(default: the template's own)")
+    add(
+        "--chat-template-config", type=_json_object, metavar="JSON", help="the template's variables"
+    )
+    _add_sampling_flags(parser)
+    _add_refused_flags(parser)
 
 
 def _add_quantize_flags(parser: Parser) -> None:

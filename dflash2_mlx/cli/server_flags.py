@@ -58,6 +58,13 @@ def add_server_flags(parser: ArgumentParser) -> None:
         help="disk for them; 0 keeps none (default: 20, or a tenth of the free space if less)",
     )
     add_folder_flag(add)
+    add("--learn", action="store_true", help="tune the drafter on recent replies while idle")
+    add(
+        "--learn-gb",
+        type=_between(float, 0.001, 10**6),
+        metavar="X",
+        help="memory for those replies (default: 1)",
+    )
     add(
         "--prefix-cache-days",
         type=_between(float, 0.001, 36500),

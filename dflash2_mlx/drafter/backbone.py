@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, islice
+from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -22,8 +23,25 @@ from .context import LayerContext
 from .lattice import split_rows
 
 
+class Blocks(Protocol):
+    """The blocks of one pass, which lie end to end, and how they see their contexts."""
+
+    lengths: Sequence[int]
+    depths: mx.array  # [all rows] int32: each row's place in its own block
+    query_positions: mx.array  # [all rows]
+    key_positions: mx.array  # of the rows that `with_new_context` gives
+
+    def with_new_context(self, x: mx.array) -> mx.array:
+        """The rows that a layer makes keys and values of."""
+
+    def attend(
+        self, layer: "Attention", queries: mx.array, keys: mx.array, values: mx.array, context: Any
+    ) -> mx.array:
+        """`[1, heads, all rows, width]`. `context` is what that layer has of the earlier rows."""
+
+
 class JoinedBlocks:
-    """What all layers share in one pass over several sequences' blocks, which lie end to end."""
+    """One block for each of several sequences, which sees itself and that sequence's context."""
 
     def __init__(
         self,
@@ -35,9 +53,8 @@ class JoinedBlocks:
     ) -> None:
         """`new_context` is `[rows, hidden]`: for each sequence, the `new_rows` kept rows that come
         before its block. The first of them stands at its item of `positions`."""
-        self.lengths, self.new_context, self.attend = lengths, new_context, attend
-        self.new_keys = [kept + length for kept, length in zip(new_rows, lengths, strict=True)]
-        # Each row's place in its own block.
+        self.lengths, self._new_context, self._attend = lengths, new_context, attend
+        self._new_keys = [kept + length for kept, length in zip(new_rows, lengths, strict=True)]
         self.depths = mx.array([depth for length in lengths for depth in range(length)], mx.int32)
 
         order: list[int] = []
@@ -49,11 +66,32 @@ class JoinedBlocks:
             key_positions += range(position, position + kept + length)
             query_positions += key_positions[-length:]
         # From the new context followed by the blocks, to each sequence's rows side by side.
-        self.order = mx.array(order, mx.uint32)
+        self._order = mx.array(order, mx.uint32)
         self.key_positions, self.query_positions = map(mx.array, (key_positions, query_positions))
 
+    def with_new_context(self, x: mx.array) -> mx.array:
+        # Context and block share their projections, so one pass over the weights serves both.
+        return mx.concatenate([self._new_context, x])[self._order]
+
+    def attend(
+        self,
+        layer: "Attention",
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        context: Sequence[LayerContext],
+    ) -> mx.array:
+        new = (split_rows(each, self._new_keys, axis=2) for each in (keys, values))
+        stored = list(map(LayerContext.append, context, *new, self.lengths))
+        sights = self._sights(
+            tuple(own.keys.shape[2] for own in stored), layer.window, layer.causal
+        )
+        shares = split_rows(queries, [sight.forest.starts[-1] for sight in sights], axis=2)
+        each = zip(shares, in_forests(stored), sights, strict=True)
+        return joined_by_rows([self._attend(q, own, layer.scale, sight) for q, own, sight in each])
+
     @built_once
-    def sights(self, keys: tuple[int, ...], window: int | None, causal: bool) -> list[Sight]:
+    def _sights(self, keys: tuple[int, ...], window: int | None, causal: bool) -> list[Sight]:
         """One for each forest, in a layer in which each sequence has that many keys."""
         return [
             Sight(
@@ -83,21 +121,12 @@ class Attention(nn.Module):
         self.rope = rope_layer(config.rope)
         self.scale = config.head_dim**-0.5 * config.rope.attention_factor**2
 
-    def __call__(
-        self, x: mx.array, blocks: JoinedBlocks, caches: Sequence[LayerContext]
-    ) -> mx.array:
-        """`x` is `[all rows, hidden]`. Each block sees itself and its own sequence's context."""
-        # Context and block share their projections, so one pass over the weights serves both.
-        keys, values = self._project(mx.concatenate([blocks.new_context, x])[blocks.order])
+    def __call__(self, x: mx.array, blocks: Blocks, context: Any) -> mx.array:
+        """`x` is `[all rows, hidden]`."""
+        keys, values = self._project(blocks.with_new_context(x))
         keys = self._rotate(keys, blocks.key_positions)
-        new = (split_rows(each, blocks.new_keys, axis=2) for each in (keys, values))
-        stored = list(map(LayerContext.append, caches, *new, blocks.lengths))
-
         queries = self._rotate(self.q_norm(self._heads(self.q_proj(x))), blocks.query_positions)
-        sights = blocks.sights(tuple(own.keys.shape[2] for own in stored), self.window, self.causal)
-        shares = split_rows(queries, [sight.forest.starts[-1] for sight in sights], axis=2)
-        each = zip(shares, in_forests(stored), sights, strict=True)
-        mixed = joined_by_rows([blocks.attend(q, own, self.scale, sight) for q, own, sight in each])
+        mixed = blocks.attend(self, queries, keys, values, context)
         return self.o_proj(mixed.swapaxes(1, 2).reshape(len(x), -1))
 
     def keys_and_values(self, x: mx.array, position: int) -> tuple[mx.array, mx.array]:
@@ -215,11 +244,9 @@ class Layer(nn.Module):
             for _ in range(2)
         )
 
-    def __call__(
-        self, x: mx.array, blocks: JoinedBlocks, caches: Sequence[LayerContext], kernels: Kernels
-    ) -> mx.array:
+    def __call__(self, x: mx.array, blocks: Blocks, context: Any, kernels: Kernels) -> mx.array:
         def attend(rows: mx.array) -> mx.array:
-            return self.self_attn(rows, blocks, caches)
+            return self.self_attn(rows, blocks, context)
 
         x = self.attention_conv(attend, self.input_layernorm(x), x, blocks.depths, kernels)
         return self.mlp_conv(self.mlp, self.post_attention_layernorm(x), x, blocks.depths, kernels)

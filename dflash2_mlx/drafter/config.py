@@ -63,6 +63,11 @@ class DrafterConfig:
     markov_rank: int = 0  # DSpark's
 
     @property
+    def drafts(self) -> int:
+        """Of a block as it was trained."""
+        return max(self.block_size - 1, 1)
+
+    @property
     def kind(self) -> Kind:
         if self.markov_rank:
             return "DSpark"

@@ -17,6 +17,7 @@ class LayerContext:
         self.reach = None if window is None else window - 1  # context rows that the anchor sees
         self.buffers: list[mx.array] = []
         self.length = 0
+        self.history = 0  # rows that stay beyond that reach, for tuning
 
     def append(self, keys: mx.array, values: mx.array, block_rows: int = 0) -> Stored:
         """Stores rows, and returns the keys and values that a block can see, its own last.
@@ -47,7 +48,7 @@ class LayerContext:
                 for buffer, rows in zip(self.buffers, new, strict=True)
             ]
         total = new[0].shape[2]
-        start = self._first_visible(total - block_rows)
+        start = self._first_visible(total - block_rows - self.history)
         spare = [(0, 0), (0, 0), (0, SPARE_ROWS), (0, 0)]
         self.buffers = [mx.pad(rows[:, :, start:], spare) for rows in new]
         return total - start
@@ -62,9 +63,13 @@ class ContextCache:
         # Of the next row. RoPE is relative, so it may lag the target's by a constant.
         self.position = 0
 
+    def keep_history(self, rows: int) -> None:
+        for layer in self.layers:
+            layer.history = rows
+
     def skip_unseen(self, features: mx.array, upcoming: int) -> mx.array:
         """Passes over rows that no layer will see once `upcoming` more follow; returns the rest."""
-        reaches = [layer.reach for layer in self.layers if layer.reach is not None]
+        reaches = [layer.reach + layer.history for layer in self.layers if layer.reach is not None]
         if len(reaches) < len(self.layers):
             return features
         unseen = min(len(features), len(features) + upcoming - max(reaches))

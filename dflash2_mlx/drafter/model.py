@@ -6,10 +6,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ..kernels.choice import Kernels
 from ..kernels.tree_attention import Way, folded
-from .backbone import JoinedBlocks, Layer
+from .backbone import Blocks, JoinedBlocks, Layer
 from .config import DrafterConfig
 from .context import ContextCache
 from .heads import MarkovHead, Selector, independent_scores, scaled
@@ -59,15 +60,36 @@ class Drafter(DraftNetwork):
         new_context = self._project(mx.concatenate(list(features)))
         positions = [context.position for context in contexts]
         joined = JoinedBlocks(lengths, new_context, new_rows, positions, attend)
-        x = blocks.astype(self.dtype)
-        for index, layer in enumerate(self.layers):
-            start_device(x, new_context)  # or the device idles until all are built
-            x = layer(x, joined, [context.layers[index] for context in contexts], kernels)
+        by_layer = list(zip(*(context.layers for context in contexts), strict=True))
+        hidden = self.through_layers(
+            blocks, joined, by_layer, kernels, lambda x: start_device(x, new_context)
+        )
         for context, rows in zip(contexts, new_rows, strict=True):
             context.position += rows
+        return hidden
+
+    def through_layers(
+        self,
+        embedded: mx.array,
+        blocks: Blocks,
+        contexts: Sequence[Any],
+        kernels: Kernels,
+        start_device: StartDevice = stay_lazy,
+    ) -> mx.array:
+        """`[all drafts, hidden]`. `contexts` has what `blocks` needs for each layer."""
+        x = embedded.astype(self.dtype)
+        for layer, context in zip(self.layers, contexts, strict=True):
+            start_device(x)  # or the device idles until all are built
+            x = layer(x, blocks, context, kernels)
         if not self.config.sample_from_anchor:
-            x = mx.concatenate([block[1:] for block in split_rows(x, lengths)])
+            anchors = np.cumsum([0, *blocks.lengths[:-1]])
+            x = x[mx.array(np.delete(np.arange(len(x)), anchors), mx.uint32)]
         return self.norm(x)
+
+    def bare_logits(
+        self, hidden: mx.array, target_head: Callable[[mx.array], mx.array]
+    ) -> mx.array:
+        return self.lm_head(hidden) if self.config.draft_vocab_size else target_head(hidden)
 
     def lattices(
         self,
@@ -81,22 +103,22 @@ class Drafter(DraftNetwork):
     ) -> list[Lattice]:
         """The lattices of several blocks: each has an anchor, a number of drafts and its draw."""
         config = self.config
-        logits = self.lm_head(hidden) if config.draft_vocab_size else target_head(hidden)
+        logits = self.bare_logits(hidden, target_head)
         if config.markov_rank:
             logits = scaled(logits.astype(mx.float32), config)
-            ids = self._target_ids
+            ids = self.target_ids
             return self.markov_head.lattices(
                 logits, ids, anchors, drafts, draws, kernels, start_device
             )
         best, candidates = kernels.top_k(logits, config.selector_top_k)
-        candidates = self._target_ids(candidates)
+        candidates = self.target_ids(candidates)
         if config.selector_rank:
             scores = self.candidate_selector(hidden, best, candidates, anchors, drafts, kernels)
         else:
             scores = independent_scores(best, config)
         return list(map(Lattice, split_rows(candidates, drafts), split_rows(scores, drafts)))
 
-    def _target_ids(self, ids: mx.array) -> mx.array:
+    def target_ids(self, ids: mx.array) -> mx.array:
         return (ids + self.d2t[ids]).astype(mx.uint32) if self.config.draft_vocab_size else ids
 
     def read(self, features: mx.array, context: ContextCache, upcoming: int = 0) -> None:

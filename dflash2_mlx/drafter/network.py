@@ -1,12 +1,15 @@
 """What all kinds of drafter have in common, which is all that loading and serving need."""
 
 import copy
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .config import Config
+
+if TYPE_CHECKING:
+    from .formats.adapter import Adapter
 
 
 class DraftNetwork(nn.Module):
@@ -15,6 +18,7 @@ class DraftNetwork(nn.Module):
     config: Config
     norm: nn.RMSNorm  # the last one
     origin: str  # the folder, file or hub id that it was loaded from
+    tuning: "Adapter | None" = None  # what was added to its weights as they were read
 
     @property
     def dtype(self) -> mx.Dtype:

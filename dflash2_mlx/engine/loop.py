@@ -18,6 +18,7 @@ from ..system.gpu_errors import GpuError, as_gpu_error
 from ..system.memory import trim_buffer_cache, wired_limit
 from ..target.options import CacheOptions
 from ..target.size import frugal_chunk
+from ..tuning.learner import Learner, Learning
 from .disk.archive import Archive, Fetch
 from .entry import Entry
 from .job import Busy, Failed, Job, Started, Stopping
@@ -32,6 +33,9 @@ _IDLE_SECONDS = 0.1
 _DISK_SECONDS = 0.005  # and this often, while new prompts wait for a write to free memory
 _SHARED_CHUNK = 512  # the most tokens of a prompt in one pass while other jobs are live
 
+# An agent's next request often follows a reply at once, and should not wait for a step of learning.
+_LEARN_AFTER_SECONDS = 1.0
+
 
 class Status(NamedTuple):
     live: int
@@ -41,6 +45,7 @@ class Status(NamedTuple):
     spare_bytes: int  # freed buffers that MLX keeps to use again
     peak_bytes: int  # the most that was active since the engine started
     budget_bytes: int
+    learning: Learning | None = None
 
 
 class Engine:
@@ -53,6 +58,7 @@ class Engine:
         max_waiting: int,
         max_cached: int | None = None,
         archive: Archive | None = None,
+        learner: Learner | None = None,
     ) -> None:
         self.vocab_size = decoder.target.parts.vocab_size
         self.has_drafter = decoder.proposer is not None
@@ -60,7 +66,8 @@ class Engine:
         self._decoder, self._capacity = decoder, capacity
         self._max_live, self.max_jobs = max_live, max_live + max_waiting
         self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options), max_cached, archive)
-        self._archive = archive
+        self._archive, self._learner = archive, learner
+        self._busy_at = perf_counter()
         self._fetch: Fetch | None = None  # its job has been admitted, but is listed as waiting
         self._awaiting_room: list[Job] = []  # the next one, while evictions for it are written
         self._cache_bytes = 0
@@ -85,7 +92,8 @@ class Engine:
         waiting = sum(not job.cancelled for job in self._waiting)
         active, budget = mx.get_active_memory(), self._capacity.total_bytes
         memory = active, mx.get_cache_memory(), max(mx.get_peak_memory(), active), budget
-        return Status(len(self._live), waiting, self._cache_bytes, *memory)
+        learning = self._learner.status if self._learner else None
+        return Status(len(self._live), waiting, self._cache_bytes, *memory, learning)
 
     def stop(self) -> None:
         self._stopping = True
@@ -106,8 +114,10 @@ class Engine:
                     if self._live:
                         awake.renew()
                         self._take_turn()
+                        self._busy_at = perf_counter()
                     else:
                         self._trim_cache()
+                        self._learn_if_idle()
                     if self._archive:
                         with self._failure_reported([]):
                             self._archive.do_what_is_due()
@@ -127,6 +137,11 @@ class Engine:
         with self._arrival:
             self._arrival.wait_for(has_work, seconds)
             self._waiting = [job for job in self._waiting if not job.cancelled]
+
+    def _learn_if_idle(self) -> None:
+        has_rested = perf_counter() - self._busy_at > _LEARN_AFTER_SECONDS
+        if self._learner and has_rested and not self._waiting:
+            self._learner.step()
 
     def _wake(self) -> None:
         with self._arrival:
@@ -286,6 +301,9 @@ class Engine:
             # A step that is started ahead would run in the time of a job outside the batch.
             look_ahead = len(batch) == len(self._live)
             sequences = [live.sequence for live in batch]
+            for sequence in sequences:
+                if self._learner and not sequence.generated:
+                    self._learner.watch(sequence)
             emitted = self._decoder.step(sequences, look_ahead, meanwhile=self._report)
             for live, tokens in zip(batch, emitted, strict=True):
                 with self._failure_reported([live.job]):
@@ -299,6 +317,8 @@ class Engine:
     def _retire_finished(self, paused: LiveJob | None = None) -> None:
         while live := next((x for x in self._live if x.is_done and x is not paused), None):
             with self._failure_reported([live.job]):
+                if self._learner:
+                    self._learner.take(live.sequence, live.job.retention)
                 self._cache.give_back(live.entry)
             self._remove([live.job])
 

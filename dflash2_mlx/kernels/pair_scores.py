@@ -54,5 +54,6 @@ def pair_scores_twin(
     gated = predecessors[before].astype(mx.float32) * hidden[:, None]
     affinity = (gated[:, :, None] * successors[candidates][:, None]).sum(axis=-1)
     logits = logits * multiplier
-    logits = mx.where(cap > 0, cap * mx.tanh(logits / cap), logits)
+    # Never divided by 0: a branch that is not taken still has a part in the gradient.
+    logits = mx.where(cap > 0, cap * mx.tanh(logits / mx.maximum(cap, 1e-6)), logits)
     return logits[:, None] + affinity

@@ -133,7 +133,7 @@ class Capacity:
     pass_bytes: int  # set aside for the pass that is running
     pass_size: PassSize
     most_rows: int  # of a chunk that leaves room for other passes between its layers
-    model_bytes: int  # the weights, and what is set aside for the vision tower
+    model_bytes: int  # the weights, and what is set aside for the vision tower and for learning
 
     @classmethod
     def of(
@@ -148,9 +148,11 @@ class Capacity:
         prefill_step_size: int = Settings.prefill_step_size,
         working_set: int | None = None,
         image_bytes: int = 0,
+        learning_bytes: int = 0,
     ) -> "Capacity":
         """Works out the limits. `max_context` and `cache_bytes` are by default what memory allows,
-        and `working_set` is by default this machine's. `image_bytes` are set aside for the tower.
+        and `working_set` is by default this machine's. `image_bytes` are set aside for the tower,
+        and `learning_bytes` for `--learn`.
 
         Memory goes first to the context, with room for a shrunk chunk at its end. Then comes the
         prefix cache, and what is left lets chunks be read whole, and in the fastest ways.
@@ -160,7 +162,7 @@ class Capacity:
             size = _with_drafter(size, drafter.config, drafter.dtype)
         unquantized = cache_size(model, replace(cache_options, kv_bits=None))
         passes = pass_size(model, cache_options)
-        model_bytes = weight_bytes(model, drafter) + image_bytes
+        model_bytes = weight_bytes(model, drafter) + image_bytes + learning_bytes
         left = (working_set or _working_set()) - model_bytes
 
         def conversation(tokens: int) -> int:

@@ -24,6 +24,7 @@ from .capacity import Room
 from .config_values import check_adapter_config
 from .pairing import SMALL_MODEL, drafter_alone, find_drafter, named_drafter
 from .target_files import TargetFiles, cast_target, open_target
+from .tuned import with_its_adapter
 
 # A name, None to find one, or False for no drafter.
 DraftModel = str | Path | Literal[False] | None
@@ -39,6 +40,7 @@ def load(
     draft_model: DraftModel = None,
     *,
     draft_bits: Bits = "auto",
+    tuned: bool = True,
     dtype: str | mx.Dtype | None = None,
     tokenizer_config: dict[str, Any] | None = None,
     model_config: dict[str, Any] | None = None,
@@ -53,6 +55,7 @@ def load(
         draft_model: With None, a known drafter for the model; with "dflash", "dspark" or "mtp",
             the known one of that kind. If None finds none, or with False, the third result is None.
         draft_bits: As `bits` of `load_drafter`.
+        tuned: Whether to use what `dflash2 tune` or `serve --learn` has stored for the pair.
         dtype: "float32", "bfloat16" or "float16". By default the model stays as stored,
             except that a small unquantized one runs in float32 on a CPU.
 
@@ -65,6 +68,7 @@ def load(
         TargetFiles(SMALL_MODEL if model is None else model, revision),
         names,
         draft_bits=draft_bits,
+        tuned=tuned,
         dtype=dtype,
         tokenizer_config=tokenizer_config,
         model_config=model_config,
@@ -84,7 +88,8 @@ def load_drafter(
 
     Args:
         path: A folder, a GGUF file, or `owner/name[/subfolder or file.gguf][@revision]`. A
-            model that has an MTP head among its files gives that head.
+            model that has an MTP head among its files gives that head, and a folder that
+            `dflash2 tune --out` wrote gives the tuned drafter.
         bits: 4, 8, or None for as stored. By default 4 on Metal, where a quantized drafter
             stays as stored, and unpacked float32 on a CPU, which is faster there.
     """
@@ -97,6 +102,7 @@ def load_models(
     draft_models: Sequence[str | Path] | None,
     *,
     draft_bits: Bits = "auto",
+    tuned: bool = True,
     dtype: str | mx.Dtype | None = None,
     cache_options: CacheOptions | None = None,
     announce: Callable[[str], None] = _log.info,
@@ -132,6 +138,8 @@ def load_models(
     for note in dict.fromkeys(each.note_on_upload for each in repositories):
         if note:
             announce(note)
+    if tuned:
+        sources = [with_its_adapter(each, files, adapters, announce) for each in sources]
     checkpoints = list(map(Checkpoint, sources))
 
     use_openblas()

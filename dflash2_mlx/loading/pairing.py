@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from ..drafter.config import Config, Kind, TargetShape, check_fit
+from ..drafter.formats.adapter import FILE_NAME, Adapter
 from ..drafter.formats.checkpoint import Checkpoint
 from ..drafter.formats.mtp_config import describes_head
 from ..drafter.formats.mtp_files import NoHeadError
@@ -44,7 +45,7 @@ def named_drafter(
     Refuses one that does not fit the target with this `config`.
     """
     if not _is_word(name):
-        return _fitting(open_drafter(Repository(name), config), target, config)
+        return _fitting(_open(Repository(name), config), target, config)
     search = _Search(target, config, KINDS_BY_WORD[str(name)])
     if found := next(search.usable(), None):
         announce(search.introduce(found))
@@ -66,7 +67,30 @@ def drafter_alone(name: str | Path, revision: str | None = None) -> DrafterSourc
             f"Which {name} drafter is meant depends on the model. Give that too, with --model or "
             "to `load`, or name the drafter's repository; `dflash2 models` lists them."
         )
-    return open_drafter(Repository(name, revision))
+    return _open(Repository(name, revision))
+
+
+def lasting_name(repository: Repository) -> str:
+    """A name for it that holds in any working folder, and after an upgrade."""
+    if not repository.folder:
+        return repository.name
+    path = (repository.folder / (repository.gguf or "")).absolute()
+    return _SHIPPED if path.resolve() == SMALL_DRAFTER.resolve() else str(path)
+
+
+def _open(repository: Repository, config: dict[str, Any] | None = None) -> DrafterSource:
+    """A drafter, or the one that an adapter's folder names, with that adapter."""
+    folder = None if repository.gguf else repository.folder
+    if not (folder and (folder / FILE_NAME).exists()):
+        return open_drafter(repository, config)
+    adapter = Adapter.read(folder)
+    try:
+        name = SMALL_DRAFTER if adapter.drafter.name == _SHIPPED else adapter.drafter.name
+        return open_drafter(Repository(name), config).with_adapter(adapter)
+    except DFlashError as error:
+        raise DFlashError(
+            f"{folder} holds a tuning of a drafter that cannot be used. {error}"
+        ) from None
 
 
 def find_drafter(

@@ -71,7 +71,7 @@ class DFlashProposer:
         self.layer_ids = config.target_layer_ids
         self.depths = Depths.of_block(config.block_size)
         self.can_sample = config.kind != "DFlash 1"
-        self._target, self._drafter = parts, drafter.computing_in(drafter_dtype(parts.dtype))
+        self.target, self._drafter = parts, drafter.computing_in(drafter_dtype(parts.dtype))
         self.kernels = choose_kernels(_kernel_shapes(self._drafter, parts))
         heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         shapes = AttentionShapes(*heads, self._drafter.dtype)
@@ -87,19 +87,15 @@ class DFlashProposer:
 
         Each state must have a row that it has not read yet, as it has after any cycle.
         """
-        drafter, target = self._drafter, self._target
+        drafter, target = self._drafter, self.target
         states = [cast(DFlashState, request.state) for request in requests]
         anchors, depths = [each.anchor for each in requests], [each.depth for each in requests]
-        ids = list(map(drafter.block_ids, anchors, depths))
-        blocks = target.embed(mx.array([token for block in ids for token in block]))
-        if (scale := target.embedding_scale * drafter.config.input_embedding_scale) != 1:
-            blocks = blocks.astype(drafter.dtype) * scale
-
+        blocks, lengths = self.embedded(anchors, depths)
         features = [state.take_unread() for state in states]
         contexts = [state.context for state in states]
         hidden = drafter(
             blocks,
-            list(map(len, ids)),
+            lengths,
             features,
             contexts,
             self.kernels,
@@ -110,6 +106,15 @@ class DFlashProposer:
         return drafter.lattices(
             hidden, target.logits, anchors, depths, draws, self.kernels, start_device
         )
+
+    def embedded(self, anchors: Sequence[int], depths: Sequence[int]) -> tuple[mx.array, list[int]]:
+        """The drafter's input for blocks of that many drafts, end to end, and their lengths."""
+        drafter, target = self._drafter, self.target
+        ids = list(map(drafter.block_ids, anchors, depths))
+        blocks = target.embed(mx.array([token for block in ids for token in block]))
+        if (scale := target.embedding_scale * drafter.config.input_embedding_scale) != 1:
+            blocks = blocks.astype(drafter.dtype) * scale
+        return blocks, list(map(len, ids))
 
 
 def _kernel_shapes(drafter: Drafter, target: TargetParts) -> Shapes:

@@ -23,6 +23,7 @@ class ModelCard(BaseModel):
     drafts: bool  # whether one has them if it names no block_size
     reads_images: bool
     calls_tools: bool
+    learned_gain: float | None  # with --learn: tokens a cycle, over the stock drafter's
     # Anthropic's fields.
     type: Literal["model"]
     display_name: str
@@ -38,6 +39,7 @@ class ModelList(BaseModel):
 
 
 def model_card(served: Served) -> ModelCard:
+    learning = served.engine.status().learning
     return ModelCard(
         id=served.name,
         object="model",
@@ -52,6 +54,7 @@ def model_card(served: Served) -> ModelCard:
         drafts=served.may_draft and served.defaults.settings.block_size != 1,
         reads_images=served.template.image_fault is None,
         calls_tools=served.format.tools_fault is None,
+        learned_gain=learning.gain if learning else None,
         type="model",
         display_name=served.name,
         created_at=datetime.fromtimestamp(served.created, UTC),

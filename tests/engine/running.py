@@ -41,6 +41,7 @@ def running(
     cache_options=None,
     disk=None,
     max_cached=None,
+    learner=None,
     **capacity,
 ):
     """`disk` is a folder and its budget."""
@@ -51,7 +52,8 @@ def running(
             decoder = tiny_decoder(family) if isinstance(family, str) else family()
             limits = replace(Capacity.of(decoder.model, decoder.drafter, 8192, options), **capacity)
             archive = disk and archive_in(*disk, decoder, options)
-            engine = Engine(decoder, options, limits, max_live, max_waiting, max_cached, archive)
+            counts = max_live, max_waiting, max_cached
+            engine = Engine(decoder, options, limits, *counts, archive, learner)
         except Exception as error:
             made.set_exception(error)
         else:

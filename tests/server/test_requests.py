@@ -165,7 +165,7 @@ def test_models_and_health(scripted):
     assert (model.id, model.max_context) == ("scripted", MAX_CONTEXT)
     assert scripted.client.models.retrieve("any/other-name") == model
     status = {"status": "ok", "live": 1, "waiting": 2, "cache_bytes": 3, "active_bytes": 4}
-    status |= {"spare_bytes": 5, "peak_bytes": 6, "budget_bytes": 7}
+    status |= {"spare_bytes": 5, "peak_bytes": 6, "budget_bytes": 7, "learning": None}
     assert scripted.http.get("/health").json() == status
 
 

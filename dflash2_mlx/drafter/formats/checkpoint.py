@@ -1,6 +1,7 @@
 """From a drafter's files to a drafter in memory, quantized as it is read."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Literal
 
@@ -15,6 +16,7 @@ from ..config import Config, MtpConfig
 from ..model import Drafter
 from ..mtp_head import MtpHead
 from ..network import DraftNetwork, drafter_dtype
+from .adapter import Adapter
 from .source import DrafterSource
 from .tensors import Matrix, Packing, match_tensors
 
@@ -57,13 +59,22 @@ class Checkpoint:
         self.stored_bytes = sum(self._files.outlines[name].nbytes for name in names)
         self.sizes, self.linear_widths = _sizes(empty), _linear_widths(empty)
         self.dtype = drafter_dtype(self._files.outlines[self.stored["norm.weight"].names[0]].dtype)
+        if source.adapter:
+            _check_adapter(source.adapter, empty)
 
-    def matrices(self) -> Iterator[tuple[str, Matrix]]:
-        """Yields the weights one at a time, so that the unquantized drafter is never whole."""
-        for name, stored in self.stored.items():
+    def matrices(self, names: Iterable[str] | None = None) -> Iterator[tuple[str, Matrix]]:
+        """Yields the weights one at a time, so that the unquantized drafter is never whole.
+
+        An adapter's change is added before they are quantized, and so costs a cycle nothing.
+        """
+        for name in self.stored if names is None else names:
+            stored, adapter = self.stored[name], self.source.adapter
             matrix = Matrix(tuple(map(self._files.read, stored.names)), stored.packing)
             mx.eval(matrix.arrays)  # by itself: a GPU that waits for a slow disk times out
             self._check_values(name, matrix)
+            if adapter and (change := adapter.change_to(name)) is not None:
+                matrix = matrix.plus(change)
+                del change
             yield name, matrix
             del matrix
             trim_buffer_cache()
@@ -112,7 +123,37 @@ class Checkpoint:
         drafter.fuse()
         drafter.eval()
         mx.eval(drafter.state)  # mlx-lm's RoPE tables too: a lazy array is bound to its thread
+        drafter.tuning = self.source.adapter
         return drafter
+
+    def reloading(self, like: Drafter, paths: Iterable[str]) -> Generator[None, None, Drafter]:
+        """A copy of `like` with these linear layers read again. It yields after each one."""
+        other, modules = deepcopy(like), dict(like.named_modules())  # the arrays are shared
+        for name, matrix in self.matrices(f"{path}.weight" for path in paths):
+            layer = modules[name.removesuffix(".weight")]
+            packing = (
+                Packing(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
+            )
+            mx.eval((packed := matrix.repacked(packing, like.dtype)).arrays)
+            other.load_weights(list(packed.named(name).items()), strict=False)
+            yield
+        other.fuse()
+        other.tuning = self.source.adapter
+        return other
+
+
+def _check_adapter(adapter: Adapter, empty: DraftNetwork) -> None:
+    modules, for_context = dict(empty.named_modules()), set(map(id, empty.context_modules))
+    for path, own in adapter.factors.items():
+        layer, shape = modules.get(path), (own["lora_b"].shape[1], len(own["lora_a"]))
+        if (
+            not isinstance(layer, nn.Linear)
+            or layer.weight.shape != shape
+            or id(layer) in for_context
+        ):
+            raise DFlashError(
+                f"The adapter's {path!s:.100} does not fit the drafter. Tune it again."
+            )
 
 
 def _sizes(network: DraftNetwork) -> dict[str, int]:

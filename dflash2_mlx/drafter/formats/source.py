@@ -1,5 +1,6 @@
 """A drafter's files, on this machine or on the hub. Only what is asked for is downloaded."""
 
+import copy
 import re
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any, cast
 import mlx.core as mx
 
 from ...errors import DFlashError
+from ...system.digest import files_mark
 from ...system.files import check_safetensors, read_json, shard_names
 from ...system.hub import Repository
 from ..config import Config, MtpConfig
 from . import mtp_files as mtp
+from .adapter import Adapter
 from .block_config import parse_block_drafter
 from .block_dialects import flatten, is_block_drafter
 from .gguf_file import GgufFile
@@ -29,6 +32,8 @@ class DrafterSource:
 
     Opening one reads its config: a few kilobytes, or the whole file if it is a GGUF.
     """
+
+    adapter: Adapter | None = None
 
     def __init__(self, name: str | Path | Repository, target_config: Keys | None = None) -> None:
         """`target_config` serves an MTP head that lies in a folder with no config of its own."""
@@ -59,6 +64,21 @@ class DrafterSource:
         for path in paths:
             check_safetensors(path)
         return paths
+
+    @cached_property
+    def mark(self) -> str:
+        return files_mark(self.weight_paths)
+
+    def with_adapter(self, adapter: Adapter | None) -> "DrafterSource":
+        """The same files, to be loaded with these changes. Refuses another drafter's."""
+        if adapter and adapter.drafter.mark != self.mark:
+            raise DFlashError(
+                f"The adapter was made for other weights than {self.repository.name} has now. "
+                "Tune the drafter again."
+            )
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
 
     def tensors(self) -> TensorFiles:
         if self._gguf:

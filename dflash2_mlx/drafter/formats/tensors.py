@@ -45,6 +45,7 @@ PACKINGS = (
 class Matrix:
     arrays: tuple[mx.array, ...]  # weight, then scales and biases if packed
     packing: Packing | None = None
+    was_packed: Packing | None = None  # before a small change was added to it
 
     def unpacked(self) -> mx.array:
         if self.packing is None:
@@ -61,8 +62,14 @@ class Matrix:
         if packing is None:
             return Matrix((self.cast(dtype).unpacked().astype(dtype),))
         dense = self.unpacked()
+        if self.was_packed and self.was_packed.bits <= packing.bits:
+            dense = _dithered(dense, packing)
         packed = mx.quantize(dense.astype(drafter_dtype(dense.dtype)), **asdict(packing))
         return Matrix(tuple(packed), packing).cast(dtype)
+
+    def plus(self, change: mx.array) -> "Matrix":
+        dense = self.unpacked()
+        return Matrix(((dense + change).astype(drafter_dtype(dense.dtype)),), None, self.packing)
 
     def cast(self, dtype: mx.Dtype) -> "Matrix":
         floats = (
@@ -80,6 +87,18 @@ class Matrix:
         module = name.removesuffix(".weight")
         names = (f"{module}.{part}" for part in ("weight", "scales", "biases"))
         return dict(zip(names, self.arrays, strict=False))
+
+
+def _dithered(dense: mx.array, packing: Packing) -> mx.array:
+    """With half a level of noise either way, the same at each load.
+
+    A tuning moves a weight by a small part of a level. Rounding to the nearest would take that
+    back, and with it most of the gain. With noise, a few weights move by a whole level instead.
+    """
+    groups = mx.unflatten(dense, -1, (-1, packing.group_size))
+    level = (groups.max(-1, keepdims=True) - groups.min(-1, keepdims=True)) / (2**packing.bits - 1)
+    noise = mx.random.uniform(-0.5, 0.5, groups.shape, key=mx.random.key(0))
+    return (groups + level * noise).astype(dense.dtype).reshape(dense.shape)
 
 
 @dataclass(frozen=True)

@@ -229,3 +229,11 @@ def test_a_history_over_the_limit_of_a_body_points_to_new_chat(page):
     page.route(CHAT, lambda route: route.fulfill(status=413, json=refusal))
     ask(page, "two")
     expect(page.get_by_role("alert")).to_contain_text("New chat")
+
+
+def test_what_the_drafter_has_learned_is_shown_only_by_a_server_that_learns(page):
+    expect(page.locator("#learned")).to_be_hidden()
+    for gain, text in ((1.0, "no gain yet"), (1.124, "12% more tokens a cycle")):
+        serve_model(page, learned_gain=gain)
+        come_back_to(page)
+        expect(page.locator("#learned")).to_contain_text(text)

@@ -1,0 +1,78 @@
+"""Which adapter belongs to a drafter and a target, and where those are stored."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..drafter.formats.adapter import FILE_NAME, Adapter, Tie
+from ..drafter.formats.checkpoint import Checkpoint
+from ..drafter.formats.source import DrafterSource
+from ..errors import DFlashError, warn
+from ..system.digest import files_mark
+from ..system.store import cache_folder
+from .pairing import lasting_name
+from .target_files import TargetFiles
+
+
+class Pair(NamedTuple):
+    drafter: Tie
+    target: Tie
+
+    @classmethod
+    def of(cls, source: DrafterSource, files: TargetFiles, lora_folder: str | None) -> "Pair":
+        """`lora_folder` holds the target's own adapter, which makes it another model."""
+        weights = sorted(files.fetch().glob("model*.safetensors"))
+        weights += [Path(lora_folder, "adapters.safetensors")] if lora_folder else []
+        target = Tie(lasting_name(files.repository), files_mark(weights))
+        return cls(Tie(lasting_name(source.repository), source.mark), target)
+
+    @property
+    def folder(self) -> Path:
+        """Of the adapter that is stored for it."""
+        return tuned_folder() / f"{self.drafter.mark[:6]}{self.target.mark[:6]}"
+
+
+def tuned_folder() -> Path:
+    return cache_folder() / "tuned"
+
+
+def stored_folders() -> list[Path]:
+    return sorted(path.parent for path in tuned_folder().glob(f"*/{FILE_NAME}"))
+
+
+def remove_stored(folder: Path) -> None:
+    (folder / FILE_NAME).unlink(missing_ok=True)
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def with_its_adapter(
+    source: DrafterSource,
+    files: TargetFiles,
+    lora_folder: str | None,
+    announce: Callable[[str], None],
+) -> DrafterSource:
+    """The drafter with the adapter that it was named by, or else the one stored for the pair."""
+    if not source.adapter and not stored_folders():
+        return source
+    pair = Pair.of(source, files, lora_folder)
+    if source.adapter:
+        if source.adapter.target.mark != pair.target.mark:
+            warn(
+                f"The drafter was tuned for {source.adapter.target.name}, which had other weights "
+                "than this model. The text is right, but may come no faster. Tune it again."
+            )
+        return source
+    if not (pair.folder / FILE_NAME).exists():
+        return source
+    try:
+        tuned = source.with_adapter(adapter := Adapter.read(pair.folder))
+        Checkpoint(tuned)  # checks that it fits
+    except DFlashError as error:
+        warn(f"The stored tuning is skipped. {error}")
+        return source
+    announce(
+        f"The drafter is tuned, for {adapter.gain:.2f} times the tokens a cycle on your text. "
+        "--no-tuned skips that."
+    )
+    return tuned
