@@ -154,6 +154,7 @@ def load_networks(
         dtype=config.dtype,
         cache_options=caching,
         announce=say if config.model else lambda _: None,
+        announce_tuning=say,
         check_choice=check_choice,
         adapter_path=config.adapter_path,
         tokenizer_config=_own_template(config.chat_template) or tokenizer_config,

@@ -40,9 +40,12 @@ def run(args: Namespace) -> None:
     with handling(endings), lazy_progress("Quantizing") as progress:
         report = quantize_drafter(source, Path(args.mlx_path), packing, args.force, progress)
     _print_report(args, report)
+    if source.adapter:
+        note(args, "The copy includes the tuning, so it can reveal the text that was learned.")
     if args.model is not None:
         # Not by a word such as `mtp`, which the new folder may have taken for its name.
-        _compare_acceptance(args, source.repository.name, max_tokens)
+        original = args.hf_path if source.adapter else source.repository.name
+        _compare_acceptance(args, original, max_tokens)
 
 
 def _print_report(args: Namespace, report: Quantized) -> None:
@@ -58,7 +61,8 @@ def _print_report(args: Namespace, report: Quantized) -> None:
 def _compare_acceptance(args: Namespace, original: str, max_tokens: int) -> None:
     # Both keep the stored values; a CPU runs them faster unpacked.
     bits: Bits = None if on_metal() else "auto"
-    model, tokenizer, (drafter,) = load_models(TargetFiles(args.model), [original], draft_bits=bits)
+    files = TargetFiles(args.model)
+    model, tokenizer, (drafter,) = load_models(files, [original], draft_bits=bits, tuned=False)
     before = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring before")
     drafter = load_drafter(Path(args.mlx_path), bits)
     after = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring after")

@@ -106,6 +106,7 @@ def load_models(
     dtype: str | mx.Dtype | None = None,
     cache_options: CacheOptions | None = None,
     announce: Callable[[str], None] = _log.info,
+    announce_tuning: Callable[[str], None] = _log.info,
     check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
     **mlx_lm_options: Any,
 ) -> tuple[nn.Module, TokenizerWrapper, list[DraftNetwork]]:
@@ -139,7 +140,7 @@ def load_models(
         if note:
             announce(note)
     if tuned:
-        sources = [with_its_adapter(each, files, adapters, announce) for each in sources]
+        sources = [with_its_adapter(each, files, adapters, announce_tuning) for each in sources]
     checkpoints = list(map(Checkpoint, sources))
 
     use_openblas()

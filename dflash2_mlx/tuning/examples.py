@@ -11,11 +11,16 @@ from ..decoding.prefix import Prefix
 from ..decoding.sequence import Sequence
 from ..errors import DFlashError
 from ..proposers.dflash import DFlashProposer, DFlashState
+from ..system.files import check_safetensors
 from ..system.memory import array_bytes
 
 # The most anchors of an example. Of a longer reply, it has the end.
 MOST_ANCHORS = 1024
 _CONTEXT_WITHOUT_A_WINDOW = 2048
+
+
+class DiskFullError(DFlashError):
+    """An example could not be written."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +43,12 @@ class Example:
             arrays |= {f"keys.{layer}": keys, f"values.{layer}": values}
         try:
             mx.save_safetensors(str(path), arrays | {"end": mx.array(self.end)})
-        except RuntimeError as error:  # MLX's way to report a failed write
-            raise DFlashError(f"Writing {path} failed ({error}). Free some disk space.") from None
+            check_safetensors(path)  # a full disk may show only now
+        except (RuntimeError, DFlashError):  # the former is MLX's way to report a failed write
+            path.unlink(missing_ok=True)
+            raise DiskFullError(
+                f"Writing to {path.parent} failed. Free some disk space, or set TMPDIR."
+            ) from None
 
     @classmethod
     def read(cls, path: Path) -> "Example":

@@ -60,6 +60,7 @@ class Learner:
         """`budget` is in bytes, for the replies' contexts."""
         self._tunable, self._budget = tunable, budget
         self.status = Learning(tunable.drafter.tuning.gain if tunable.drafter.tuning else 1.0)
+        self._first = tunable.drafter.tuning
         self._to_learn: deque[_Reply] = deque()
         self._held_back: deque[_Reply] = deque()
         self._unjudged = 0  # of those
@@ -177,21 +178,42 @@ class Learner:
             "cycle on others.",
             *(self.status.replies, adapter.gain),
         )
+        if (
+            (stored := self._stored())
+            and stored.made_by == "tune"
+            and not _same(stored, self._first)
+        ):
+            _log.warning(
+                "What it has learned will not outlast this run, as it was never compared with the "
+                "tuning that `dflash2 tune` has stored. A start with that one goes on from it."
+            )
+            return
         try:
             adapter.write(self._tunable.pair.folder)
         except DFlashError as error:
             _log.warning("What it has learned will not outlast this run. %s", error)
 
     def _go_back(self, stock: Drafter, gain: float) -> None:
-        folder = self._tunable.pair.folder
+        loser = self._tunable.drafter.tuning
         self._tunable.swap_in(stock)
         _log.info(
             "The stock drafter is back: the tuned one gave %.2f times its tokens a cycle.", gain
         )
         # What `dflash2 tune` made is the user's to remove.
-        with suppress(DFlashError, OSError):
-            if Adapter.read(folder).made_by == "learn":
-                remove_stored(folder)
+        if (stored := self._stored()) and stored.made_by == "learn" and _same(stored, loser):
+            with suppress(OSError):
+                remove_stored(self._tunable.pair.folder)
+
+    def _stored(self) -> Adapter | None:
+        """Not always the one that serves: that may be from a folder, or older."""
+        with suppress(DFlashError):
+            return Adapter.read(self._tunable.pair.folder)
+        return None
+
+
+def _same(one: Adapter, other: Adapter | None) -> bool:
+    """A measured gain has digits enough to tell two adapters apart."""
+    return other is not None and (one.made_by, one.gain) == (other.made_by, other.gain)
 
 
 def _bytes(replies: deque[_Reply]) -> int:

@@ -81,7 +81,7 @@ class Lesson:
         if not tokenizer.has_chat_template:
             raise DFlashError('The model has no chat template, so it can learn only from "text".')
         # A template writes a call in full only when its result follows.
-        calls = messages[-1].get("tool_calls") or []
+        calls = (messages[-1]["role"] == "assistant" and messages[-1].get("tool_calls")) or []
         results = [
             {"role": "tool", "tool_call_id": call.get("id"), "content": ""} for call in calls
         ]

@@ -14,11 +14,11 @@ from ..decoding.decoder import Decoder
 from ..decoding.settings import MAX_TREE_ROWS
 from ..drafter.formats.adapter import Adapter, Factors
 from ..drafter.model import Drafter
-from ..errors import DFlashError
+from ..errors import DFlashError, warn
 from ..loaded import LoadedModel
 from ..proposers.dflash import DFlashProposer
 from .data import Line
-from .examples import Example, Recorder
+from .examples import DiskFullError, Example, Recorder
 from .lessons import MOST_TOKENS, Lesson, Teacher
 from .shelf import Shelf, Shelved
 from .student import Student
@@ -98,19 +98,29 @@ class Run:
                     asked.append(question)
                     yield question
 
-        before, held_back = self._measure("Measuring", tunable.drafter, while_there_is_time())
+        held_back: list[Shelved] = []
+        before = self._measure(
+            "Measuring",
+            tunable.drafter,
+            while_there_is_time(),
+            lambda reply: held_back.append(self._filed(reply)),
+        )
         factors = self._learn(held_back, ends=1 - _SECOND_MEASURING * self._share)
         candidate = finished(tunable.with_adapter(adapter := tunable.adapter(factors, "tune")))
-        after, _ = self._measure("Measuring again", candidate, asked)
+        after = self._measure("Measuring again", candidate, asked)
 
         earlier_gain = tunable.drafter.tuning.gain if tunable.drafter.tuning else 1
         winner = replace(adapter, gain=earlier_gain * after / before) if after > before else None
         return Outcome(before, after, len(asked), self._shelf.tokens, self._steps, winner)
 
     def _measure(
-        self, stage: Stage, drafter: Drafter, questions: Iterable[list[int]]
-    ) -> tuple[float, list[Shelved]]:
-        """Tokens a cycle, with trees and copies in the drafter's own block; and the replies."""
+        self,
+        stage: Stage,
+        drafter: Drafter,
+        questions: Iterable[list[int]],
+        keep: Callable[[Example], None] = lambda _: None,
+    ) -> float:
+        """Tokens a cycle, with trees and copies in the drafter's own block."""
         # A decoder of its own, so that neither drafter profits from what a planner has learned.
         decoder = Decoder(self._decoder.model, drafter, target=self._decoder.target)
         assert isinstance(decoder.proposer, DFlashProposer)
@@ -118,15 +128,17 @@ class Run:
         tokens = min(self._settings.max_tokens, _MEASURED_TOKENS)
         settings = replace(self._settings, block_size=rows, proposal="auto", max_tokens=tokens)
         teacher = Teacher(decoder, Recorder(decoder.proposer), settings, _MEASURED_AT_ONCE)
-        replies = []
+        has_reply = False
         for example in teacher.answer(questions):
-            replies += [self._filed(example)] if example else []
+            if example:
+                keep(example)
+                has_reply = True
             self._tell(stage)
-        if not replies:
+        if not has_reply:
             raise DFlashError(
                 "The model's replies to this data are too short to draft. Give other."
             )
-        return teacher.tokens / teacher.cycles, replies
+        return teacher.tokens / teacher.cycles
 
     def _learn(self, held_back: list[Shelved], ends: float) -> Factors:
         """Gathers and learns until that share of the time, and gives the best factors."""
@@ -146,9 +158,7 @@ class Run:
 
         while not self._is_stopped and (done := progress()) < 1:
             if is_gathering and shelf.passes >= _PASSES_WHILE_GATHERING:
-                example = next(gathering, False)
-                is_gathering = example is not False
-                shelf.items += [self._filed(example)] if isinstance(example, Example) else []
+                is_gathering = self._gather(gathering)
             else:
                 shelf.teach(student, pace=min(1, 2 * (1 - done)))
                 self._steps = student.steps
@@ -161,6 +171,20 @@ class Run:
             raise DFlashError("The time was over before anything was learned. Raise --minutes.")
         check()
         return max(reversed(checked), key=lambda each: each[0])[1]
+
+    def _gather(self, gathering: Iterator[Example | None]) -> bool:
+        """One pass of the target. Says whether more may follow."""
+        try:
+            if example := next(gathering):
+                self._shelf.items.append(self._filed(example))
+        except StopIteration:
+            return False
+        except DiskFullError as error:
+            if not self._shelf.items:
+                raise
+            warn(f"No more text is gathered, and the run goes on with what it has. {error}")
+            return False
+        return True
 
     def _filed(self, example: Example) -> Shelved:
         """A large model's examples would not all fit in memory."""

@@ -10,6 +10,7 @@ from dflash2_mlx import DFlashError
 from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.decoding.stream import cycles
+from dflash2_mlx.drafter.formats.adapter import Adapter
 from dflash2_mlx.engine import loop
 from dflash2_mlx.engine.job import Retention
 from dflash2_mlx.loading.tuned import stored_folders
@@ -101,6 +102,34 @@ def test_a_loser_gives_way_to_the_stock_drafter(pair, monkeypatch, made_by, stay
     serving.reply(16)
     assert (serving.idle().gain, serving.decoder.drafter.tuning) == (1, None)
     assert bool(stored_folders()) == stays
+
+
+def test_a_loser_that_was_named_by_its_folder_leaves_the_stored_one(pair, monkeypatch, tmp_path):
+    tunable = Tunable(loaded(pair))
+    factors = Student(tunable.drafter, tunable.proposer).factors
+    tunable.adapter(factors, "learn", 1.3).write(tunable.pair.folder)
+    tunable.adapter(factors, "tune", 1.2).write(tmp_path / "named")
+    monkeypatch.setattr(Student, "step", lambda *_: None)
+    monkeypatch.setattr(Student, "accepted", lambda _, own, *rest: [[2 if own.tuning else 3]])
+    serving = Serving([*pair[:3], tmp_path / "named"])
+    serving.reply(16)
+    assert (serving.idle().gain, stored_folders()) == (1, [tunable.pair.folder])
+
+
+@pytest.mark.parametrize(("is_beaten", "kept"), [(True, "learn"), (False, "tune")])
+def test_a_winner_replaces_only_a_run_of_tune_that_it_has_beaten(
+    pair, monkeypatch, is_beaten, kept
+):
+    serving = Serving(pair)
+    tunable = serving.tunable
+    factors = Student(tunable.drafter, tunable.proposer).factors
+    tunable.adapter(factors, "tune", 1.3).write(tunable.pair.folder)  # while the server runs
+    serving = Serving(pair) if is_beaten else serving
+    lengths = iter([2] * (8 if is_beaten else 4) + [3] * 8)
+    monkeypatch.setattr(Student, "step", lambda *_: None)
+    monkeypatch.setattr(Student, "accepted", lambda *_: [[next(lengths)]])
+    serving.reply(16)
+    assert (serving.idle().gain, Adapter.read(tunable.pair.folder).made_by) == (1.5, kept)
 
 
 def test_replies_stay_within_the_budget_and_only_with_consent(pair):

@@ -1,6 +1,7 @@
 """`dflash2 tune`, and what becomes of its result."""
 
 import json
+import os
 import re
 import signal
 import stat
@@ -12,13 +13,16 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 
 from dflash2_mlx import DFlashError, load, load_drafter
+from dflash2_mlx.cli import quantize
 from dflash2_mlx.cli.main import main
 from dflash2_mlx.drafter.formats import adapter as adapter_file
 from dflash2_mlx.drafter.formats.adapter import FILE_NAME, Adapter
 from dflash2_mlx.drafter.formats.tensors import Matrix, Packing
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
+from dflash2_mlx.loading.tuned import remove_stored
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.tuning.data import read_lines
+from dflash2_mlx.tuning.lessons import Lesson
 from dflash2_mlx.tuning.shelf import Shelf
 from dflash2_mlx.tuning.student import Student
 from dflash2_mlx.tuning.tunable import Tunable, finished
@@ -108,6 +112,24 @@ def test_a_stored_tuning_is_used_listed_skipped_and_removed(dflash2, pair, data)
 def test_each_kind_learns(dflash2, tmp_path, data, changes, flags):
     code, out, _ = dflash2("tune", *save_pair(tmp_path, **changes), *flags, *SHORT, "--data", data)
     assert (code, gain_in(out) > 1.3) == (0, True)
+
+
+def test_the_default_model_says_that_it_is_tuned_too(dflash2, pair, stored, monkeypatch):
+    monkeypatch.setattr("dflash2_mlx.loaded.SMALL_MODEL", str(pair[1]))
+    assert "The drafter is tuned" in generated(dflash2, *pair[2:])[1]
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_quantize_compares_its_copy_with_what_it_has_read(
+    dflash2, pair, tuned, stored, tmp_path, monkeypatch, is_tuned
+):
+    compared = []
+    monkeypatch.setattr(quantize, "_acceptance", lambda own, *_: compared.append(own.drafter) or 1)
+    if is_tuned:
+        remove_stored(stored)
+    flags = "--hf-path", tuned if is_tuned else pair[3], "--mlx-path", tmp_path / "copy"
+    code, _, err = dflash2("quantize", *flags, *pair[:2])
+    assert (code, bool(compared[0].tuning), "reveal" in err) == (0, is_tuned, is_tuned)
 
 
 def test_a_folder_names_the_tuned_drafter_and_is_private(dflash2, pair, tuned):
@@ -230,6 +252,26 @@ def test_ctrl_c_keeps_the_best_so_far_and_a_second_one_nothing(
     got, out, _ = dflash2("tune", *pair, *SHORT, "--data", data, "--out", tmp_path / "out")
     assert (got, "in 50 steps" in out, (tmp_path / "out").exists()) == (code, not code, not code)
     assert not list(temporary.iterdir())
+
+
+def test_a_full_disk_ends_the_gathering_and_loses_nothing(dflash2, pair, data, monkeypatch):
+    save, room = mx.save_safetensors, iter(range(10 + 12))  # those held back, and some to learn
+
+    def save_while_there_is_room(file, *contents):
+        save(file, *contents)
+        if isinstance(file, str) and next(room, None) is None:
+            os.truncate(file, 100)  # MLX does not notice a failure of the last write
+
+    monkeypatch.setattr(mx, "save_safetensors", save_while_there_is_room)
+    code, out, err = dflash2("tune", *pair, *SHORT, "--data", data)
+    assert (code, "Stored as" in out, "No more text is gathered" in err) == (0, True, True)
+
+
+def test_calls_count_only_in_a_reply(pair, tmp_path):
+    said = {"messages": [{"role": "user", "content": "Hi", "tool_calls": [1]}]}
+    lines = read_lines(write_lines(tmp_path / "a.jsonl", [said, *({"text": c} for c in "abcd")]))
+    (line,) = (line for line in lines if line.messages)
+    assert Lesson(line, loaded(pair).template(), 1000).needs_reply
 
 
 def test_it_stops_at_its_time(pair, data, tmp_path):
