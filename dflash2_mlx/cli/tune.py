@@ -34,17 +34,16 @@ _USUAL_MINUTES, _USUAL_REPLY = 15, 256
 def run(args: Namespace) -> None:
     if args.data is not None:
         return _tune(args)
-    refuse_typed(args, ["model", "draft_model", "minutes", "out"], "is for a run with --data")
+    others = [name for name in vars(args) if name not in ("command", "list", "remove")]
+    refuse_typed(args, others, "is for a run with --data")
     return _list() if args.list else _remove(args.remove)
 
 
 def _tune(args: Namespace) -> None:
-    minutes = number(
-        "minutes", _USUAL_MINUTES if args.minutes is None else args.minutes, 0.01, 10**4
-    )
-    max_tokens = whole_number(
-        "max_tokens", _USUAL_REPLY if args.max_tokens is None else args.max_tokens, 8
-    )
+    minutes = _USUAL_MINUTES if args.minutes is None else args.minutes
+    max_tokens = _USUAL_REPLY if args.max_tokens is None else args.max_tokens
+    number("minutes", minutes, 0.01, 10**4)
+    whole_number("max_tokens", max_tokens, 8)
     lines = read_lines(expanded(args.data))
     out = None if args.out is None else expanded(args.out)
     _check_destination(out or tuned_folder())
@@ -56,6 +55,10 @@ def _tune(args: Namespace) -> None:
     endings = dict.fromkeys([signal.SIGTERM, signal.SIGHUP], signal.default_int_handler)
     with handling(endings), TemporaryDirectory(prefix="dflash2-") as folder, _progress() as report:
         tuning = Run(model, lines, Path(folder), report)
+        if not args.no_tuned:
+            _check_what_is_replaced(
+                out or tuning.tunable.pair.folder, tuning.tunable.drafter.tuning
+            )
         with _stopping(args, tuning), wired_limit(model.decoder.model, model.decoder.drafter):
             outcome = tuning.go(60 * minutes)
     _conclude(outcome, out, tuning.tunable.pair.folder)
@@ -72,6 +75,19 @@ def _check_destination(folder: Path) -> None:
         ) from None
     if (folder / "config.json").exists():
         raise DFlashError(f"{folder} holds a model or a drafter. Give --out a folder of its own.")
+
+
+def _check_what_is_replaced(folder: Path, loaded: Adapter | None) -> None:
+    """A result is compared only with the adapter that the run starts from."""
+    try:
+        present = Adapter.read(folder)
+    except DFlashError:  # there is none, or none of any use
+        return
+    if not present.is_same_as(loaded):
+        raise DFlashError(
+            f"{folder} holds a tuning that this run would replace without a comparison. To go on "
+            f"from it, add --draft-model {folder}. Otherwise name another --out."
+        )
 
 
 @contextmanager

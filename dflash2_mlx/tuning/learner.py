@@ -8,6 +8,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from ..decoding.sequence import Sequence
 from ..drafter.formats.adapter import Adapter
 from ..drafter.model import Drafter
@@ -99,6 +101,10 @@ class Learner:
         trim_buffer_cache()
 
     def _shelve(self, example: Example, consent: Consent) -> None:
+        # A retry repeats a reply, which must not be both learned and judged by.
+        for known in (*self._to_learn, *self._held_back):
+            if np.array_equal(known.shelved.fetch().tokens, example.tokens):
+                return
         reply = _Reply(Shelved(lambda: example, len(example.tokens)), example.nbytes, consent)
         self.status = self.status._replace(replies=self.status.replies + 1)
         if self.status.replies % _HOLD_BACK_ONE_IN:
@@ -178,11 +184,8 @@ class Learner:
             "cycle on others.",
             *(self.status.replies, adapter.gain),
         )
-        if (
-            (stored := self._stored())
-            and stored.made_by == "tune"
-            and not _same(stored, self._first)
-        ):
+        stored = self._stored()
+        if stored and stored.made_by == "tune" and not stored.is_same_as(self._first):
             _log.warning(
                 "What it has learned will not outlast this run, as it was never compared with the "
                 "tuning that `dflash2 tune` has stored. A start with that one goes on from it."
@@ -200,7 +203,7 @@ class Learner:
             "The stock drafter is back: the tuned one gave %.2f times its tokens a cycle.", gain
         )
         # What `dflash2 tune` made is the user's to remove.
-        if (stored := self._stored()) and stored.made_by == "learn" and _same(stored, loser):
+        if (stored := self._stored()) and stored.made_by == "learn" and stored.is_same_as(loser):
             with suppress(OSError):
                 remove_stored(self._tunable.pair.folder)
 
@@ -209,11 +212,6 @@ class Learner:
         with suppress(DFlashError):
             return Adapter.read(self._tunable.pair.folder)
         return None
-
-
-def _same(one: Adapter, other: Adapter | None) -> bool:
-    """A measured gain has digits enough to tell two adapters apart."""
-    return other is not None and (one.made_by, one.gain) == (other.made_by, other.gain)
 
 
 def _bytes(replies: deque[_Reply]) -> int:

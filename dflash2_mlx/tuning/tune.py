@@ -167,6 +167,8 @@ class Run:
             self._tell("Learning")
         if not self.has_learned and any(item.passes for item in shelf.items):
             raise DFlashError("Every step of training overflowed. Try --dtype bfloat16.")
+        if not self.has_learned and self._share < _GATHERING_ENDS:
+            raise DFlashError("The data has no reply or text long enough to learn from. Give more.")
         if not self.has_learned:
             raise DFlashError("The time was over before anything was learned. Raise --minutes.")
         check()

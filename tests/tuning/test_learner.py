@@ -43,17 +43,19 @@ class Serving:
     def __init__(self, pair, budget=10**8):
         model = loaded(pair)
         self.decoder, self.tunable = model.decoder, Tunable(model)
-        self.learner = Learner(self.tunable, budget)
+        self.learner, self.next_start = Learner(self.tunable, budget), 0
 
     def reply(self, count, retention=None):
         """Gives the replies' acceptance length."""
         decoder, settings = self.decoder, Settings(block_size=4, max_tokens=24)
-        prompts = (Prompt(ids_of(letters(3 * start, 2))) for start in range(count))
+        starts = range(self.next_start, self.next_start + count)
+        self.next_start += count
+        prompts = (Prompt(ids_of(letters(3 * start, 2))) for start in starts)
         batch = [decoder.start(decoder.new_prefix(CacheOptions()), p, settings) for p in prompts]
         for sequence in batch:
             self.learner.watch(sequence)
         list(cycles(decoder, batch, count))
-        for start, sequence in enumerate(batch):
+        for start, sequence in zip(starts, batch, strict=True):
             assert sequence.tokens == ids_of(letters(3 * start, 26))
             self.learner.take(sequence, retention or Retention())
         return sum(sequence.acceptance_length for sequence in batch) / count
@@ -132,6 +134,14 @@ def test_a_winner_replaces_only_a_run_of_tune_that_it_has_beaten(
     assert (serving.idle().gain, Adapter.read(tunable.pair.folder).made_by) == (1.5, kept)
 
 
+def test_a_reply_that_comes_again_counts_once(pair):
+    serving = Serving(pair)
+    serving.reply(2)
+    serving.next_start = 0
+    serving.reply(3)
+    assert serving.learner.status.replies == 3
+
+
 def test_replies_stay_within_the_budget_and_only_with_consent(pair):
     serving, private, deleted = Serving(pair, 100_000), Retention(), Retention()
     private.is_off_disk = True
@@ -166,14 +176,14 @@ def test_the_engine_learns_only_while_idle_and_a_request_waits_one_step(pair, mo
         inside.set()
         assert go_on.wait(60)
 
-    def job():
-        return Recorded(ids_of("AB"), on_update=lambda _: events.append("reply"))
+    def job(prompt="AB"):
+        return Recorded(ids_of(prompt), on_update=lambda _: events.append("reply"))
 
     monkeypatch.setattr(Student, "step", step)
     with running(lambda: model.decoder, learner=Learner(Tunable(model), 10**8)) as engine:
         (private := job()).job.retention.is_off_disk = True
         private.on(engine)
-        job().on(engine)
+        job("XY").on(engine)
         assert inside.wait(60)
         engine.submit([(waiting := job()).job])
         events.clear()

@@ -284,7 +284,9 @@ def test_it_stops_at_its_time(pair, data, tmp_path):
         Run(model, lines, tmp_path, standings.append, lambda: len(standings)).go(5)
 
 
-def test_what_cannot_work_is_refused_before_any_work(dflash2, pair, data, tmp_path, monkeypatch):
+def test_what_cannot_work_is_refused_before_any_work(
+    dflash2, pair, tuned, data, tmp_path, monkeypatch
+):
     monkeypatch.setattr(Run, "go", lambda *_: pytest.fail("it has begun"))
     hybrid, head = save_target(tmp_path / "hybrid", "qwen3_5"), save_head(tmp_path / "head")
     tools = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": 1}]}
@@ -296,6 +298,7 @@ def test_what_cannot_work_is_refused_before_any_work(dflash2, pair, data, tmp_pa
         ([*pair, "--minutes", "nan"], "--minutes must be"),
         ([*pair, "--max-tokens", 0], "--max-tokens must be"),
         ([*pair, "--out", data / "below"], "cannot be written"),
+        ([*pair, "--out", tuned], "would replace without a comparison"),
         ([*pair, "--out", pair[3]], "holds a model or a drafter"),
     ]:
         code, _, err = dflash2("tune", "--data", data, *flags)

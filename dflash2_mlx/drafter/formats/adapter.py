@@ -36,11 +36,15 @@ class Adapter:
     made_by: Maker
     gain: float  # tokens a cycle over the stock drafter's, on text that it was not trained on
 
-    def change_to(self, weight_name: str) -> mx.array | None:
-        """What is added to that parameter, in float32."""
+    def change_to(self, weight_name: str, dtype: mx.Dtype) -> mx.array | None:
+        """What is added to that parameter."""
         if not (own := self.factors.get(weight_name.removesuffix(".weight"))):
             return None
-        return own["lora_b"].T.astype(mx.float32) @ own["lora_a"].T.astype(mx.float32)
+        return own["lora_b"].T.astype(dtype) @ own["lora_a"].T.astype(dtype)
+
+    def is_same_as(self, other: "Adapter | None") -> bool:
+        """A measured gain has digits enough to tell two adapters apart."""
+        return other is not None and (self.made_by, self.gain) == (other.made_by, other.gain)
 
     def write(self, folder: Path) -> None:
         """Only its owner may read the file, as what a drafter has learned can reveal the text."""

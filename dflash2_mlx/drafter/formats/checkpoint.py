@@ -59,6 +59,8 @@ class Checkpoint:
         self.stored_bytes = sum(self._files.outlines[name].nbytes for name in names)
         self.sizes, self.linear_widths = _sizes(empty), _linear_widths(empty)
         self.dtype = drafter_dtype(self._files.outlines[self.stored["norm.weight"].names[0]].dtype)
+        # A CPU has a fast product only in float32. On a Mac that would take twice the memory.
+        self._change_dtype = self.dtype if on_metal() else mx.float32
         if source.adapter:
             _check_adapter(source.adapter, empty)
 
@@ -72,7 +74,7 @@ class Checkpoint:
             matrix = Matrix(tuple(map(self._files.read, stored.names)), stored.packing)
             mx.eval(matrix.arrays)  # by itself: a GPU that waits for a slow disk times out
             self._check_values(name, matrix)
-            if adapter and (change := adapter.change_to(name)) is not None:
+            if adapter and (change := adapter.change_to(name, self._change_dtype)) is not None:
                 matrix = matrix.plus(change)
                 del change
             yield name, matrix
