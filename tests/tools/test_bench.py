@@ -140,9 +140,9 @@ def test_several_clients(dflash2, pair_flags, tmp_path, monkeypatch):
     assert [(row["task"], row["arm"], row["same_text"]) for row in saved["rows"]] == [
         (task, arm, 1)
         for task in ("2 clients", "3 clients")
-        for arm in ("one at a time", "mlx-lm batch", "batch")
+        for arm in ("one at a time", "mlx-lm batch", "undrafted batch", "batch")
     ]
-    assert [run["decoded"] for run in saved["runs"]] == [2 * 5] * 3 + [3 * 5] * 3
+    assert [run["decoded"] for run in saved["runs"]] == [2 * 5] * 4 + [3 * 5] * 4
 
 
 def test_mlx_vlms_batch_has_the_right_text_and_its_drafts_are_accepted(

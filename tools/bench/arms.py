@@ -103,18 +103,23 @@ def plain_batch_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
     return Arm("mlx-lm batch", run)
 
 
-def our_batch_arm(decoder: Decoder, tokenizer: TokenizerWrapper, together: bool) -> Arm:
-    """On `auto`, with all replies in each cycle, or else with one after another."""
+def our_batch_arm(
+    decoder: Decoder, tokenizer: TokenizerWrapper, together: bool, drafts: bool = True
+) -> Arm:
+    """On `auto` or plainly, with all replies in each cycle, or else with one after another."""
 
     def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
-        sequences = start(decoder, tokenizer, prompts, max_tokens, sampling)
+        sequences = start(
+            decoder, tokenizer, prompts, max_tokens, sampling, "auto" if drafts else 1
+        )
         first = islice(cycles(decoder, sequences, len(sequences)), 1)
         unfinished = (sequence for sequence in sequences if not sequence.finish_reason)
         for emitted in chain(first, cycles(decoder, unfinished, len(sequences) if together else 1)):
             tokens = {sequences.index(s): [token.id for token in own] for s, own in emitted.items()}
             yield Yielded(tokens, sum(sequence.cycles for sequence in sequences))
 
-    return Arm("batch" if together else "one at a time", run)
+    name = "batch" if together else "one at a time"
+    return Arm(name if drafts else f"undrafted {name}", run)
 
 
 def start(

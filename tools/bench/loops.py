@@ -102,6 +102,7 @@ class Loops:
         arms = [
             our_batch_arm(decoder, self.tokenizer, together=False),
             plain_batch_arm(decoder.model, self.tokenizer),
+            our_batch_arm(decoder, self.tokenizer, together=True, drafts=False),
         ]
         try:
             arms.append(vlm_batch_arm(decoder, self.tokenizer, folder))
