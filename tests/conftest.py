@@ -37,6 +37,9 @@ if not (SOAK or mx.metal.is_available()):
     mx.disable_compile()
 # A shell's background job starts with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise SIGHUP under `nohup`. A handler, unlike ignoring, does not pass on to a child process.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

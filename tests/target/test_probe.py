@@ -12,7 +12,6 @@ from mlx_lm.models.switch_layers import SwitchGLU
 from dflash2_mlx.kernels.forest import Forest, chain_of
 from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.kernels.sight import Sight
-from dflash2_mlx.target.delta import DeltaBlock
 from dflash2_mlx.target.rows import Kept, Layout, Tree
 from dflash2_mlx.target.target import Target
 from tests.support.rounding import PRECISIONS, in_precision, rounding_by_rows
@@ -117,7 +116,11 @@ def test_rows_that_meet_outside_a_mixer_are_refused(monkeypatch, owner, wrong, p
 
 def test_a_recurrence_that_restarts_is_refused(monkeypatch):
     model = in_precision(tiny_target("qwen3_5"), "4 bits")
-    monkeypatch.setattr(DeltaBlock, "state", property(lambda _: None, lambda *_: None), False)
+
+    def forgetting(x, shape, dtype):
+        return mx.zeros(shape, dtype) if x is None or x.ndim == 4 else x  # the state alone
+
+    monkeypatch.setattr("dflash2_mlx.target.delta._or_zeros", forgetting)
     with rounding_by_rows():
         assert "layers.0.linear_attn.out_proj" in Target(model).verdicts.fault
 

@@ -57,8 +57,9 @@ def test_another_process_finds_the_file():
         "from dflash2_mlx.target.probe_key import verdicts_file\n"
         "print(verdicts_file(tiny_target('gemma4'), [0]).path)"
     )
-    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert said.stdout.strip() == str(path_of(tiny_target("gemma4")))
+    # A command that ran in this process has set an `MLX_` variable that `os.environ` does not show.
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ)
+    assert said.strip() == str(path_of(tiny_target("gemma4")))
 
 
 def test_a_damaged_file_costs_one_probe(trials):
