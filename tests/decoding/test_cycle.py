@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from functools import partial
 from itertools import islice
 
 import mlx.core as mx
@@ -185,7 +186,10 @@ def test_the_drafter_keeps_up_through_plain_steps():
     np.testing.assert_allclose(scores(stepped), scores(read), atol=1e-2)
 
 
-def test_memory_does_not_grow_with_the_reply():
+def test_memory_does_not_grow_with_the_reply(request):
+    # A buffer that MLX uses again may be larger than was asked for, and counts at its whole size.
+    request.addfinalizer(partial(mx.set_cache_limit, mx.set_cache_limit(0)))
+    mx.clear_cache()
     # Hot, and with most of the vocabulary in the lattice: blocks of every length are kept.
     model, drafter = tiny_target("qwen3_5", vocab_size=18), tiny_drafter(vocab_size=18)
     cache = make_prompt_cache(model)
@@ -202,7 +206,7 @@ def test_memory_does_not_grow_with_the_reply():
     # The drafter's buffers reach their full size when they are first renewed, after 256 rows.
     first, more = sized((300, 600), soak=(500, 4500))
     early = bytes_after(first)
-    assert bytes_after(more) - early < 22 * more
+    assert bytes_after(more) - early < 4 * more
 
 
 @pytest.mark.parametrize(
