@@ -1,6 +1,5 @@
 """`dflash2 quantize`"""
 
-import signal
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..kernels.launch import on_metal
 from ..loading.load import load_drafter, load_models
 from ..loading.pairing import drafter_alone, named_drafter
 from ..loading.target_files import TargetFiles
-from ..system.interrupts import handling
+from ..system.interrupts import interrupted_when_terminated
 from ..tools.bench.arms import GREEDY, our_arm
 from ..tools.bench.prompts import bundled_texts, encode_cases
 from ..tools.quantize_drafter import Quantized, choose_packing, quantize_drafter
@@ -35,9 +34,7 @@ def run(args: Namespace) -> None:
     max_tokens = _MEASURED_TOKENS if args.max_tokens is None else args.max_tokens
     whole_number("--max-tokens", max_tokens, 2)
 
-    # Being terminated unwinds as Ctrl-C does, which removes the unfinished folder.
-    endings = dict.fromkeys([signal.SIGTERM, signal.SIGHUP], signal.default_int_handler)
-    with handling(endings), lazy_progress("Quantizing") as progress:
+    with interrupted_when_terminated(), lazy_progress("Quantizing") as progress:
         report = quantize_drafter(source, Path(args.mlx_path), packing, args.force, progress)
     _print_report(args, report)
     if source.adapter:

@@ -1,6 +1,5 @@
 """`dflash2 tune`"""
 
-import signal
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from ..drafter.formats.adapter import FILE_NAME, Adapter
 from ..errors import DFlashError
 from ..loaded import load_model
 from ..loading.tuned import remove_stored, stored_folders, tuned_folder
-from ..system.interrupts import handling, on_interrupt
+from ..system.interrupts import interrupted_when_terminated, on_interrupt
 from ..system.memory import wired_limit
 from ..system.store import expanded
 from ..tuning.data import read_lines
@@ -51,9 +50,11 @@ def _tune(args: Namespace) -> None:
     config = model_config(args, max_tokens=max_tokens, seed=args.seed or 0)
     model = load_model(config, partial(note, args))
 
-    # Being terminated unwinds as an error does, which removes the examples' files.
-    endings = dict.fromkeys([signal.SIGTERM, signal.SIGHUP], signal.default_int_handler)
-    with handling(endings), TemporaryDirectory(prefix="dflash2-") as folder, _progress() as report:
+    with (
+        interrupted_when_terminated(),
+        TemporaryDirectory(prefix="dflash2-") as folder,
+        _progress() as report,
+    ):
         tuning = Run(model, lines, Path(folder), report)
         if not args.no_tuned:
             _check_what_is_replaced(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ..loading.capacity import SHRUNK_CHUNK
 from ..overlap import common_length
 from .live import LiveJob
 
@@ -10,7 +11,8 @@ _FEW_TOKENS = 16
 # A job with no more than this left to read may run in the pauses of another's chunk.
 _SHORT_PROMPT = 2048
 # The most tokens that are read in such a pause. A prompt with no more left does not pause.
-SMALL_CHUNK = 256
+# It is the chunk that `Capacity` always leaves room for.
+SMALL_CHUNK = SHRUNK_CHUNK
 
 
 def next_turn(ready: list[LiveJob], packs: Callable[[], bool]) -> list[LiveJob]:

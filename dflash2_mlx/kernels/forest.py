@@ -48,12 +48,12 @@ def paths_of(parents: Sequence[int]) -> list[list[int]]:
     return paths
 
 
-def on_path(paths: Sequence[Sequence[int]]) -> mx.array:
-    """`[rows, rows]`: for each row, which rows are on its path."""
+def on_path(paths: Sequence[Sequence[int]], context: int) -> mx.array:
+    """`[rows, context + rows]`: for each row, the whole context and the rows on its path."""
     table = np.zeros((len(paths),) * 2, bool)
     for row, path in enumerate(paths):
         table[row, path] = True
-    return mx.array(table)
+    return mx.pad(mx.array(table), [(0, 0), (context, 0)], constant_values=True)
 
 
 class Forest:

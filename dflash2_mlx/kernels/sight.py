@@ -69,8 +69,7 @@ class Sight:
             vars(self).pop(name, None)
 
     def _on_path(self, place: int) -> mx.array:
-        own = on_path(self.forest.paths[place])
-        return mx.pad(own, [(0, 0), (self.contexts[place], 0)], constant_values=True)
+        return on_path(self.forest.paths[place], self.contexts[place])
 
 
 @lru_cache(maxsize=64)

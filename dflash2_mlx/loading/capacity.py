@@ -25,7 +25,7 @@ from .target_files import TargetFiles
 
 AGENT_CONTEXT = 32_768
 # Where memory is short, chunks shrink as far as this. Each reads all the weights, however small.
-_SHRUNK_CHUNK = 256
+SHRUNK_CHUNK = 256
 # Other passes run between a chunk's layers. It may hold this much then, or what a shrunk one does.
 _PAUSED_BYTES = 2**28
 # A live conversation's two, and those of the points that its prompt names.
@@ -94,12 +94,12 @@ def _conversation_bytes(size: CacheSize, tokens: int, least_kv: int = 0) -> int:
 
 def _least_pass(passes: PassSize, step: int, tokens: int) -> int:
     """The memory of a shrunk chunk or a cycle, between the layers of another chunk."""
-    rows = max(min(step, _SHRUNK_CHUNK), MAX_TREE_ROWS)
+    rows = max(min(step, SHRUNK_CHUNK), MAX_TREE_ROWS)
     return passes.bytes_for(rows, tokens) + _paused_rows(passes, step) * passes.paused_per_row
 
 
 def _paused_rows(passes: PassSize, step: int) -> int:
-    return min(step, max(_PAUSED_BYTES // passes.paused_per_row, _SHRUNK_CHUNK))
+    return min(step, max(_PAUSED_BYTES // passes.paused_per_row, SHRUNK_CHUNK))
 
 
 def _quantize_as_stated(model: nn.Module, quantization: Any) -> None:

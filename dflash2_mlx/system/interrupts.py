@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -15,6 +15,11 @@ def handling(handlers: Mapping[signal.Signals, Callable[..., Any]]) -> Iterator[
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def interrupted_when_terminated() -> AbstractContextManager[None]:
+    """Inside, SIGTERM and SIGHUP unwind as Ctrl-C does, so that unfinished files are removed."""
+    return handling(dict.fromkeys([signal.SIGTERM, signal.SIGHUP], signal.default_int_handler))
 
 
 @contextmanager

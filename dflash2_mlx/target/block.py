@@ -9,7 +9,7 @@ from typing import NamedTuple, NewType
 import mlx.core as mx
 import numpy as np
 
-from ..kernels.forest import paths_of
+from ..kernels.forest import chain_of, paths_of
 
 CacheId = NewType("CacheId", int)  # the handle of one sequence's caches
 
@@ -104,7 +104,7 @@ class Block:
 
     @property
     def _parents(self) -> Sequence[int]:
-        return self.parents or range(-1, self.rows - 1)
+        return self.parents or chain_of(self.rows)
 
 
 def joined_logits(blocks: Sequence[Block]) -> mx.array:

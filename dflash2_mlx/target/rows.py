@@ -39,7 +39,7 @@ class Tree:
         `[rows, context + rows]`. A row sees the context and its own path: of those, the last
         `window` positions and the first `pinned`.
         """
-        mask = mx.pad(on_path(self._paths), [(0, 0), (context, 0)], constant_values=True)
+        mask = on_path(self._paths, context)
         if window is not None and context + len(self._paths) > window + pinned:
             own = self.positions(context)
             keys = mx.concatenate([mx.arange(context), own])

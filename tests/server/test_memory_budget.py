@@ -42,7 +42,7 @@ def served(request, vision_extra, monkeypatch, tmp_path):
     config = config_from(*flags, "--max-image-pixels", 4096).model
     model = load_model(config, print)
     # These are sized for real models.
-    monkeypatch.setattr(capacity, "_SHRUNK_CHUNK", 64)
+    monkeypatch.setattr(capacity, "SHRUNK_CHUNK", 64)
     monkeypatch.setattr(capacity, "_LEAST_CONTEXT", 1)
     monkeypatch.setattr(capacity, "_PAUSED_BYTES", 0)
     monkeypatch.setattr(size, "LEAST_SCORE_BYTES", 300_000)
