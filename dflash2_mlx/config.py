@@ -13,6 +13,8 @@ from .errors import DFlashError
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 KEY_VARIABLE = "DFLASH2_API_KEY"
+# The default model, small enough for any CPU. Its drafter ships in the package.
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEED_A_TEMPLATE = [
     *["system_prompt", "prefill_response", "chat_template_config", "use_default_chat_template"],
     *["reasoning_effort", "reasoning_budget", "tool_call_format"],
@@ -83,6 +85,10 @@ class ModelConfig:
     prefix_cache_days: float | None = None
     learn: bool = False
     learn_gb: float | None = None
+    idle_unload: float | None = None  # seconds; None or infinity for never
+
+    # The fields that were set for all of a server's models. One that cannot use them goes without.
+    inherited: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.kv_bits is None:
@@ -119,7 +125,7 @@ class ModelConfig:
         return (self.chat_template_config or {}) | effort
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
-        refuse_given(vars(self), names, reason)
+        refuse_given(vars(self), (name for name in names if name not in self.inherited), reason)
 
 
 @dataclass(frozen=True)
@@ -145,7 +151,12 @@ class SocketConfig:
 @dataclass(frozen=True)
 class ServerConfig:
     socket: SocketConfig
-    model: ModelConfig
+    models: Mapping[str, ModelConfig]  # by the names that requests use; the default comes first
+    others: ModelConfig  # for any other model on disk, whose own name goes in `model`
+
+    @property
+    def default(self) -> ModelConfig:
+        return next(iter(self.models.values()))
 
 
 def as_flag(name: str) -> str:

@@ -14,7 +14,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from .chat.reasoning import ReasoningRules
 from .chat.template import ChatTemplate, check_variables
 from .checks import check_utf8, whole_number
-from .config import ModelConfig, Say, as_flag
+from .config import SMALL_MODEL, ModelConfig, Say, as_flag
 from .decoding.decoder import Decoder
 from .decoding.settings import (
     MAX_TREE_ROWS,
@@ -30,7 +30,6 @@ from .images.reader import ImageReader
 from .loading.capacity import Capacity
 from .loading.known_pairs import pair_of
 from .loading.load import load_models
-from .loading.pairing import SMALL_MODEL
 from .loading.target_files import TargetFiles
 from .system.files import check_present
 from .system.memory import wired_limit

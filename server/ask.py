@@ -80,6 +80,8 @@ class Chat:
 class Ask:
     prompt: Chat | list[RawPrompt]  # each raw prompt gets `n` replies of its own
     tuning: Tuning
+    model: str | None = None  # any text; one that names no model gets the default
+    keep_seconds: float | None = None  # idle, until the model is unloaded; None for `idle-unload`
     max_tokens: int | None = None  # -1 for what the context has left; 0 to only read the prompt
     n: int = 1
     stop: tuple[str, ...] = ()

@@ -15,6 +15,7 @@ from rich.filesize import decimal as size
 from dflash2_mlx.chat.reading.call_format import CallFormat, named_format
 from dflash2_mlx.config import (
     NEED_A_TEMPLATE,
+    SMALL_MODEL,
     ModelConfig,
     Say,
     ServerConfig,
@@ -30,7 +31,6 @@ from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.errors import DFlashError, warn
 from dflash2_mlx.loaded import LoadedModel, cache_options, load_model
 from dflash2_mlx.loading.capacity import Capacity, advice
-from dflash2_mlx.loading.pairing import SMALL_MODEL
 from dflash2_mlx.sampling.sampler import Sampler
 from dflash2_mlx.system.files import read_json
 from dflash2_mlx.tuning.learner import Learner
@@ -60,7 +60,7 @@ def loaded_server(
     app, url = App(access_to(listener, config.socket)), base_url(listener)
     with _logged_to(log, config.socket.log_level), answering(app, listener):
         say(f"Listening on {url}. Loading the model.")
-        app.serve(served := load_served(config.model, say))
+        app.serve(served := load_served(config.default, say))
         # Before the next line, after which a client may call at once.
         effort = served.tokenizer.has_chat_template and served.template.default_effort
         context = f"a context of {served.max_context:,} tokens"

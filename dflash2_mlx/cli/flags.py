@@ -7,7 +7,14 @@ from inspect import signature
 from itertools import chain
 from typing import Any, TypeVar
 
-from ..config import KEY_VARIABLE, ModelConfig, ServerConfig, SocketConfig, refuse_given
+from ..config import (
+    KEY_VARIABLE,
+    SMALL_MODEL,
+    ModelConfig,
+    ServerConfig,
+    SocketConfig,
+    refuse_given,
+)
 from ..errors import DFlashError
 
 Config = TypeVar("Config")
@@ -35,7 +42,8 @@ def socket_config(args: Namespace) -> SocketConfig:
 
 
 def server_config(args: Namespace) -> ServerConfig:
-    return ServerConfig(socket_config(args), model_config(args))
+    name = os.fsencode(args.model or SMALL_MODEL).decode(errors="replace")
+    return ServerConfig(socket_config(args), {name: model_config(args)}, ModelConfig())
 
 
 def refuse_typed(args: Namespace, names: Iterable[str], reason: str) -> None:

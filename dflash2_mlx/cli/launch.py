@@ -61,7 +61,7 @@ def _run_with_own_server(
         from ..server.dialects.model_cards import model_card
         from .printing import note_small_pair
 
-        note_small_pair(args, config.model)
+        note_small_pair(args, config.default)
         with loaded_server(config, listener, log, _say) as served:
             _say(f"Starting {args.agent}. The server's log is {log.name}")
             card, port = model_card(served).model_dump(), listener.getsockname()[1]

@@ -9,10 +9,9 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..config import ModelConfig
+from ..config import SMALL_MODEL, ModelConfig
 from ..decoding import stream
 from ..decoding.stream import GenerationResponse, summary
-from ..loading.pairing import SMALL_MODEL
 
 _LONG_PROMPT = 1000
 _REAL_PAIR = "--model mlx-community/Qwen3.8-27B-4bit --draft-model incoai/Qwen3.8-27B-DFlash2"

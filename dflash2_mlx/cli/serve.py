@@ -20,7 +20,7 @@ def run(args: Namespace) -> None:
         from ..server.assembly import loaded_server
         from .printing import note, note_small_pair
 
-        note_small_pair(args, config.model)
+        note_small_pair(args, config.default)
         with loaded_server(config, listener, sys.stderr, partial(note, args)) as served:
             shutdown.action = served.engine.stop
             if not shutdown.is_asked:  # a library may have swallowed the interrupt

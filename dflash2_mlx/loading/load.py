@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..config import SMALL_MODEL
 from ..decoding.known_decoders import decoder_for
 from ..drafter.formats.checkpoint import Bits, Checkpoint, check_bits
 from ..drafter.network import DraftNetwork, drafter_dtype
@@ -22,7 +23,7 @@ from ..target.options import CacheOptions
 from ..target.parts import find_parts
 from .capacity import Room
 from .config_values import check_adapter_config
-from .pairing import SMALL_MODEL, drafter_alone, find_drafter, named_drafter
+from .pairing import drafter_alone, find_drafter, named_drafter
 from .target_files import TargetFiles, cast_target, open_target
 from .tuned import with_its_adapter
 

@@ -16,8 +16,6 @@ from ..errors import DFlashError, warn
 from ..system.hub import Repository
 from .known_pairs import KnownDrafter, pair_of, pairs_by_shape, stated_sizes
 
-# The default pair, small enough for any CPU. Its drafter ships in the package.
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_DRAFTER = Path(__file__).parents[1] / "small_drafter"
 _SHIPPED = "(shipped)"  # how `known_pairs.json` names that drafter
 _NO_ROOM = "would not fit this Mac beside 32K of context"

@@ -13,6 +13,7 @@ from mlx.utils import tree_map_with_path
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, _get_classes, load_config
 
+from ..config import SMALL_MODEL
 from ..decoding.settings import settings_from
 from ..drafter.formats.mtp_config import SIDECAR_TYPE
 from ..errors import DFlashError
@@ -22,7 +23,6 @@ from ..system.files import check_present, check_safetensors, read_json, shard_na
 from ..system.hub import Repository, is_ollamas
 from .clean_folder import clean_folder
 from .config_values import check_end_tokens, check_model_config
-from .pairing import SMALL_MODEL
 
 # Named, because mirrors of the hub can serve these files and yet not list the repository.
 _SMALL_MODEL_FILES = (

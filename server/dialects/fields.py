@@ -29,7 +29,9 @@ BUDGET_NAMES = ("thinking_budget", "thinking_token_budget", "reasoning_budget")
 
 
 class Body(Tuning):
-    model: str | None = Field(None, description="Any name is served by the loaded model")
+    model: str | None = Field(
+        None, description="A name from /v1/models; any other gets the default"
+    )
     adapters: str | None = Field(None, description="Only the loaded one")
     draft_model: str | None = Field(None, description="Only the loaded one")
     stream: bool | None = None
@@ -60,6 +62,7 @@ class Body(Tuning):
         return Ask(
             prompt,
             self,
+            self.model,
             streams=bool(self.stream),
             weights=Weights(self.adapters, self.draft_model),
             stored=self.store,

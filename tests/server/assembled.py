@@ -13,4 +13,4 @@ def config_from(*flags):
 
 
 def served_with(*flags):
-    return load_served(config_from(*flags).model, partial(print, file=sys.stderr))
+    return load_served(config_from(*flags).default, partial(print, file=sys.stderr))

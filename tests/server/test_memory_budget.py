@@ -39,7 +39,7 @@ def served(request, vision_extra, monkeypatch, tmp_path):
     folder = save_seeing(tmp_path / "target", request.param, **WIDE_KV, **MODELS[request.param])
     drafter = save_drafter(tmp_path / "drafter", vocab_size=VOCAB, num_target_layers=LAYERS)
     flags = ["--model", folder, "--draft-model", drafter, "--max-context", CONTEXT]
-    config = config_from(*flags, "--max-image-pixels", 4096).model
+    config = config_from(*flags, "--max-image-pixels", 4096).default
     model = load_model(config, print)
     # These are sized for real models.
     monkeypatch.setattr(capacity, "SHRUNK_CHUNK", 64)

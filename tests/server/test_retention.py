@@ -196,7 +196,7 @@ def ages(folder):
 
 
 def started_with(*flags):
-    return prepared_folder(config_from(*flags).model)
+    return prepared_folder(config_from(*flags).default)
 
 
 @pytest.mark.parametrize(
