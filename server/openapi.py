@@ -6,8 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from .dialects.dialect import ErrorReply
-from .http.responding import STREAM_TYPE
+from .dialects.dialect import EVENT_STREAM, ErrorReply
 
 _REFERENCE = "#/components/schemas/{model}"
 _FAILURES = {"4XX": "Refused", "5XX": "Not ready, or a fault of the server's"}
@@ -37,7 +36,7 @@ class Document:
         error: _Model = ErrorReply,
     ) -> dict[str, Any]:
         """`chunk` is the data of a streamed event, where all have one type."""
-        success: dict[str, Any] = {"model": reply, "content": {STREAM_TYPE: {}}}
+        success: dict[str, Any] = {"model": reply, "content": {EVENT_STREAM: {}}}
         if chunk:
             self._models[chunk] = None
             events = f"a {chunk.__name__}, an {error.__name__} or [DONE]"

@@ -12,7 +12,7 @@ from .. import limits
 from ..ask import Ask, Chat, Object, RawPrompt
 from ..errors import ApiError, invalid, unsupported
 from ..reply import DraftMark, Piece, Timings, Totals
-from .dialect import data_event, openai_envelope
+from .dialect import EVENT_STREAM, data_event, openai_envelope
 from .fields import Body, Refusals, Stop, Stops
 
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
@@ -124,6 +124,8 @@ class Reply(BaseModel):
 
 class ChoicesReplies(ABC, Generic[_Choice]):
     """The frame of a reply. `_Choice` is the type of one choice in a chunk."""
+
+    stream_type = EVENT_STREAM
 
     def __init__(self, id_prefix: str, model: str, request: ChoicesRequest) -> None:
         self._head: Object = {

@@ -11,6 +11,7 @@ from ..errors import ApiError
 from ..reply import Piece, Totals
 from ..served import Served
 
+EVENT_STREAM, JSON_LINES = "text/event-stream", "application/x-ndjson"
 # JSON allows these raw, but clients that read with `splitlines` would cut an event at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -25,6 +26,8 @@ _TYPES = {
 
 class Replies(Protocol):
     """Writes one request's reply: `whole`, or else as a stream, with the other methods."""
+
+    stream_type: str
 
     def whole(self, choices: list[Piece], totals: Totals) -> str:
         """The body, from one piece for each choice."""
@@ -55,8 +58,12 @@ class Translation(Protocol):
 Dialect = Callable[[Object], Translation]
 
 
+def json_line(json: str) -> str:
+    return json.translate(_LINE_BREAKS) + "\n"
+
+
 def data_event(json: str) -> str:
-    return f"data: {json.translate(_LINE_BREAKS)}\n\n"
+    return f"data: {json_line(json)}\n"
 
 
 def named_event(kind: str, **fields: Any) -> str:

@@ -12,6 +12,7 @@ from typing import Literal
 from dflash2_mlx.chat.events import Event, Reasoning, Text, ToolCall
 
 from ..reply import Piece, Totals
+from .dialect import EVENT_STREAM
 
 PassageKind = Literal["reasoning", "text", "call"]
 
@@ -31,6 +32,8 @@ class Passage:
 
 class PassageReplies(ABC):
     """Follows a reply of one choice. The abstract methods give the events of each step."""
+
+    stream_type = EVENT_STREAM
 
     def __init__(self) -> None:
         self._passages: list[Passage] = []

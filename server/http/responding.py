@@ -14,12 +14,10 @@ from ..errors import as_api_error
 from ..reply import Exchange, Piece
 from .log import note_reply
 
-STREAM_TYPE = "text/event-stream"
 LEFT_OUT_HEADER = "X-Dflash2-Images-Left-Out"
 # What the event loop turns into events in one go: a few milliseconds of work.
 _PIECES_AT_ONCE, _SCORED_AT_ONCE = 16, 64
 _STREAM_HEADERS = {
-    "content-type": f"{STREAM_TYPE}; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold the events back
 }
@@ -60,7 +58,8 @@ class Responding(Response):
         return self._replies.whole(choices, self._exchange.totals())
 
     async def _stream(self, send: Send) -> None:
-        headers = Headers(_STREAM_HEADERS | self._told).raw
+        kind = {"content-type": f"{self._replies.stream_type}; charset=utf-8"}
+        headers = Headers(kind | _STREAM_HEADERS | self._told).raw
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         exchange, replies = self._exchange, self._replies
         try:
