@@ -17,7 +17,8 @@ from hypothesis import settings
 
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli.main import main
-from dflash2_mlx.loading import pairing
+from dflash2_mlx.loading import known_pairs, pairing
+from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.blas import use_openblas
 from dflash2_mlx.target.probe import probe
@@ -26,7 +27,7 @@ from tests.support.hub import serving_hub
 from tests.support.replay import Replay
 from tests.support.soak import SOAK
 from tests.support.thread_ids import remember_thread_ids
-from tests.support.tiny import save_drafter, save_target
+from tests.support.tiny import as_dflash1, as_dspark, save_drafter, save_head, save_target
 
 use_openblas()
 if not SOAK:  # the long run has MLX as a user has it
@@ -122,6 +123,30 @@ def drafter_folder(tmp_path):
 def hub(monkeypatch, tmp_path):
     with serving_hub(monkeypatch, tmp_path / "hub") as hub:
         yield hub
+
+
+@pytest.fixture
+def lm_studio(monkeypatch, tmp_path):
+    """LM Studio's folder of models, not yet made."""
+    monkeypatch.setenv("DFLASH2_LM_STUDIO_MODELS", str(tmp_path / "lm-studio"))
+    return tmp_path / "lm-studio"
+
+
+@pytest.fixture
+def tiny_kinds(hub, monkeypatch, tmp_path):
+    """The model `x/Tiny-1B` has a known drafter of each kind, and has dropped its own head."""
+    target = save_target(tmp_path / "model", "qwen3_5", mtp_num_hidden_layers=1)
+    hub.repositories = {
+        "x/Tiny-1B": target,
+        "a/two": save_drafter(tmp_path / "two"),
+        "a/spark": save_drafter(tmp_path / "spark", **as_dspark()),
+        "a/one": save_drafter(tmp_path / "one", **as_dflash1()),
+        "a/head": save_head(tmp_path / "head"),
+    }
+    kinds = {"a/two": "DFlash 2", "a/spark": "DSpark", "a/one": "DFlash 1", "a/head": "MTP"}
+    pair = KnownPair("Tiny-1B", [KnownDrafter(*each) for each in kinds.items()], "llama")
+    monkeypatch.setattr(known_pairs, "known_pairs", lambda: [pair])
+    return kinds
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from dflash2_mlx.target.options import CacheOptions
 from tests.support import CHECKPOINTS, edit_json, read_config
 from tests.support.heads import REFERENCE, as_qwens, beside, in_shards, tensors_in
 from tests.support.hub import GATED
-from tests.support.tiny import as_dflash1, as_dspark, save_drafter, save_head, save_target
+from tests.support.tiny import save_drafter
 
 QWEN38 = CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit"
 
@@ -190,23 +190,6 @@ def test_a_mirror_on_disk_is_not_said_to_be_slower(chosen, hub, drafter_folder):
     hub.repositories[mirror] = drafter_folder
     Repository(mirror).download(["*"])
     assert chosen(QWEN38).endswith("It is DFlash 2, chosen as it is on disk already.")
-
-
-@pytest.fixture
-def tiny_kinds(hub, monkeypatch, tmp_path):
-    """The model `x/Tiny-1B` has a known drafter of each kind, and has dropped its own head."""
-    target = save_target(tmp_path / "model", "qwen3_5", mtp_num_hidden_layers=1)
-    hub.repositories = {
-        "x/Tiny-1B": target,
-        "a/two": save_drafter(tmp_path / "two"),
-        "a/spark": save_drafter(tmp_path / "spark", **as_dspark()),
-        "a/one": save_drafter(tmp_path / "one", **as_dflash1()),
-        "a/head": save_head(tmp_path / "head"),
-    }
-    kinds = {"a/two": "DFlash 2", "a/spark": "DSpark", "a/one": "DFlash 1", "a/head": "MTP"}
-    pair = KnownPair("Tiny-1B", [KnownDrafter(*each) for each in kinds.items()], "llama")
-    monkeypatch.setattr(known_pairs, "known_pairs", lambda: [pair])
-    return kinds
 
 
 def test_the_order_of_the_kinds(tiny_kinds, hub):

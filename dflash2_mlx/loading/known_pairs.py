@@ -42,12 +42,13 @@ def pair_by_name(name: str) -> KnownPair | None:
 def pair_of(target: Repository, config: dict[str, Any]) -> tuple[KnownPair | None, str]:
     """A model's row, if it has one, and whether its "name" or its "config" tells so."""
     # Parent folders count too: the hub's cache keeps the name two levels up.
-    names = target.folder.absolute().parts[-3:][::-1] if target.folder else [target.name]
+    folder = None if target.hub_id else target.folder
+    names = folder.absolute().parts[-3:][::-1] if folder else [target.name]
     for name in [*names, str(config.get("_name_or_path"))]:
         pair = pair_by_name(name)
         if pair and pair.sizes in (None, stated_sizes(config)):
             return pair, "name"
-    if not target.folder:  # on the hub, another name means another model, whatever its shape
+    if not folder:  # on the hub, another name means another model, whatever its shape
         return None, "name"
     return next(iter(pairs_by_shape(config)), None), "config"
 

@@ -43,7 +43,7 @@ def named_drafter(
     Refuses one that does not fit the target with this `config`.
     """
     if not _is_word(name):
-        return _fitting(_open(Repository(name), config), target, config)
+        return _fitting(_open(target.drafter(name), config), target, config)
     search = _Search(target, config, KINDS_BY_WORD[str(name)])
     if found := next(search.usable(), None):
         announce(search.introduce(found))
@@ -84,7 +84,7 @@ def _open(repository: Repository, config: dict[str, Any] | None = None) -> Draft
     adapter = Adapter.read(folder)
     try:
         name = SMALL_DRAFTER if adapter.drafter.name == _SHIPPED else adapter.drafter.name
-        return open_drafter(Repository(name), config).with_adapter(adapter)
+        return open_drafter(repository.drafter(name), config).with_adapter(adapter)
     except DFlashError as error:
         raise DFlashError(
             f"{folder} holds a tuning of a drafter that cannot be used. {error}"
@@ -157,6 +157,8 @@ def _reason_for(chosen: _Found, too_large: list[_Found], search: "_Search", lack
         # An earlier start may have read its config, and left it for its size.
         if (config := _config_on_disk(best.repository)) and lack(config):
             return f"{best.label} {_NO_ROOM}"
+        if not best.repository.downloads:
+            return f"it is on disk already; {best.repository.pull_command} may get a faster one"
         return f"it is on disk already; --draft-model {best.label} may be faster"
     if search.refusals:
         return f"the earlier choice failed ({search.refusals[0].rstrip('.')})"
@@ -177,7 +179,7 @@ class _Search:
         self._is_online = True
         known = self.pair.drafters if self.pair else []
         for kind in kinds:
-            of_kind = [_candidate(each) for each in known if each.kind == kind]
+            of_kind = [_candidate(each, target) for each in known if each.kind == kind]
             if kind == "MTP" and describes_head(config):
                 size = of_kind[0].gigabytes if of_kind else None
                 self._candidates.append(_Candidate("the model's own head", target, kind, size))
@@ -204,6 +206,11 @@ class _Search:
         if repository is self._target:
             repository = repository if self._is_online else repository.on_disk()
         elif not repository.folder:
+            if not repository.downloads:
+                pull = self._target if self._kinds == _KINDS else repository
+                raise DFlashError(
+                    f"{candidate.label} is not on disk. {pull.pull_command} fetches a drafter."
+                )
             self._is_online = self._is_online and repository.is_reachable()
             if not self._is_online:
                 raise DFlashError(f"{candidate.label} is not on disk, and the hub is out of reach.")
@@ -261,11 +268,11 @@ def _is_word(name: str | Path) -> bool:
     return isinstance(name, str) and name in KINDS_BY_WORD and not Path(name).is_dir()
 
 
-def _candidate(known: KnownDrafter) -> _Candidate:
+def _candidate(known: KnownDrafter, target: Repository) -> _Candidate:
     name, kind, gigabytes = known
     if name == _SHIPPED:
         return _Candidate("the shipped drafter", Repository(SMALL_DRAFTER), kind, gigabytes)
-    return _Candidate(name, Repository(name), kind, gigabytes)
+    return _Candidate(name, target.drafter(name), kind, gigabytes)
 
 
 def _config_on_disk(repository: Repository) -> Config | None:

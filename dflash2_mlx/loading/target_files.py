@@ -52,15 +52,22 @@ _FROM_GENERATION_CONFIG = {
 
 
 class TargetFiles:
-    """A model in a folder or on the hub. Its config is read at once, its weights when asked for."""
+    """A model in a folder or on the hub. Its config is read at once, its weights when asked for.
 
-    def __init__(self, name: str | Path, revision: str | None = None) -> None:
-        repository = Repository(name, revision)
+    Without `downloads`, the model and its drafter are taken from the disk or not at all.
+    """
+
+    def __init__(
+        self, name: str | Path, revision: str | None = None, downloads: bool = True
+    ) -> None:
+        repository = Repository(name, revision, downloads)
         if repository.gguf:
             raise _gguf_error(repository)
         whole = None if repository.folder else repository.open_on_disk(_whole_upload)
         self.repository = whole or repository
         self._is_on_disk = bool(whole or repository.folder)
+        if not (self._is_on_disk or downloads):
+            raise repository.not_on_disk()
         self.config = _read_config(self.repository)
         self._folder: Path | None = None
 
@@ -146,9 +153,9 @@ def _check_weights(folder: Path) -> None:
 
 
 def _whole_upload(upload: Repository) -> Repository:
-    """Refuses an upload in the hub's cache unless its config, weights and tokenizer are there."""
-    upload.file("config.json")
-    upload.file("tokenizer_config.json")
+    """Refuses an upload on disk unless its config, weights and tokenizer are there."""
+    check_present(upload.file("config.json"))
+    check_present(upload.file("tokenizer_config.json"))
     folder = upload.download([*_SMALL_FILES, "model-*-of-*.safetensors", "model.safetensors"])
     _check_weights(folder)
     if not any(path.exists() for pattern in _VOCABULARIES for path in folder.glob(pattern)):

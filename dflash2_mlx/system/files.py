@@ -82,6 +82,11 @@ def check_safetensors(path: Path) -> None:
         ) from None
 
 
+def folder_bytes(folder: Path) -> int:
+    """The size of the files in and under it, with a link counted as its file."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def shard_names(names: list[str]) -> list[str]:
     """`names`, and all the shards that one like `model-00001-of-00003.safetensors` implies."""
     implied = set(names)

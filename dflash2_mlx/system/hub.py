@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -10,10 +11,14 @@ from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import validate_repo_id
 
 from ..errors import DFlashError
+from .lm_studio import lm_studio_copies
 
 Opened = TypeVar("Opened")
+
+ID_PREFIX = "hf://"  # marks a hub id, whatever folders there are
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/:]+/[^/:?#]+)[^:]*")
@@ -24,17 +29,22 @@ class Repository:
     """A checkpoint's files, in a folder or on the hub.
 
     `folder` is set for a local one. `gguf` is set if the name is that of such a file.
+    Without `downloads` the hub is never asked, and an error says how to pull what is missing.
     """
 
-    def __init__(self, name: str | Path, revision: str | None = None) -> None:
-        self._is_offline = False
+    def __init__(
+        self, name: str | Path, revision: str | None = None, downloads: bool = True
+    ) -> None:
+        self.downloads, self._is_offline = downloads, not downloads
         self._commit: str | None = None  # of the upload on disk that `open_on_disk` settled on
         if not isinstance(name, str | Path) or not str(name).strip():
             raise DFlashError(f"Expected a folder or a hub id, not {name!r:.80}.")
-        self.name = str(name)
+        self.name = str(name).removeprefix(ID_PREFIX)
         self.folder: Path | None = None
         self.gguf: str | None = None
-        if path := _local_path(name):
+        self.hub_id: str | None = None  # if it is named by one, wherever its files are
+        self._pull = [f"{self.name}@{revision}" if revision and "@" not in self.name else self.name]
+        if path := self.name == str(name) and _local_path(name):
             if revision:
                 raise DFlashError(f"{name} is local, so it has no revision {revision!r}. Drop it.")
             self.folder, self.gguf = (path, None) if path.is_dir() else (path.parent, path.name)
@@ -50,9 +60,23 @@ class Repository:
         if len(parts) > 2 and parts[-1].endswith(".gguf"):
             self.gguf = parts.pop()
         self._id, self._subfolder = "/".join(parts[:2]), PurePosixPath(*parts[2:])
+        self.hub_id = self._id
         self._revision = revision or named_revision or None
         # On a stalled network each question waits for a timeout, so none is asked twice.
         self._fetched: dict[str, str] = {}
+
+    def drafter(self, name: str | Path) -> "Repository":
+        """Another checkpoint that goes with this one, and is downloaded only if this may be."""
+        other = Repository(name, downloads=self.downloads)
+        other._pull = [self._pull[0], "--draft-model", other.name]
+        return other
+
+    @property
+    def pull_command(self) -> str:
+        return f"`dflash2 pull {shlex.join(self._pull)}`"
+
+    def not_on_disk(self) -> DFlashError:
+        return DFlashError(f"{self.name} is not whole on disk. {self.pull_command} fetches it.")
 
     def on_disk(self) -> "Repository":
         """The same checkpoint, with only the files that need no download."""
@@ -64,14 +88,25 @@ class Repository:
         """What `opener` makes of the latest upload that is whole on disk, or None. No hub is asked.
 
         `opener` raises a DFlashError if a file is lacking. The repository that it gets stays with
-        that upload, whatever the hub has by now.
+        that upload, whatever the hub has by now. LM Studio's copy comes after the hub's cache.
         """
-        for upload in [self] if self.folder else map(self._at, self._commits_on_disk()):
+        for upload in self._uploads_on_disk():
             with suppress(DFlashError):
                 opened = opener(upload)
                 upload._is_offline = self._is_offline
                 return opened
         return None
+
+    def _uploads_on_disk(self) -> Iterator["Repository"]:
+        if self.folder:
+            yield self
+            return
+        yield from map(self._at, self._commits_on_disk())
+        if not self._version:  # LM Studio does not say which upload it has
+            for folder in lm_studio_copies(self._id):
+                upload = copy.copy(self)
+                upload.folder = folder / self._subfolder
+                yield upload
 
     def _at(self, commit: str) -> "Repository":
         upload = self.on_disk()
@@ -217,6 +252,8 @@ class Repository:
 
     def _explain(self, error: Exception, wanted: str) -> str:
         match error:
+            case errors.LocalEntryNotFoundError() if not self.downloads:
+                return str(self.not_on_disk())
             case errors.GatedRepoError():
                 return (
                     f"{self._id} is gated. Accept its terms at "
@@ -239,6 +276,22 @@ class Repository:
                 return f"{self._id} has no {wanted} on the hub. Check the name and the subfolder."
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         return f"Downloading {wanted} from {self._id} failed: {cause}. Run again to resume."
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether this is `owner/name` and no more."""
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return "/" in name
+
+
+def cached_names() -> set[str]:
+    """The ids of all that has a folder in the hub's cache, whole or not."""
+    # `scan_cache_dir` would look at every file of every model and data set.
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    return {folder.name.removeprefix("models--").replace("--", "/") for folder in folders}
 
 
 def _local_path(name: str | Path) -> Path | None:
