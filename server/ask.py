@@ -73,6 +73,7 @@ class Chat:
     variables: Object = field(default_factory=dict)  # the template's; they beat the effort
     reasoning_budget: int | None = None  # tokens; -1 for any number, None for the server's default
     continues: bool = True  # whether a last message of the assistant's is one to go on with
+    opens_reply: bool = True  # False ends the prompt after the last message
     unread: tuple[str, ...] = ()  # for the log: what became of the kinds that its dialect met
 
 
@@ -84,6 +85,7 @@ class Ask:
     keep_seconds: float | None = None  # idle, until the model is unloaded; None for `idle-unload`
     max_tokens: int | None = None  # -1 for what the context has left; 0 to only read the prompt
     n: int = 1
+    suffix: str = ""  # that follows the reply to a raw prompt
     stop: tuple[str, ...] = ()
     schema: Object | None = None  # that the answer must follow
     schema_field: str = "response_format"  # what the client calls that, for errors

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from dflash2_mlx.chat.infill import infill_of
 from dflash2_mlx.chat.length import check_text, check_tokens
 from dflash2_mlx.chat.template import ChatPrompt
 from dflash2_mlx.decoding.prompt import Prompt, encode_raw
@@ -31,12 +32,20 @@ def plan(served: Served, ask: Ask, check_wanted: CheckWanted) -> list[Choice]:
     return _plan_raw(served, ask, ask.prompt)
 
 
-def count_tokens(served: Served, ask: Ask, check_wanted: CheckWanted) -> int:
-    """The length of the prompt that `plan` would make of a chat, even beyond the context."""
+def chat_tokens(served: Served, ask: Ask, check_wanted: CheckWanted) -> list[int]:
+    """The prompt that `plan` would make of a chat, even beyond the context."""
     assert isinstance(ask.prompt, Chat)
-    most = max(served.max_context, limits.COUNTED_TOKENS)
     schema = _answer_schema(ask, ask.prompt)
-    return len(_chat_prompt(served, ask.prompt, schema, most, check_wanted).tokens)
+    return _chat_prompt(served, ask.prompt, schema, most_counted(served), check_wanted).tokens
+
+
+def count_tokens(served: Served, ask: Ask, check_wanted: CheckWanted) -> int:
+    return len(chat_tokens(served, ask, check_wanted))
+
+
+def most_counted(served: Served) -> int:
+    """The tokens of a prompt that is not answered."""
+    return max(served.max_context, limits.COUNTED_TOKENS)
 
 
 def _plan_chat(served: Served, ask: Ask, chat: Chat, check_wanted: CheckWanted) -> list[Choice]:
@@ -69,15 +78,36 @@ def _plan_chat(served: Served, ask: Ask, chat: Chat, check_wanted: CheckWanted) 
 
 
 def _plan_raw(served: Served, ask: Ask, prompts: list[RawPrompt]) -> list[Choice]:
-    grammar = None
+    grammar, ends = None, frozenset[int]()
+    if ask.suffix:
+        prompts, ends = _around_a_gap(served, prompts, ask.suffix)
     if ask.schema is not None:
         _check_schema_size(ask.schema_field, ask.schema)
         grammar = served.grammars.compile(served.format.constraint(None, schema=ask.schema))
     jobs = [job for each in prompts for job in _jobs(served, ask, _raw_prompt(served, each))]
+    for job in jobs:
+        end_tokens = job.settings.end_tokens | ends
+        job.settings = replace(job.settings, grammar=grammar, end_tokens=end_tokens)
     return [
-        Choice(index, _under(grammar, job), served.format.plain_reader(ask.stop), ask.marks_drafts)
+        Choice(index, job, served.format.plain_reader(ask.stop), ask.marks_drafts)
         for index, job in enumerate(jobs)
     ]
+
+
+def _around_a_gap(
+    served: Served, prompts: list[RawPrompt], suffix: str
+) -> tuple[list[RawPrompt], frozenset[int]]:
+    """The prompts that ask for what lies before `suffix`, and the tokens that end that."""
+    if (infill := infill_of(served.format.spelling.added)) is None:
+        raise unsupported(
+            "suffix",
+            f"The tokenizer of {served.name} has no fill-in-the-middle markers that we know. "
+            "Leave it out, or use a model that has them, such as Qwen's.",
+        )
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    if len(texts) < len(prompts):
+        raise invalid("prompt", "With a suffix, send the prompt as text and not as token ids.")
+    return [infill.text(text, suffix) for text in texts], infill.end_tokens
 
 
 def _answer_schema(ask: Ask, chat: Chat) -> Object | None:
@@ -91,7 +121,8 @@ def _chat_prompt(
     if chat.tools.known and (fault := served.format.tools_fault):
         raise unsupported("tools", fault)
     if not served.tokenizer.has_chat_template:
-        raise invalid("messages", "This model has no chat template. Use /v1/completions.")
+        remedy = "Use /v1/completions, or /api/generate with `raw`."
+        raise invalid("messages", f"This model has no chat template. {remedy}")
     variables: Object = {}
     if schema is not None:  # Muse Glimmer's template shows it to the model
         variables["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
@@ -101,6 +132,7 @@ def _chat_prompt(
         reasoning_effort=chat.effort,
         variables=variables | chat.variables,
         continues=chat.continues,
+        opens_reply=chat.opens_reply,
         most_tokens=most_tokens,
         check_wanted=check_wanted,
     )
@@ -137,10 +169,6 @@ def _jobs(served: Served, ask: Ask, prompt: Prompt) -> list[Job]:
         )
         for settings in each
     ]
-
-
-def _under(grammar: Grammar | None, job: Job) -> Job:
-    return replace(job, settings=replace(job.settings, grammar=grammar))
 
 
 def _chat_grammar(served: Served, prompt: str, schema: Object | None, tools: ToolUse) -> Grammar:

@@ -69,20 +69,22 @@ class ChatTemplate:
         reasoning_effort: str | None = None,
         variables: dict[str, Any] | None = None,
         continues: bool = True,
+        opens_reply: bool = True,
         most_tokens: int | None = None,
         check_wanted: Callable[[], None] = lambda: None,
     ) -> ChatPrompt:
         """The prompt for messages in OpenAI's shape.
 
         `variables` beat the effort, which beats our own. A last message of the assistant's is
-        continued, or without `continues` followed by a new one. `most_tokens` stands in for
-        `max_context` in refusals. `check_wanted` may raise to stop before an image is decoded.
+        continued, or without `continues` followed by a new one, which only `opens_reply` begins.
+        `most_tokens` stands in for `max_context` in refusals. `check_wanted` may raise to stop
+        before an image is decoded.
         """
         options = self._options(tools, reasoning_effort, variables or {})
         start, end = self.tokenizer.think_start, self.tokenizer.think_end
         images, unread = ConversationImages(self.images, self.image_fault, check_wanted), Unread()
         history = plain_messages(messages, (start, end) if start else None, images, unread)
-        if "tool_calls" in history[-1]:
+        if "tool_calls" in history[-1] and (opens_reply or continues):
             raise DFlashError("The last message has tool calls. Send their results after it.")
         is_begun = continues and history[-1]["role"] == "assistant"
         continued = is_begun and self._field_to_continue(history[-1])
@@ -98,7 +100,7 @@ class ChatTemplate:
                 written[-1] = fitted(lined, self._traits)[-1]
             text = self._apply(
                 written,
-                add_generation_prompt=not continued,
+                add_generation_prompt=opens_reply and not continued,
                 continue_final_message=continued,
                 **options,
             )

@@ -6,7 +6,7 @@ A field of the wire that was not set is left out.
 from collections.abc import Iterator
 from itertools import groupby
 from secrets import token_hex
-from typing import Literal
+from typing import ClassVar, Literal
 
 from llguidance import LLTokenizer
 from pydantic import BaseModel, Field
@@ -28,7 +28,7 @@ from ..reply import FinishReason, Piece
 from ..served import Served
 from ..tool_use import ToolUse
 from .choices import ChoicesReplies, ChoicesRequest, Reply, TopLogprobs, finite_logprob
-from .fields import Items, ReasoningFields, ToolName, Tools, Turns
+from .fields import Items, ReasoningFields, Refusals, ToolName, Tools, Turns
 
 
 class Alternative(BaseModel):
@@ -226,6 +226,10 @@ class ChatRequest(ChoicesRequest, ReasoningFields):
     top_logprobs: TopLogprobs | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    refusals: ClassVar[Refusals] = {
+        **ChoicesRequest.refusals,
+        "suffix": ([""], "Use /v1/completions."),
+    }
 
     def ask(self) -> Ask:
         if self.top_logprobs and not self.logprobs:

@@ -66,10 +66,11 @@ class ChoicesRequest(Body):
         "function_call": (["none"], "Use `tools` and `tool_choice`."),
         "web_search_options": ([], "Give the model a search tool instead."),
         "moderation": ([], "Leave it out."),
-        "suffix": ([""], "Write the model's fill-in-the-middle markers in the prompt."),
     }
 
-    def _ask(self, prompt: Chat | list[RawPrompt], top_logprobs: int | None) -> Ask:
+    def _ask(
+        self, prompt: Chat | list[RawPrompt], top_logprobs: int | None, suffix: str = ""
+    ) -> Ask:
         if self.sent.get("best_of") not in (None, 1, self.n):
             raise unsupported("best_of", "Ask for `n` choices with `logprobs`, and pick one.")
         if (self.sent.get("stream_options") or {}).get("include_obfuscation"):
@@ -80,6 +81,7 @@ class ChoicesRequest(Body):
             prompt,
             max_tokens=self._limit(),
             n=self.n or 1,
+            suffix=suffix,
             stop=tuple(stop),
             schema=self.response_format.answer_schema() if self.response_format else None,
             top_logprobs=top_logprobs,

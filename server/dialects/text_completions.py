@@ -117,6 +117,7 @@ class _Scorer:
 
 class CompletionRequest(ChoicesRequest):
     prompt: str | TokenIds | Items[str] | Items[TokenIds]
+    suffix: str | None = Field(None, description="The text after the reply")
     echo: bool | None = None
     logprobs: Annotated[TopLogprobs | None, FalseIsNull] = None
 
@@ -129,7 +130,7 @@ class CompletionRequest(ChoicesRequest):
         if len(prompts := self._prompts()) > limits.PROMPTS:
             message = f"A request holds at most {limits.PROMPTS} prompts. Send the rest in another."
             raise invalid("prompt", message)
-        return self._ask(prompts, self.logprobs)
+        return self._ask(prompts, self.logprobs, self.suffix or "")
 
     def replies(self, served: Served) -> CompletionReplies:
         texts = [p if isinstance(p, str) else served.tokenizer.decode(p) for p in self._prompts()]

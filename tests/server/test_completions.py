@@ -1,8 +1,12 @@
 """`/v1/completions`, over a scripted engine."""
 
+import re
+
 import pytest
 
-from .scripted import COMPLETIONS, events_of, refusal_of
+from tests.support.formats import Family
+
+from .scripted import CHAT, COMPLETIONS, HELLO, events_of, refusal_of, scripted_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on this route
 
@@ -44,6 +48,34 @@ def test_a_stream_adds_up_to_the_whole(scripted):
     assert "".join(choice["text"] for choice in choices) == "Count: one two"
     assert [choice["finish_reason"] for choice in choices[-2:]] == [None, "length"]
     assert response.text.endswith("data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "end"),
+    [
+        ("<|fim_prefix|>a = <|fim_suffix|> + 1<|fim_middle|>", "<|fim_pad|>"),
+        ("<|fim_prefix|>a = <|fim_suffix|> + 1<|fim_middle|>", "<|file_separator|>"),
+        ("<fim_prefix>a = <fim_suffix> + 1<fim_middle>", "<file_sep>"),
+        ("<｜fim▁begin｜>a = <｜fim▁hole｜> + 1<｜fim▁end｜>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
+        ("[SUFFIX] + 1[PREFIX]a = ", "</s>"),
+    ],
+)
+def test_a_suffix_is_written_in_the_markers_that_the_tokenizer_has(text, end):
+    markers = (*re.findall(r"<.+?>|\[.+?\]", text), end)
+    with scripted_server(Family(added=markers)) as server:
+        reply = complete(server, "b", prompt="a = ", suffix=" + 1", echo=True)
+        complete(server, "b", prompt="a = ", suffix="")
+        ids = server.http.post(COMPLETIONS, json={"prompt": [1], "suffix": "a"})
+        chat = server.http.post(CHAT, json={"messages": HELLO, "suffix": "a"})
+    (filling, plain), tokenizer = server.engine.jobs, server.engine.tokenizer
+    assert reply.choices[0].text == "a = b"
+    assert tokenizer.decode(filling.prompt.tokens) == text
+    assert tokenizer.decode(plain.prompt.tokens) == "a = "
+    ends = set(tokenizer.convert_tokens_to_ids(list(markers)))
+    assert filling.settings.end_tokens == plain.settings.end_tokens | ends
+    assert not plain.settings.end_tokens & ends
+    assert refusal_of(ids) == (400, "invalid_value")
+    assert refusal_of(chat) == (400, "unsupported_parameter")
 
 
 @pytest.mark.parametrize(
