@@ -1,7 +1,7 @@
 """A request's replies on their way from the engine: pieces of text, counts and times."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,16 @@ from pydantic import BaseModel
 
 from dflash2_mlx.chat.events import Event
 from dflash2_mlx.chat.reading.format import ReplyReader
-from dflash2_mlx.engine.job import Decoded, Emitted, Failed, Job, Started, Stopping, Update
+from dflash2_mlx.engine.job import (
+    Decoded,
+    Emitted,
+    Failed,
+    Job,
+    Prefilled,
+    Started,
+    Stopping,
+    Update,
+)
 from dflash2_mlx.engine.loop import Engine
 
 from . import limits
@@ -45,6 +54,13 @@ class Totals(NamedTuple):
     timings: Timings | None  # None before the first token
 
 
+class Progress(NamedTuple):
+    """How far a request's prompt has been read. As in mlx-lm, cached tokens are in neither."""
+
+    done: int
+    total: int
+
+
 class DraftMark(BaseModel):
     from_draft: bool
     tokens_per_second: float
@@ -55,19 +71,24 @@ class DraftMark(BaseModel):
 class Tally:
     prompt: int
     cached: int = 0
+    prefilled: int = 0  # of the prompt's tokens, with the cached ones
     tokens: int = 0  # the end token too
     reasoning: int = 0
     accepted: int = 0
     rejected: int = 0
     blocks: int = 0
+    drafted_blocks: int = 0
     started_at: float = 0.0
     first_at: float = 0.0
     last_at: float = 0.0
 
-    def count_block(self, rejected: int, now: float) -> None:
-        self.blocks += 1
-        self.rejected += rejected
+    def count_block(self, block: Decoded, now: float) -> None:
+        # The times come first, as another thread takes them to be set once there is a block.
         self.first_at, self.last_at = self.first_at or now, now
+        self.prefilled = self.prompt
+        self.blocks += 1
+        self.drafted_blocks += block.rejected > 0 or any(each.from_draft for each in block.tokens)
+        self.rejected += block.rejected
 
     def count_token(self, token: Emitted) -> None:
         self.tokens += 1
@@ -140,7 +161,7 @@ class Choice:
         self._held: list[Emitted] = []  # for as long as their text is: it may be a stop string
 
     def read(self, decoded: Decoded) -> list[Piece]:
-        self.tally.count_block(decoded.rejected, perf_counter())
+        self.tally.count_block(decoded, perf_counter())
         ends = decoded.finish_reason == "stop"
         tokens = decoded.tokens[:-1] if ends else decoded.tokens
         pieces = []
@@ -205,6 +226,7 @@ class Exchange:
         self._engine, self._n, self._unfinished = engine, n, len(choices)
         self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
         self._pieces: list[Piece] = []
+        self._untold: list[Progress] = []
         self._failure: Exception | None = None
         self._submitted_at = perf_counter()
         engine.submit([choice.job for choice in choices])
@@ -213,14 +235,20 @@ class Exchange:
     def is_finished(self) -> bool:
         return not self._unfinished
 
-    async def next_pieces(self) -> list[Piece]:
+    async def next_pieces(self, tell: Callable[[Progress], Awaitable[None]]) -> list[Piece]:
         """Waits for pieces, and gives all that have arrived, or none after a silence. A failure is
-        raised once the pieces before it have been taken."""
-        if not self._pieces and not self._failure:
+        raised once the pieces before it have been taken.
+
+        `tell` gets a long prompt's progress meanwhile. That does not end a silence, as some clients
+        wait only so long for a real event.
+        """
+        deadline = self._loop.time() + limits.KEEP_ALIVE_SECONDS
+        while True:
             self._arrived.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limits.KEEP_ALIVE_SECONDS):
-                    await self._arrived.wait()
+            while self._untold:
+                await tell(self._untold.pop(0))
+            if self._pieces or self._failure or not await self._arrives_by(deadline):
+                break
         pieces, self._pieces = self._pieces, []
         if not pieces and (self._failure or not self._engine.is_running):
             raise self._failure or Stopping()
@@ -236,11 +264,28 @@ class Exchange:
         tallies = [choice.tally for choice in self.choices]
         return Totals(counts(tallies, self._n), timings(tallies, self._submitted_at))
 
+    def progress(self) -> Progress:
+        """Of the choices that have started."""
+        tallies = [choice.tally for choice in self.choices if choice.tally.started_at]
+        done = sum(tally.prefilled - tally.cached for tally in tallies)
+        return Progress(done, sum(tally.prompt - tally.cached for tally in tallies))
+
+    async def _arrives_by(self, deadline: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                return await self._arrived.wait()
+        return False
+
     def _listen(self, choice: Choice, update: Update) -> None:
         """Takes an update, on the engine's thread, which turns an exception here into `Failed`."""
         match update:
             case Started():
-                choice.tally.cached, choice.tally.started_at = update.cached_tokens, perf_counter()
+                choice.tally.cached = choice.tally.prefilled = update.cached_tokens
+                choice.tally.started_at = perf_counter()
+                self._hand_over_progress(choice.tally)
+            case Prefilled() if update.tokens > choice.tally.prefilled:
+                choice.tally.prefilled = update.tokens
+                self._hand_over_progress(choice.tally)
             case Failed():
                 self._hand_over([], update.error)
             case Decoded():
@@ -249,6 +294,15 @@ class Exchange:
                     choice.job.cancel()  # first, so that its place is free for the next
                 if pieces:
                     self._hand_over(pieces, None)
+
+    def _hand_over_progress(self, tally: Tally) -> None:
+        if tally.prompt - tally.cached > limits.LONG_PROMPT_TOKENS:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._receive_progress, self.progress())
+
+    def _receive_progress(self, progress: Progress) -> None:
+        self._untold.append(progress)
+        self._arrived.set()
 
     def _hand_over(self, pieces: list[Piece], failure: Exception | None) -> None:
         with suppress(RuntimeError):  # the loop has closed

@@ -54,6 +54,13 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Prefilled:
+    """A chunk of the prompt has been read."""
+
+    tokens: int  # so far, with the cached ones; the whole prompt's after its last chunk
+
+
+@dataclass(frozen=True)
 class Emitted:
     id: int
     from_draft: bool
@@ -75,7 +82,7 @@ class Failed:
     error: Exception  # a DFlashError if the request is at fault; Stopping; or a fault of ours
 
 
-Update = Started | Decoded | Failed
+Update = Started | Prefilled | Decoded | Failed
 
 
 class Busy(Exception):

@@ -10,7 +10,7 @@ from ..decoding.sequence import Sequence
 from ..kernels.choice import best_of_rows
 from ..sampling.acceptance import Token, normalised
 from .entry import Entry
-from .job import Decoded, Emitted, Job
+from .job import Decoded, Emitted, Job, Prefilled
 
 
 class LiveJob:
@@ -34,9 +34,15 @@ class LiveJob:
         """How many tokens of its prompt are not in its caches yet."""
         return max(self.sequence.prompt_length - len(self.sequence.prefix.tokens), 0)
 
-    def collect_points(self) -> None:
-        self.entry.add(self.sequence.saved)
-        self.sequence.saved.clear()
+    def take_chunk(self) -> None:
+        """Keeps the points that a chunk has saved, and says how far the prompt has been read."""
+        sequence = self.sequence
+        self.entry.add(sequence.saved)
+        sequence.saved.clear()
+        if not self.job.cancelled:
+            # The last token is left to the first cycle.
+            left = self.unread if sequence.is_reading else 0
+            self.job.listener(Prefilled(sequence.prompt_length - left))
 
     def take(self, tokens: list[Token]) -> None:
         """Takes a cycle's tokens, or raises the sequence's own error.

@@ -276,7 +276,7 @@ class Engine:
             else:
                 self._read_chunk(turn[0], pauses)
             for live in turn:
-                live.collect_points()
+                live.take_chunk()
 
     def _read_chunk(self, live: LiveJob, pauses: Pauses | None) -> None:
         sequence = live.sequence

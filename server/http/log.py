@@ -12,8 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dflash2_mlx.engine.job import Stopping
 
+from .. import limits
 from ..errors import ApiError, as_api_error
-from ..reply import Exchange
+from ..reply import Exchange, Progress
 
 logger = logging.getLogger("dflash2_mlx.server")
 _NOTE = "dflash2.note"
@@ -75,6 +76,22 @@ def note_reply(scope: Scope, exchange: Exchange) -> None:
         ]
     if exchange.is_finished:
         notes.append(", ".join(sorted({str(choice.finish_reason) for choice in exchange.choices})))
+
+
+class ProgressLog:
+    """A line now and then while one request's prompt is read. A quick prompt gets none."""
+
+    def __init__(self) -> None:
+        self._began = self._logged_at = 0.0
+
+    def tell(self, progress: Progress) -> None:
+        (done, total), now = progress, perf_counter()
+        if not self._began:
+            self._began = self._logged_at = now
+        elif done < total and now - self._logged_at >= limits.LOGGED_PROGRESS_SECONDS:
+            self._logged_at = now
+            rate = done / (now - self._began)
+            logger.info(f"Reading a prompt: {done:,} of {total:,} tokens, at {rate:,.0f} tokens/s")
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from fastapi import Response
 from starlette.datastructures import Headers
@@ -9,10 +10,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from .. import limits
-from ..dialects.dialect import Replies
+from ..dialects.dialect import EVENT_STREAM, Replies
 from ..errors import as_api_error
-from ..reply import Exchange, Piece
-from .log import note_reply
+from ..reply import Exchange, Piece, Progress
+from .log import ProgressLog, note_reply
 
 LEFT_OUT_HEADER = "X-Dflash2-Images-Left-Out"
 # What the event loop turns into events in one go: a few milliseconds of work.
@@ -30,6 +31,7 @@ class Responding(Response):
         super().__init__()
         self._exchange, self._replies, self._streams = exchange, replies, streams
         self._told = {LEFT_OUT_HEADER: str(images_left_out)} if images_left_out else {}
+        self._progress_log = ProgressLog()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._stream(send) if self._streams else self._send_whole(scope, receive, send)
@@ -48,7 +50,7 @@ class Responding(Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         pieces: list[Piece] = []
         while not self._exchange.is_finished:
-            pieces += await self._exchange.next_pieces()
+            pieces += await self._exchange.next_pieces(partial(self._tell, None))
         # Off the loop: a long reply's log-probabilities take seconds.
         body = await asyncio.to_thread(self._whole_body, pieces)
         await Response(body, 200, self._told, "application/json")(scope, receive, send)
@@ -65,7 +67,7 @@ class Responding(Response):
         try:
             await _write(send, replies.opening(exchange.totals()))
             while not exchange.is_finished:
-                pieces = await exchange.next_pieces()
+                pieces = await exchange.next_pieces(partial(self._tell, send))
                 for start in range(0, len(pieces) or 1, _PIECES_AT_ONCE):
                     text = await self._events(pieces[start : start + _PIECES_AT_ONCE])
                     await _write(send, text or replies.sign_of_life())
@@ -76,6 +78,12 @@ class Responding(Response):
             await _write(send, replies.failure(as_api_error(error)), last=True)
             raise
         await _write(send, closing, last=True)
+
+    async def _tell(self, stream: Send | None, progress: Progress) -> None:
+        """The comment is `mlx_lm.server`'s, which some clients show as a bar."""
+        self._progress_log.tell(progress)
+        if stream and self._replies.stream_type == EVENT_STREAM:
+            await _write(stream, f": keepalive {progress.done}/{progress.total}\n\n")
 
     async def _events(self, pieces: list[Piece]) -> str:
         """Other requests get their turn meanwhile, however much a client has let pile up."""

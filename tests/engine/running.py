@@ -16,7 +16,7 @@ from dflash2_mlx.engine.disk.folder import Folder
 from dflash2_mlx.engine.disk.index import Index
 from dflash2_mlx.engine.disk.migration import adopt_format_1
 from dflash2_mlx.engine.disk.points import StoredPoints
-from dflash2_mlx.engine.job import Decoded, Failed, Job
+from dflash2_mlx.engine.job import Decoded, Failed, Job, Prefilled
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.target.options import CacheOptions
@@ -77,8 +77,12 @@ class Recorded:
         settings = Settings(**{"block_size": 4, "max_tokens": 12} | settings)
         self.job = Job(Prompt(prompt, points), settings, top_logprobs, self._listen)
         self.updates, self._on_update, self._ended = [], on_update, threading.Event()
+        self.prefilled = []  # kept out of `updates`, as their number depends on the other jobs
 
     def _listen(self, update):
+        if isinstance(update, Prefilled):
+            self.prefilled.append(update.tokens)
+            return
         self.updates.append(update)
         if self._on_update:
             self._on_update(self)

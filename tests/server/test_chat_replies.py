@@ -174,7 +174,7 @@ def test_a_backlog_does_not_hold_the_event_loop(scored):
     backlog, work = [SimpleNamespace(scored=[None] * scored)] * 500, [0]
     exchange = SimpleNamespace(is_finished=False, totals=lambda: None)
 
-    async def next_pieces():
+    async def next_pieces(tell):
         exchange.is_finished = True
         return backlog
 
@@ -184,7 +184,7 @@ def test_a_backlog_does_not_hold_the_event_loop(scored):
         return "."
 
     async def stream_beside_another_task():
-        replies = SimpleNamespace(events=events, opening=str, closing=str)
+        replies = SimpleNamespace(events=events, opening=str, closing=str, stream_type="")
         stream = asyncio.create_task(
             Responding(exchange, replies, True)._stream(send := AsyncMock())
         )
