@@ -14,16 +14,37 @@ _ANSWER_SECONDS, _POLL_SECONDS = 30, 0.5
 
 def running_model(host: str, port: int, key: str | None, say: Say) -> dict[str, Any] | None:
     """The card of the server's model, once that is loaded. None if nothing listens there."""
+    match ask_server(host, port, key, "/v1/models", say=say):
+        case None:
+            return None
+        case {"data": [{"reasoning_efforts": list(), "reads_images": bool()} as card, *_]}:
+            return card
+    raise too_old(port)
+
+
+def too_old(port: int) -> DFlashError:
+    return DFlashError(f"The server on port {port} is too old. Restart it, or give another --port.")
+
+
+def ask_server(
+    host: str, port: int, key: str | None, path: str, body: Any = None, say: Say | None = None
+) -> dict[str, Any] | None:
+    """Our server's answer to a GET, or to a POST of `body`. None if nothing listens there.
+
+    With `say` it waits for a server that is starting. Without, it gives that server's 503.
+    """
     try:
-        _await_health(host, port, say)  # first, so that no other program is sent the key
-        match _get(host, port, "/v1/models", key):
-            case {"data": [{"reasoning_efforts": list(), "reads_images": bool()} as card]}:
-                return card
+        # First, so that no other program is sent the key.
+        if starting := _await_health(host, port, say):
+            return starting
+        match _request(host, port, path, key, body):
             case {"error": {"code": "invalid_api_key"}}:
                 raise DFlashError(
                     f"The server on port {port} needs its key. "
                     "Give it in $DFLASH2_API_KEY or with --api-key."
                 )
+            case dict(answer):
+                return answer
     except ConnectionRefusedError:
         return None
     except (OSError, HTTPException, ValueError) as error:
@@ -31,16 +52,18 @@ def running_model(host: str, port: int, key: str | None, say: Say) -> dict[str, 
             f"No dflash2 server answers on {host}, port {port}: {error!s:.100}. "
             "Check --host, or give another --port."
         ) from None
-    raise DFlashError(f"The server on port {port} is too old. Restart it, or give another --port.")
+    raise too_old(port)
 
 
-def _await_health(host: str, port: int, say: Say) -> None:
+def _await_health(host: str, port: int, say: Say | None) -> dict[str, Any] | None:
     has_waited = False
     while True:
-        match _get(host, port, "/health"):
+        match _request(host, port, "/health"):
             case {"status": "ok", "active_bytes": _}:
-                return
-            case {"error": {"code": "loading"}}:
+                return None
+            case {"error": {"code": "loading"}} as starting:
+                if say is None:
+                    return starting
                 if not has_waited:
                     say(f"Waiting for the server on port {port} to load.")
                 has_waited = True
@@ -54,9 +77,14 @@ def _await_health(host: str, port: int, say: Say) -> None:
                 raise ValueError("another program has the port")
 
 
-def _get(host: str, port: int, path: str, key: str | None = None) -> Any:
-    """The JSON of the reply, or None if it is something else."""
-    with closing(HTTPConnection(host, port, timeout=_ANSWER_SECONDS)) as connection:
-        connection.request("GET", path, headers={"Authorization": f"Bearer {key}"} if key else {})
+def _request(host: str, port: int, path: str, key: str | None = None, body: Any = None) -> Any:
+    """The JSON of the reply, or None if it is something else. A POST may take any time."""
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    seconds = _ANSWER_SECONDS if body is None else None
+    with closing(HTTPConnection(host, port, timeout=seconds)) as connection:
+        if body is None:
+            connection.request("GET", path, headers=headers)
+        else:
+            connection.request("POST", path, json.dumps(body), headers)
         reply = connection.getresponse()
         return json.load(reply) if reply.getheader("Content-Type") == "application/json" else None
