@@ -3,16 +3,17 @@
 A field is named as its long flag. None leaves the choice to the model or to the machine.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .checks import whole_number
 from .errors import DFlashError
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 KEY_VARIABLE = "DFLASH2_API_KEY"
+CONFIG_VARIABLE = "DFLASH2_CONFIG"
 # The default model, small enough for any CPU. Its drafter ships in the package.
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEED_A_TEMPLATE = [
@@ -91,20 +92,8 @@ class ModelConfig:
     inherited: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        if self.kv_bits is None:
-            self.refuse(["kv_group_size", "quantized_kv_start"], "needs --kv-bits")
-        if self.no_draft:
-            self.refuse(["draft_bits", "proposal", "learn"], "has no use with --no-draft")
-        if self.proposal == "copy":
-            self.refuse(["draft_model", "draft_bits", "learn"], "has no use with --proposal copy")
-        if not self.learn:
-            self.refuse(["learn_gb"], "needs --learn")
-        if self.no_tuned:
-            self.refuse(["learn"], "would replace the tuning that --no-tuned skips")
-        if self.chat_template:
-            self.refuse(["use_default_chat_template"], "has no use with --chat-template")
-        if self.prefix_cache_disk_gb == 0:
-            self.refuse(["prefix_cache_dir"], "has no use with --prefix-cache-disk-gb 0")
+        for clash in clashes(vars(self)):
+            self.refuse([clash.name], clash.reason)
         if self.reasoning_budget not in (None, -1):
             whole_number("reasoning_budget", self.reasoning_budget, 0, besides="-1 for no limit")
         if self.max_image_pixels is not None:
@@ -159,6 +148,47 @@ class ServerConfig:
         return next(iter(self.models.values()))
 
 
+class Clash(NamedTuple):
+    """A field that has no use, given the value that the field `cause` has or lacks."""
+
+    name: str
+    cause: str
+    reason: str
+
+
+def clashes(values: Mapping[str, Any]) -> Iterator[Clash]:
+    def among(names: list[str], cause: str, reason: str) -> Iterator[Clash]:
+        return (Clash(name, cause, reason) for name in names if is_given(values.get(name)))
+
+    if values.get("no_draft"):
+        names = ["draft_bits", "proposal", "learn"]
+        yield from among(names, "no_draft", "has no use with --no-draft")
+    if values.get("proposal") == "copy":
+        names = ["draft_model", "draft_bits", "learn"]
+        yield from among(names, "proposal", "has no use with --proposal copy")
+    if values.get("no_tuned"):
+        yield from among(["learn"], "no_tuned", "would replace the tuning that --no-tuned skips")
+    if values.get("chat_template"):
+        names = ["use_default_chat_template"]
+        yield from among(names, "chat_template", "has no use with --chat-template")
+    if values.get("prefix_cache_disk_gb") == 0:
+        reason = "has no use with --prefix-cache-disk-gb 0"
+        yield from among(["prefix_cache_dir"], "prefix_cache_disk_gb", reason)
+    if values.get("kv_bits") is None:
+        yield from among(["kv_group_size", "quantized_kv_start"], "kv_bits", "needs --kv-bits")
+    if not values.get("learn"):
+        yield from among(["learn_gb"], "learn", "needs --learn")
+
+
+def is_given(value: Any) -> bool:
+    return value is not None and value is not False
+
+
+def is_template_text(chat_template: str) -> bool:
+    """Whether `--chat-template` is the template itself, and not the name of its file."""
+    return "{{" in chat_template or "{%" in chat_template
+
+
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -166,5 +196,5 @@ def as_flag(name: str) -> str:
 def refuse_given(values: Mapping[str, Any], names: Iterable[str], reason: str) -> None:
     """Refuses the first of these flags that has been given."""
     for name in names:
-        if (value := values.get(name)) is not None and value is not False:
+        if is_given(values.get(name)):
             raise DFlashError(f"{as_flag(name)} {reason}. Drop it.")

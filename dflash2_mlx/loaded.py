@@ -14,7 +14,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from .chat.reasoning import ReasoningRules
 from .chat.template import ChatTemplate, check_variables
 from .checks import check_utf8, whole_number
-from .config import SMALL_MODEL, ModelConfig, Say, as_flag
+from .config import SMALL_MODEL, ModelConfig, Say, as_flag, is_template_text
 from .decoding.decoder import Decoder
 from .decoding.settings import (
     MAX_TREE_ROWS,
@@ -134,7 +134,7 @@ def load_networks(
 
     `if_no_drafter` may refuse to go on without one, before any weights are fetched.
     """
-    _check_values(config)
+    check_values(config)
     caching = cache_options(config)
 
     def check_choice(empty: nn.Module | None, has_drafter: bool) -> None:
@@ -172,7 +172,7 @@ def cache_options(config: ModelConfig) -> CacheOptions:
     return CacheOptions(**{name: config.values[name] for name in names})
 
 
-def _check_values(config: ModelConfig) -> None:
+def check_values(config: ModelConfig) -> None:
     """Refuses all that can be refused without a model."""
     check_variables(config.chat_template_config or {})
     block_size = requested_block_size(config.block_size, config.num_draft_tokens)
@@ -185,7 +185,7 @@ def _own_template(template: str | None) -> dict[str, Any] | None:
     """`--chat-template`, as an option of the tokenizer."""
     if not template:
         return None
-    if "{{" not in template and "{%" not in template:
+    if not is_template_text(template):
         check_present(path := Path(template).expanduser())
         template = path.read_text("utf-8-sig", errors="surrogateescape")
     check_utf8("The chat template", template)

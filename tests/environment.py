@@ -13,6 +13,7 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 _cache = tempfile.TemporaryDirectory(prefix="dflash2-mlx-cache-")
 os.environ["DFLASH2_CACHE_DIR"] = _cache.name
 os.environ["DFLASH2_LM_STUDIO_MODELS"] = str(Path(_cache.name, "lm-studio"))
+os.environ["DFLASH2_CONFIG"] = "none"
 
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     # On a CPU, MLX builds compiled functions in the temporary folder, and workers would collide.

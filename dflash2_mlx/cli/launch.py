@@ -22,7 +22,7 @@ from .flags import server_config, socket_config
 from .parser import build_parser
 
 # These say where the server is and what to do with it. All other flags are for starting one.
-_OWN_FLAGS = {"host", "port", "api_key", "print", "agent_arguments"}
+_OWN_FLAGS = {"config", "host", "port", "api_key", "print", "agent_arguments"}
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 _EXAMPLE_CONTEXT = 131_072
 _LEAST_USEFUL_CONTEXT = 32_000
@@ -36,8 +36,9 @@ def run(args: Namespace) -> int:
         if not shutil.which(args.agent):
             raise DFlashError(f"{args.agent} is not installed. Install it with: {row['install']}")
         refuse_old_version(args.agent, row, inherited)
-    key = socket_config(args).api_key
-    card = running_model(_host(args), args.port, key, _say) if args.port else None
+    socket = socket_config(args)
+    args.host, args.port = socket.host, socket.port
+    card = running_model(_host(args), args.port, socket.api_key, _say) if args.port else None
     if card:
         _refuse_server_flags(args, card["id"])
     if args.print:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Container
 from difflib import get_close_matches
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -34,6 +35,15 @@ class Parser(argparse.ArgumentParser):
             for word in args:
                 self._refuse_unknown_flag(word.partition("=")[0])
         return super().parse_known_args(args, namespace)
+
+    def long_flags(self, but: Container[str]) -> dict[str, argparse.Action]:
+        """By their names, without the leading dashes."""
+        flags = self._option_string_actions.items()
+        return {name[2:]: flag for name, flag in flags if name[1] == "-" and flag.dest not in but}
+
+    def exclusive_groups(self) -> list[list[str]]:
+        groups = self._mutually_exclusive_groups
+        return [[flag.dest for flag in group._group_actions] for group in groups]
 
     def _refuse_unknown_flag(self, word: str) -> None:
         known, name = self._option_string_actions, "--" + word.lstrip("-")
@@ -81,6 +91,14 @@ def build_parser() -> Parser:
     cache = command("cache", "Show the saved prompts and measurements, or remove them.")
     cache.add_argument("action", nargs="?", choices=["clear"], help="remove them")
     add_folder_flag(cache.add_argument)
+    return parser
+
+
+@cache
+def serve_parser() -> Parser:
+    """`serve`'s flags, which are the keys of the settings file too. None of them may have a
+    default, or it would beat the file."""
+    _add_serve_flags(parser := Parser())
     return parser
 
 
@@ -259,9 +277,8 @@ def _add_cache_flags(parser: Parser) -> None:
     add(
         "--prefill-step-size",
         type=int,
-        default=ModelConfig.prefill_step_size,
         metavar="N",
-        help="the most prompt tokens a pass (default: %(default)s)",
+        help=f"the most prompt tokens a pass (default: {ModelConfig.prefill_step_size})",
     )
     add("--max-kv-size", type=int, metavar="N", help="forget tokens older than this")
     add("--kv-bits", type=int, metavar="N", help="quantize the KV cache")

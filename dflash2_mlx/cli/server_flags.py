@@ -1,5 +1,6 @@
 """The flags that only `dflash2 serve` has."""
 
+import math
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
@@ -10,17 +11,18 @@ from ..config import ModelConfig, SocketConfig
 from ..server.http.listening import host_name
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def add_server_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--host", default=SocketConfig.host, help="the address to listen on (default: %(default)s)")
+    add_config_flag(add)
+    add("--host", help=f"the address to listen on (default: {SocketConfig.host})")
     add(
         "--port",
         type=_between(int, 0, 65535),
-        default=SocketConfig.port,
         metavar="N",
-        help="0 takes a free one (default: %(default)s)",
+        help=f"0 takes a free one (default: {SocketConfig.port})",
     )
     add("--api-key", metavar="KEY", help="require this key (default: $DFLASH2_API_KEY)")
     add(
@@ -38,6 +40,12 @@ def add_server_flags(parser: ArgumentParser) -> None:
         action="extend",
         metavar="NAME",
         help="more names for this machine, such as host.docker.internal, or *",
+    )
+    add(
+        "--idle-unload",
+        type=_seconds,
+        metavar="TIME",
+        help="free a model's memory after this long unused: 90s, 15m, 2h (default: never)",
     )
     add(
         "--max-context",
@@ -81,16 +89,14 @@ def add_server_flags(parser: ArgumentParser) -> None:
         "--max-live",
         "--decode-concurrency",
         type=_between(int, 1, 1024),
-        default=ModelConfig.max_live,
         metavar="N",
-        help="replies that are decoded together (default: %(default)s)",
+        help=f"replies that are decoded together (default: {ModelConfig.max_live})",
     )
     add(
         "--max-waiting",
         type=_between(int, 0, 65536),
-        default=ModelConfig.max_waiting,
         metavar="N",
-        help="replies that queue behind those; more get 429 (default: %(default)s)",
+        help=f"replies that queue behind those; more get 429 (default: {ModelConfig.max_waiting})",
     )
     add(
         "--tool-call-format",
@@ -102,12 +108,20 @@ def add_server_flags(parser: ArgumentParser) -> None:
         "--log-level",
         type=str.upper,
         choices=["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
-        default=SocketConfig.log_level,
         help="WARNING logs refusals and faults only, ERROR failed requests (default: INFO)",
     )
     # mlx_lm.server's.
     add("--prompt-cache-bytes", dest="prefix_cache_gb", type=_gigabytes, help=SUPPRESS)
     add("--prompt-concurrency", type=int, help=SUPPRESS)  # a hint: prompts take turns in chunks
+
+
+def add_config_flag(add: Callable[..., object]) -> None:
+    add(
+        "--config",
+        metavar="FILE",
+        help="serve's flags as TOML, or none (default: $DFLASH2_CONFIG, or else "
+        "dflash2-mlx/config.toml in your config folder)",
+    )
 
 
 def add_folder_flag(add: Callable[..., object]) -> None:
@@ -126,6 +140,14 @@ def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[
         return value
 
     return number
+
+
+def _seconds(text: str) -> float:
+    if text == "never":
+        return math.inf
+    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd])", text)):
+        raise ArgumentTypeError(f"{text!r} is no time: give one like 90s, 15m or 2h, or never")
+    return float(match[1]) * _SECONDS_IN[match[2]]
 
 
 def _gigabytes(text: str) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlx_lm import tool_parsers
 
-from ...errors import DFlashError
+from ...errors import BadValue
 from ..tags import QWEN
 
 QWEN_TAGS = "qwen3_coder"
@@ -65,8 +65,9 @@ def named_format(name: str) -> CallFormat:
     if name in _JSON_FORMATS:
         return _JSON_FORMATS[name]
     if name not in format_names():
-        raise DFlashError(
-            f"{name!r:.80} is no format of tool calls. Choose from {', '.join(format_names())}."
+        raise BadValue(
+            "tool_call_format",
+            f"{name!r:.80} is no format of tool calls. Choose from {', '.join(format_names())}.",
         )
     module = import_module(f"{tool_parsers.__name__}.{name}")
     return ParsedFormat(name, module.tool_call_start, module.tool_call_end, module.parse_tool_call)
