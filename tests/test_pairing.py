@@ -113,10 +113,10 @@ def test_the_first_drafter_that_fits_is_the_only_one_downloaded(
     assert load("x/Tiny-1B-4bit", draft_model=False)[2] is None
 
 
-def test_the_models_command(dflash2):
+def test_the_models_command(dflash2, hub):
     code, out, _ = dflash2("models")
     assert code == 0
-    assert out.splitlines()[1].split() == [
+    assert out.partition("KNOWN MODEL")[2].splitlines()[1].split() == [
         "Qwen3.8-27B",
         "DFlash",
         "2",

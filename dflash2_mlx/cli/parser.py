@@ -87,7 +87,9 @@ def build_parser() -> Parser:
     _add_tune_flags(command("tune", "Teach the drafter your language, code and model."))
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
     command("doctor", "Check the kernels and the loop on this machine. Downloads nothing.")
-    command("models", "List the models whose drafter is found by itself.")
+    command("models", "List the models on disk, and those whose drafter is found by itself.")
+    _add_pull_flags(command("pull", "Download a model and its drafter."))
+    _add_rm_flags(command("rm", "Remove a downloaded model and its drafter, after asking."))
     cache = command("cache", "Show the saved prompts and measurements, or remove them.")
     cache.add_argument("action", nargs="?", choices=["clear"], help="remove them")
     add_folder_flag(cache.add_argument)
@@ -364,6 +366,20 @@ def _add_quantize_flags(parser: Parser) -> None:
     add("--force", action="store_true", help="replace a drafter that is already at --mlx-path")
     add("--model", metavar="TARGET", help="also measure acceptance on it, before and after")
     add("--max-tokens", "-m", type=int, metavar="N", help="a reply, for --model (default: 128)")
+
+
+def _add_pull_flags(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="hub id, or a folder that lacks its drafter")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--draft-model", help="as for serve (default: the one that serve would choose)")
+    add("--no-draft", action="store_true", help="fetch the model alone")
+
+
+def _add_rm_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="hub id of a model, or of a drafter")
+    add("--keep-drafter", action="store_true", help="remove the model alone")
+    add("--yes", "-y", action="store_true", help="do not ask")
 
 
 def _block_size(text: str) -> int | str:

@@ -120,6 +120,12 @@ def find_drafter(
     return None
 
 
+def drafters_on_disk(target: Repository, config: dict[str, Any]) -> list[tuple[str, DrafterSource]]:
+    """Those among which `find_drafter` chooses with no download, best first, each with a label."""
+    found = takewhile(lambda each: each.is_on_disk, _Search(target, config, _KINDS).usable())
+    return [(each.candidate.label, each.source) for each in found]
+
+
 class _Candidate(NamedTuple):
     label: str
     repository: Repository

@@ -65,10 +65,10 @@ class TargetFiles:
             raise _gguf_error(repository)
         whole = None if repository.folder else repository.open_on_disk(_whole_upload)
         self.repository = whole or repository
-        self._is_on_disk = bool(whole or repository.folder)
-        if not (self._is_on_disk or downloads):
+        self.is_on_disk = bool(whole or repository.folder)
+        if not (self.is_on_disk or downloads):
             raise repository.not_on_disk()
-        self.config = _read_config(self.repository)
+        self.config = read_target_config(self.repository)
         self._folder: Path | None = None
 
     @property
@@ -104,7 +104,7 @@ class TargetFiles:
 
     def check_format(self) -> None:
         """Refuses a model whose weights are of a kind that mlx-lm does not read."""
-        if self.repository.folder or not self._is_on_disk:
+        if self.repository.folder or not self.is_on_disk:
             _refuse_other_formats(self.repository)
 
     def empty_model(self) -> nn.Module | None:
@@ -127,7 +127,7 @@ class TargetFiles:
         return self._folder
 
     def _checked_download(self) -> Path:
-        if self._is_on_disk:
+        if self.is_on_disk:
             folder = self.repository.file("config.json").parent
         elif self.repository.name == SMALL_MODEL:
             for name in _SMALL_MODEL_FILES:
@@ -195,7 +195,7 @@ def is_supported(model_type: str) -> bool:
     return True
 
 
-def _read_config(repository: Repository) -> dict[str, Any]:
+def read_target_config(repository: Repository) -> dict[str, Any]:
     """`config.json`, with the language model's keys at the top level."""
     if not repository.find("config.json"):
         _refuse_other_formats(repository)

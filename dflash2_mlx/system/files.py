@@ -83,8 +83,9 @@ def check_safetensors(path: Path) -> None:
 
 
 def folder_bytes(folder: Path) -> int:
-    """The size of the files in and under it, with a link counted as its file."""
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    """The size of the files in and under it. A file counts once, however many links it has."""
+    files = {path.resolve() for path in folder.rglob("*") if path.is_file()}
+    return sum(path.stat().st_size for path in files)
 
 
 def shard_names(names: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -140,7 +141,7 @@ class Repository:
 
     @property
     def _cache(self) -> Path:
-        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self._id.split("/")]))
+        return cache_folder_of(self._id)
 
     @property
     def _version(self) -> str | None:
@@ -292,6 +293,19 @@ def cached_names() -> set[str]:
     # `scan_cache_dir` would look at every file of every model and data set.
     folders = Path(constants.HF_HUB_CACHE).glob("models--*")
     return {folder.name.removeprefix("models--").replace("--", "/") for folder in folders}
+
+
+def cache_folder_of(hub_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *hub_id.split("/")]))
+
+
+def remove_from_cache(hub_ids: Sequence[str]) -> None:
+    """Removes all uploads of each, and what stopped downloads have left."""
+    folders = frozenset(map(cache_folder_of, hub_ids))
+    # By folder and not by commit: a mirror has its source's commits, and a stopped download none.
+    replace(huggingface_hub.scan_cache_dir().delete_revisions(), repos=folders).execute()
+    if left := sorted(filter(os.path.lexists, folders)):  # the library only logs a failure
+        raise DFlashError(f"{left[0]} could not be removed. Check its permissions.")
 
 
 def _local_path(name: str | Path) -> Path | None:

@@ -65,6 +65,10 @@ class DrafterSource:
             check_safetensors(path)
         return paths
 
+    @property
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weight_paths)
+
     @cached_property
     def mark(self) -> str:
         return files_mark(self.weight_paths)
