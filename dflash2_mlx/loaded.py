@@ -24,12 +24,11 @@ from .decoding.settings import (
     settings_from,
 )
 from .drafter.formats.checkpoint import Bits
-from .drafter.network import DraftNetwork
 from .errors import DFlashError, warn
 from .images.reader import ImageReader
 from .loading.capacity import Capacity
 from .loading.known_pairs import pair_of
-from .loading.load import load_models
+from .loading.load import Opened, open_models
 from .loading.target_files import TargetFiles
 from .system.files import check_present
 from .system.memory import wired_limit
@@ -108,29 +107,52 @@ class LoadedModel:
                     warn(f"{as_flag(name)} has no effect unless {as_flag(needed)} is above 0.")
 
 
+@dataclass(frozen=True)
+class OpenedModel:
+    """A model that has passed every check of its files, and whose weights are not yet read."""
+
+    config: ModelConfig
+    networks: Opened
+    files: TargetFiles
+
+    def load(self, say: Say) -> LoadedModel:
+        """Reads the model and its drafter. With none, drafts are copied from the context."""
+        config, tokenizer, drafters = self.config, self.networks.tokenizer, self.networks.read()
+        decoder = Decoder(self.networks.network, drafters[0] if drafters else None)
+        if config.wants_drafter and not drafters:
+            config = _without_drafter(config, decoder, self.files, say)
+        return LoadedModel(config, decoder, tokenizer, self.files)
+
+
 def load_model(
     config: ModelConfig, say: Say, tokenizer_config: dict[str, Any] | None = None
 ) -> LoadedModel:
-    """Loads the model and its drafter. Where none is known, drafts are copied from the context."""
+    return open_model(config, say, tokenizer_config).load(say)
+
+
+def open_model(
+    config: ModelConfig,
+    say: Say,
+    tokenizer_config: dict[str, Any] | None = None,
+    downloads: bool = True,
+) -> OpenedModel:
     wired_limit.is_left_alone = config.no_wired_limit
     names = [] if config.draft_model is None else [config.draft_model]
-    model, tokenizer, drafters, files = load_networks(config, names, say, tokenizer_config)
-    decoder = Decoder(model, drafters[0] if drafters else None)
-    if config.wants_drafter and not drafters:
-        config = _without_drafter(config, decoder, files, say)
+    networks, files = open_networks(config, names, say, tokenizer_config, downloads=downloads)
     for token in config.extra_eos_token:
-        _add_end_token(tokenizer, token)
-    return LoadedModel(config, decoder, tokenizer, files)
+        _add_end_token(networks.tokenizer, token)
+    return OpenedModel(config, networks, files)
 
 
-def load_networks(
+def open_networks(
     config: ModelConfig,
     drafter_names: list[str],
     say: Say,
     tokenizer_config: dict[str, Any] | None = None,
     if_no_drafter: Callable[[], None] = lambda: None,
-) -> tuple[nn.Module, TokenizerWrapper, list[DraftNetwork], TargetFiles]:
-    """Loads the model and the named drafters. With no names, a known drafter if there is one.
+    downloads: bool = True,
+) -> tuple[Opened, TargetFiles]:
+    """Opens the model and the named drafters. With no names, a known drafter if there is one.
 
     `if_no_drafter` may refuse to go on without one, before any weights are fetched.
     """
@@ -144,8 +166,8 @@ def load_networks(
             config.refuse(["draft_bits", "proposal"], "needs a drafter, named with --draft-model")
             if_no_drafter()
 
-    files = TargetFiles(SMALL_MODEL if config.model is None else config.model)
-    model, tokenizer, drafters = load_models(
+    files = TargetFiles(SMALL_MODEL if config.model is None else config.model, downloads=downloads)
+    opened = open_models(
         files,
         (drafter_names or None) if config.wants_drafter else [],
         draft_bits=_BITS[config.draft_bits],
@@ -160,11 +182,11 @@ def load_networks(
         model_config={"quantize_activations": True} if config.quantize_activations else None,
         trust_remote_code=config.trust_remote_code,
     )
-    if not any(isinstance(module, nn.QQLinear) for module in model.modules()):
+    if not any(isinstance(module, nn.QQLinear) for module in opened.network.modules()):
         config.refuse(["quantize_activations"], "needs a model in nvfp4 or mxfp8")
-    if config.dtype is None and find_parts(model).dtype == mx.bfloat16:
+    if config.dtype is None and find_parts(opened.network).dtype == mx.bfloat16:
         _suggest_float16(say)
-    return model, tokenizer, drafters, files
+    return opened, files
 
 
 def cache_options(config: ModelConfig) -> CacheOptions:

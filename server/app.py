@@ -1,30 +1,23 @@
-"""The HTTP application: its routes, a request's way to the engine's queue, and uvicorn."""
+"""The HTTP application: its routes, and uvicorn."""
 
 import asyncio
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from dflash2_mlx.chat.template import ChatPrompt
-from dflash2_mlx.engine.job import Busy
-
-from . import limits
-from .ask import Ask, Chat, Object
+from .ask import Object
 from .dialects.chat_completions import ChatChunk, ChatCompletion, ChatRequest
-from .dialects.dialect import Dialect, ErrorReply, Replies, openai_envelope
+from .dialects.dialect import ErrorReply, openai_envelope
 from .dialects.messages.replies import (
     AssistantMessage,
     MessagesError,
@@ -32,140 +25,50 @@ from .dialects.messages.replies import (
     anthropic_envelope,
 )
 from .dialects.messages.request import MessagesRequest
-from .dialects.model_cards import ModelCard, ModelList, model_card
 from .dialects.responses.replies import DeletedResponse, InputTokens, ModelResponse
 from .dialects.responses.request import ResponsesRequest, ResponsesTurn
 from .dialects.responses.stored import Store
 from .dialects.text_completions import Completion, CompletionRequest
-from .errors import ApiError, invalid, unsupported
-from .http.body import parse_object, read_body
+from .errors import ApiError, unsupported
 from .http.guards import Access, Granting, Guarded
 from .http.listening import base_url, listen
-from .http.log import Logged, note
-from .http.responding import Responding, leaves
-from .jobs import CheckWanted, count_tokens, plan
+from .http.log import Logged
+from .intake import Intake
+from .model_routes import add_model_routes
 from .openapi import Document
-from .reply import Choice, Exchange
+from .pool import Pool
 from .served import Served
 
 _MESSAGES = "/v1/messages"
 _PAGE = Path(__file__).with_name("page.html")
 _PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'"}
 
-_Prepared = TypeVar("_Prepared")
-_EXPLAINED_IMAGES = 3
-_NOTED_KINDS = 10
-_SAVE_HEADER = "X-Dflash2-Save-Prompts"
-
 _SHUTDOWN_SECONDS = 2  # for the last events of open streams
 # Longer than clients keep an idle connection, or they would reuse one just as it closes.
 _IDLE_CONNECTION_SECONDS = 120
 
 
-class Learning(BaseModel, from_attributes=True):
-    gain: float
-    replies: int
-    steps: int
-    held_bytes: int
-    has_stopped: bool
-
-
-class Health(BaseModel):
-    status: Literal["ok"]
-    live: int
-    waiting: int
-    cache_bytes: int
-    active_bytes: int
-    spare_bytes: int
-    peak_bytes: int
-    budget_bytes: int
-    learning: Learning | None  # None without --learn
-
-
 class App:
-    """The HTTP application.
+    """The HTTP application. All but the page answer 503 until the default model has loaded."""
 
-    All but the page answer 503 until there is a model, and whenever its engine is not running.
-    """
-
-    def __init__(self, access: Access) -> None:
-        self._loaded: tuple[Served, FastAPI] | None = None
+    def __init__(self, pool: Pool, access: Access) -> None:
+        self._pool, self._routes = pool, _routes(pool)
         self._layers = Granting(Logged(Guarded(self._route, access), _envelope), access)
-
-    def serve(self, served: Served) -> None:
-        self._loaded = served, _routes(served)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._layers(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope["method"], scope["path"]) == ("GET", "/"):  # the page says what is not ready
-            await _page()(scope, receive, send)
-            return
-        if self._loaded is None:
-            raise ApiError(503, "loading", "The model is still loading. Try again shortly.")
-        served, routes = self._loaded
-        if not served.engine.is_running:
-            raise ApiError(503, "not_running", "The engine is not running. See the server's log.")
-        await routes(scope, receive, send)
-
-
-class Intake:
-    """From a request's first byte to the engine's queue. Only so many are at this stage at once."""
-
-    def __init__(self, served: Served) -> None:
-        self._served, self._admitted = served, 0
-        self._threads = asyncio.Semaphore(limits.PREPARING_THREADS)
-
-    async def answer(self, http: Request, dialect: Dialect) -> Responding:
-        def prepare(body: Object, check_wanted: CheckWanted) -> tuple[Ask, list[Choice], Replies]:
-            translation = dialect(body)
-            choices = plan(self._served, ask := translation.ask(), check_wanted)
-            return ask, choices, translation.replies(self._served)
-
-        saves = _says_to_save(http)
-        ask, choices, replies = await self._prepared(http, prepare)
-        if ask.in_memory_only or (ask.stored if saves is None else saves) is False:
-            ask.retention.is_off_disk = True
-        left_out = 0
-        if isinstance(ask.prompt, Chat) and isinstance(prompt := choices[0].job.prompt, ChatPrompt):
-            _note_what_is_left_out(http, ask.prompt, prompt)
-            left_out = len(prompt.left_out)
-        exchange = Exchange(self._served.engine, choices, ask.n)
-        return Responding(exchange, replies, ask.streams, left_out)
-
-    async def count(self, http: Request, dialect: Dialect) -> int:
-        """The tokens of the request's prompt."""
-
-        def prepare(body: Object, check_wanted: CheckWanted) -> int:
-            return count_tokens(self._served, dialect(body).ask(), check_wanted)
-
-        return await self._prepared(http, prepare)
-
-    async def _prepared(
-        self, http: Request, prepare: Callable[[Object, CheckWanted], _Prepared]
-    ) -> _Prepared:
-        if self._admitted >= self._served.max_jobs:
-            raise Busy
-        self._admitted += 1
-        try:
-            # A server that gives the model no images need not hold as many.
-            is_blind = self._served.template.images.fault
-            pieces = await read_body(http, limits.BODY_BYTES if is_blind else limits.ATTACHED_BYTES)
-            async with self._threads:
-                await _check_present(http)
-                prepared = await _off_the_loop(http, lambda check: prepare(_taken(pieces), check))
-            await _check_present(http)
-        finally:
-            self._admitted -= 1
-        return prepared
+        if (scope["method"], scope["path"]) != ("GET", "/"):  # the page says what is not ready
+            self._pool.check_ready()
+        await self._routes(scope, receive, send)
 
 
 def _envelope(path: str, error: ApiError) -> str:
     return anthropic_envelope(error) if path.startswith(_MESSAGES) else openai_envelope(error)
 
 
-def _routes(served: Served) -> FastAPI:
+def _routes(pool: Pool) -> FastAPI:
     document = Document()
     api = FastAPI(
         title="dflash2",
@@ -177,11 +80,12 @@ def _routes(served: Served) -> FastAPI:
     )
     api.add_exception_handler(HTTPException, _pass_on)
     api.add_exception_handler(Exception, _pass_on)
-    intake = Intake(served)
+    intake = Intake(pool)
     _add_choices_routes(api, intake, document)
     _add_responses_routes(api, intake, document)
     _add_messages_routes(api, intake, document)
-    _add_status_routes(api, served)
+    add_model_routes(api, pool, document)
+    api.get("/", response_class=HTMLResponse)(page)
     document.complete(api)
     return api
 
@@ -234,26 +138,7 @@ def _add_messages_routes(api: FastAPI, intake: Intake, document: Document) -> No
         return TokenCount(input_tokens=await intake.count(http, MessagesRequest.parse))
 
 
-def _add_status_routes(api: FastAPI, served: Served) -> None:
-    @api.get("/v1/models")
-    async def models() -> ModelList:
-        return ModelList(object="list", data=[model_card(served)])
-
-    @api.get("/v1/models/{name:path}")
-    async def model(name: str) -> ModelCard:
-        """Describes the loaded model, whatever name is asked for."""
-        return model_card(served)
-
-    @api.get("/health")
-    async def health() -> Health:
-        return Health(status="ok", **served.engine.status()._asdict())
-
-    @api.get("/", response_class=HTMLResponse)
-    async def page() -> HTMLResponse:
-        return _page()
-
-
-def _page() -> HTMLResponse:
+async def page() -> HTMLResponse:
     return HTMLResponse(_PAGE.read_bytes(), headers=_PAGE_HEADERS)
 
 
@@ -270,54 +155,6 @@ async def _pass_on(http: Request, error: Exception) -> Response:
     )
     refusal.headers.update(error.headers or {})
     raise refusal
-
-
-def _taken(pieces: list[bytes]) -> Object:
-    """Parses the pieces and empties their list, so that no third copy of a body is in memory."""
-    body = b"".join(pieces)
-    pieces.clear()
-    return parse_object(body)
-
-
-async def _off_the_loop(http: Request, work: Callable[[CheckWanted], _Prepared]) -> _Prepared:
-    """Runs `work` on a thread, with a check that raises once the client has left."""
-    is_gone = threading.Event()
-
-    def check_wanted() -> None:
-        if is_gone.is_set():
-            raise ClientDisconnect
-
-    leaving = asyncio.create_task(leaves(http.receive))
-    leaving.add_done_callback(lambda _: is_gone.set())  # also when it is cancelled at shutdown
-    try:
-        return await asyncio.to_thread(work, check_wanted)
-    finally:
-        leaving.cancel()
-
-
-def _note_what_is_left_out(http: Request, chat: Chat, prompt: ChatPrompt) -> None:
-    if kinds := chat.tools.left_out:
-        note(http.scope, f"left out {', '.join(kinds)}: this server runs no tools")
-    if unread := list(dict.fromkeys(chat.unread + prompt.unread)):
-        note(http.scope, f"in the history: {', '.join(unread[:_NOTED_KINDS])}")
-    if prompt.left_out:
-        # A history repeats them with every turn, so only the latest are explained.
-        note(http.scope, f"images left out: {len(prompt.left_out)}")
-        for reason in prompt.left_out[-_EXPLAINED_IMAGES:]:
-            note(http.scope, reason)
-
-
-def _says_to_save(http: Request) -> bool | None:
-    """The header of a client whose `store` field is not its user's choice; None without it."""
-    value = http.headers.get(_SAVE_HEADER)
-    if value is not None and value.lower() not in ("true", "false"):
-        raise invalid(None, f"The header {_SAVE_HEADER} must be true or false, not {value!r:.60}.")
-    return None if value is None else value.lower() == "true"
-
-
-async def _check_present(http: Request) -> None:
-    if await http.is_disconnected():
-        raise ClientDisconnect
 
 
 @contextmanager
@@ -353,7 +190,6 @@ def serve_in_background(
 
     Gives the base URL, by default on a free port. The caller runs and stops the engine.
     """
-    app = App(access or Access())
-    app.serve(served)
+    app = App(Pool.of(served), access or Access())
     with listener or listen("127.0.0.1", 0) as bound, answering(app, bound):
         yield base_url(bound)

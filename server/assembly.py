@@ -1,26 +1,26 @@
 """From a config to a running server."""
 
 import logging
-import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TextIO, cast
 
+import mlx.nn as nn
 from rich.filesize import decimal as size
 
 from dflash2_mlx.chat.reading.call_format import CallFormat, named_format
 from dflash2_mlx.config import (
     NEED_A_TEMPLATE,
-    SMALL_MODEL,
     ModelConfig,
     Say,
     ServerConfig,
     SocketConfig,
 )
+from dflash2_mlx.drafter.network import DraftNetwork
 from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.fingerprint import Fingerprint, fingerprint
 from dflash2_mlx.engine.disk.folder import USUAL_DAYS, Folder
@@ -28,18 +28,25 @@ from dflash2_mlx.engine.disk.index import Index
 from dflash2_mlx.engine.disk.migration import adopt_format_1
 from dflash2_mlx.engine.disk.points import StoredPoints
 from dflash2_mlx.engine.loop import Engine
+from dflash2_mlx.engine.rota import Rota
 from dflash2_mlx.errors import DFlashError, warn
-from dflash2_mlx.loaded import LoadedModel, cache_options, load_model
+from dflash2_mlx.images.reader import ImageReader
+from dflash2_mlx.images.vision import vision_of
+from dflash2_mlx.loaded import LoadedModel, cache_options, open_model
 from dflash2_mlx.loading.capacity import Capacity, advice
+from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.sampling.sampler import Sampler
 from dflash2_mlx.system.files import read_json
-from dflash2_mlx.tuning.learner import Learner
+from dflash2_mlx.system.memory import weight_bytes
+from dflash2_mlx.tuning.learner import Learner, bytes_for_learning
 from dflash2_mlx.tuning.tunable import Tunable
 
 from .app import App, answering
 from .ask import Weights
+from .catalog import Catalog
 from .http.guards import Access
 from .http.listening import base_url, is_loopback
+from .pool import Pool, Unread
 from .served import Defaults, Served
 
 _PENALTIES = [
@@ -55,21 +62,41 @@ _USUAL_LEARN_GB = 1
 @contextmanager
 def loaded_server(
     config: ServerConfig, listener: socket.socket, log: TextIO, say: Say
-) -> Iterator[Served]:
-    """Answers on the listener, with 503 until the caller runs the engine."""
-    app, url = App(access_to(listener, config.socket)), base_url(listener)
+) -> Iterator[Pool]:
+    """Answers on the listener, with 503 until the default model has loaded. The caller then runs
+    the pool, on this thread."""
+    pool, url = Pool(Catalog(config.models, config.others), open_served), base_url(listener)
+    app = App(pool, access_to(listener, config.socket))
     with _logged_to(log, config.socket.log_level), answering(app, listener):
         say(f"Listening on {url}. Loading the model.")
-        app.serve(served := load_served(config.default, say))
-        # Before the next line, after which a client may call at once.
-        effort = served.tokenizer.has_chat_template and served.template.default_effort
-        context = f"a context of {served.max_context:,} tokens"
-        say(f"Serving {served.name} at {url}/v1, with {context}. To chat, open {url}/")
-        if effort:
-            say(f"The default reasoning effort is {effort}. --reasoning-effort sets another.")
-        if served.tokenizer.has_chat_template:
-            say(about_tools(served))
-        yield served
+        with pool.started(say):
+            for line in _introduction(pool.catalog, url):
+                say(line)
+            yield pool
+
+
+def _introduction(catalog: Catalog, url: str) -> list[str]:
+    served = catalog.default.served
+    assert served
+    context = f"a context of {served.max_context:,} tokens"
+    lines = [f"Serving {served.name} at {url}/v1, with {context}. To chat, open {url}/"]
+    if served.tokenizer.has_chat_template:
+        if effort := served.template.default_effort:
+            lines += [f"The default reasoning effort is {effort}. --reasoning-effort sets another."]
+        lines += [about_tools(served)]
+    for slot in catalog.named[1:]:
+        if (beside := catalog.fitting_beside(slot)) is not None:
+            lines += [_about_room(slot.name, served.name, catalog.default in beside)]
+    return lines
+
+
+def _about_room(name: str, default: str, fits: bool) -> str:
+    if fits:
+        return f"{name} is loaded when it is asked for, and can stay beside {default}."
+    return (
+        f"{name} does not fit beside {default}, so a request for one unloads the other. "
+        "A lower max-context for the one with the longer context may let both stay."
+    )
 
 
 def access_to(listener: socket.socket, config: SocketConfig) -> Access:
@@ -85,16 +112,29 @@ def about_tools(served: Served) -> str:
     return f"Tools work. The format of calls is {served.format.layout.call_format}."
 
 
-def load_served(config: ModelConfig, say: Say) -> Served:
-    """Loads one model, and gives it an engine that is not yet running."""
-    # These two may refuse, so they come before the weights.
+def open_served(config: ModelConfig, say: Say, downloads: bool) -> Unread:
+    """Checks all of a model that can be checked before its weights are read."""
     calls = None if config.tool_call_format is None else named_format(config.tool_call_format)
     folder = prepared_folder(config)
-    return assemble(load_model(config, say), say, folder, calls)
+    opened = open_model(config, say, downloads=downloads)
+    network, drafter = opened.networks.network, next(iter(opened.networks.outlines), None)
+    images = ImageReader(vision_of(network), config.max_image_pixels)
+    learning = bytes_for_learning(drafter, _learn_budget(config)) if config.learn and drafter else 0
+    capacity = _plan(config, opened.files, network, drafter, images, learning)()
+
+    def load(name: str, rota: Rota) -> Served:
+        return assemble(opened.load(say), say, folder, calls, name, rota)
+
+    return Unread(capacity, weight_bytes(network, drafter), load)
 
 
 def assemble(
-    model: LoadedModel, say: Say, folder: Folder | None = None, calls: CallFormat | None = None
+    model: LoadedModel,
+    say: Say,
+    folder: Folder | None = None,
+    calls: CallFormat | None = None,
+    name: str = "dflash2",
+    rota: Rota | None = None,
 ) -> Served:
     """Gives a loaded model an engine, which saves prompts in `folder` if there is one."""
     config, decoder, defaults = model.config, model.decoder, _defaults(model)
@@ -108,8 +148,7 @@ def assemble(
     model.images.limit_detail(capacity.spare_bytes)
     archive = _archive(model, folder, say) if folder else None
     limits = config.max_live, config.max_waiting, config.prompt_cache_size
-    engine = Engine(decoder, cache_options(config), capacity, *limits, archive, learner)
-    name = os.fsencode(config.model or SMALL_MODEL).decode(errors="replace")
+    engine = Engine(decoder, cache_options(config), capacity, *limits, archive, learner, rota)
     weights = Weights(config.adapter_path, decoder.drafter.origin if decoder.drafter else None)
     served = Served(
         engine, model.tokenizer, capacity.max_context, name, defaults, model.images, calls, weights
@@ -156,8 +195,14 @@ def _defaults(model: LoadedModel) -> Defaults:
     )
 
 
-def _learner(model: LoadedModel, say: Say) -> Learner:
-    tunable, budget = Tunable(model), int((model.config.learn_gb or _USUAL_LEARN_GB) * 1e9)
+def _learner(model: LoadedModel, say: Say) -> Learner | None:
+    try:
+        tunable, budget = Tunable(model), _learn_budget(model.config)
+    except DFlashError as error:
+        if "learn" not in model.config.inherited:
+            raise
+        say(f"This model does not learn. {error}")
+        return None
     say(
         f"While the server is idle, the drafter learns from {size(budget)} of recent replies. "
         f"What it learns is stored in {tunable.pair.folder}, and can reveal their text."
@@ -165,25 +210,45 @@ def _learner(model: LoadedModel, say: Say) -> Learner:
     return Learner(tunable, budget)
 
 
+def _learn_budget(config: ModelConfig) -> int:
+    return int((config.learn_gb or _USUAL_LEARN_GB) * 1e9)
+
+
 def _capacity(model: LoadedModel, say: Say, learning_bytes: int) -> Capacity:
-    config, network, limit = model.config, model.decoder.model, model.files.context_limit
-    caching = cache_options(config)
-    cache_bytes = None if config.prefix_cache_gb is None else int(config.prefix_cache_gb * 1e9)
-    plan = partial(
-        Capacity.of,
-        network,
-        model.decoder.drafter,
-        limit,
-        cache_options=caching,
-        prefill_step_size=config.prefill_step_size,
-        image_bytes=model.images.reserved_bytes,
-        learning_bytes=learning_bytes,
-    )
-    capacity = plan(max_context=config.max_context, cache_bytes=cache_bytes)
+    config, files, network = model.config, model.files, model.decoder.model
+    plan = _plan(config, files, network, model.decoder.drafter, model.images, learning_bytes)
+    capacity = plan()
     if config.max_context is None:
-        for line in advice(network, caching, plan, capacity.max_context, limit):
+        caching = cache_options(config)
+        for line in advice(network, caching, plan, capacity.max_context, files.context_limit):
             say(line)
     return capacity
+
+
+def _plan(
+    config: ModelConfig,
+    files: TargetFiles,
+    network: nn.Module,
+    drafter: DraftNetwork | None,
+    images: ImageReader,
+    learning_bytes: int,
+) -> Callable[..., Capacity]:
+    """`Capacity.of` with the config's values."""
+    context, limit = config.max_context, files.context_limit
+    if context and limit and "max_context" in config.inherited:
+        context = min(context, limit)
+    return partial(
+        Capacity.of,
+        network,
+        drafter,
+        limit,
+        cache_options=cache_options(config),
+        max_context=context,
+        cache_bytes=None if config.prefix_cache_gb is None else int(config.prefix_cache_gb * 1e9),
+        prefill_step_size=config.prefill_step_size,
+        image_bytes=images.reserved_bytes,
+        learning_bytes=learning_bytes,
+    )
 
 
 def _archive(model: LoadedModel, folder: Folder, say: Say) -> Archive:

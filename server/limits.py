@@ -20,6 +20,7 @@ STORED_BYTES = 128 * 2**20
 STORED_ATTACHED_BYTES = 2 * ATTACHED_BYTES
 
 PREPARING_THREADS = 4
+LOAD_SECONDS = 120.0  # that a request waits for its model, before it is told to try again
 KEEP_ALIVE_SECONDS = 5.0
 LONG_PROMPT_TOKENS = 512  # with more to read, a prompt reports its progress
 LOGGED_PROGRESS_SECONDS = 10.0

@@ -1,6 +1,7 @@
 """A request's replies on their way from the engine: pieces of text, counts and times."""
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -223,7 +224,8 @@ class Exchange:
         self.choices = choices
         for choice in choices:
             choice.job.listener = partial(self._listen, choice)
-        self._engine, self._n, self._unfinished = engine, n, len(choices)
+        # A client that is slow to read must not keep an unloaded model in memory.
+        self._engine, self._n, self._unfinished = weakref.ref(engine), n, len(choices)
         self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
         self._pieces: list[Piece] = []
         self._untold: list[Progress] = []
@@ -250,7 +252,8 @@ class Exchange:
             if self._pieces or self._failure or not await self._arrives_by(deadline):
                 break
         pieces, self._pieces = self._pieces, []
-        if not pieces and (self._failure or not self._engine.is_running):
+        is_running = (engine := self._engine()) is not None and engine.is_running
+        if not pieces and (self._failure or not is_running):
             raise self._failure or Stopping()
         self._unfinished -= sum(piece.finish_reason is not None for piece in pieces)
         return pieces

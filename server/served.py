@@ -1,12 +1,11 @@
-"""The loaded model as the HTTP side sees it, and the defaults that a request's own fields beat.
+"""A loaded model as the HTTP side sees it, and the defaults that a request's own fields beat.
 
 Nothing here holds an MLX array.
 """
 
-import time
 from dataclasses import asdict, dataclass, field, replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -92,6 +91,18 @@ def _first(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+class Abilities(NamedTuple):
+    """What a model can do. It is kept when the model is unloaded."""
+
+    max_context: int
+    reasoning_efforts: list[str]  # those that its template tells apart, lowest first
+    default_reasoning_effort: str | None  # None for the template's own
+    may_draft: bool  # whether a request can have drafts
+    drafts: bool  # whether one has them if it names no block_size
+    reads_images: bool
+    calls_tools: bool
+
+
 class Served:
     def __init__(
         self,
@@ -113,4 +124,15 @@ class Served:
         self.format = reply_format(tokenizer, call_format)
         self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
         self.weights = weights or Weights()
-        self.created = int(time.time())
+
+    @property
+    def abilities(self) -> Abilities:
+        return Abilities(
+            self.max_context,
+            self.template.effort.distinct,
+            self.template.variables.get("reasoning_effort"),
+            self.may_draft,
+            self.may_draft and self.defaults.settings.block_size != 1,
+            self.template.image_fault is None,
+            self.format.tools_fault is None,
+        )

@@ -17,7 +17,8 @@ from hypothesis import settings
 
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli.main import main
-from dflash2_mlx.loading import known_pairs, pairing
+from dflash2_mlx.config import SMALL_MODEL
+from dflash2_mlx.loading import known_pairs
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.blas import use_openblas
@@ -96,7 +97,7 @@ def probed_once(monkeypatch, known_verdicts):
 @pytest.fixture(scope="session")
 def small_target_folder():
     try:
-        return TargetFiles(pairing.SMALL_MODEL).fetch()
+        return TargetFiles(SMALL_MODEL).fetch()
     except DFlashError as error:
         if os.environ.get("CI") or not isinstance(error.__cause__, LocalEntryNotFoundError):
             raise

@@ -279,10 +279,10 @@ def test_quantizing_by_a_word_into_a_folder_of_that_name(
     tiny_kinds, dflash2, monkeypatch, tmp_path
 ):
     sources = []
-    real = quantize.load_models
+    real = quantize.open_models
     monkeypatch.setattr(quantize, "_acceptance", lambda *_: 1.0)
     monkeypatch.setattr(
-        quantize, "load_models", lambda *args, **kw: sources.extend(args[1]) or real(*args, **kw)
+        quantize, "open_models", lambda *args, **kw: sources.extend(args[1]) or real(*args, **kw)
     )
     monkeypatch.chdir(tmp_path)
     code, _, err = dflash2("quantize", "--hf-path=mtp", "--mlx-path=mtp", "--model=x/Tiny-1B")

@@ -63,18 +63,19 @@ def _run_with_own_server(
         from .printing import note_small_pair
 
         note_small_pair(args, config.default)
-        with loaded_server(config, listener, log, _say) as served:
+        with loaded_server(config, listener, log, _say) as pool:
             _say(f"Starting {args.agent}. The server's log is {log.name}")
-            card, port = model_card(served).model_dump(), listener.getsockname()[1]
+            card = model_card(pool.catalog.default, pool.catalog).model_dump()
+            port = listener.getsockname()[1]
             setup = _setup(args, port, card, folder, inherited, given)
             with started(setup, inherited) as agent, redirect_stderr(log):
 
                 def stop_with_the_agent() -> None:
                     agent.wait()
-                    served.engine.stop()
+                    pool.stop()
 
                 threading.Thread(target=stop_with_the_agent, daemon=True).start()
-                served.engine.run()
+                pool.run()
                 return exit_code(agent)
 
 

@@ -10,7 +10,7 @@ from ..checks import whole_number
 from ..decoding.decoder import Decoder
 from ..drafter.formats.checkpoint import Bits
 from ..kernels.launch import on_metal
-from ..loading.load import load_drafter, load_models
+from ..loading.load import load_drafter, open_models
 from ..loading.pairing import drafter_alone, named_drafter
 from ..loading.target_files import TargetFiles
 from ..system.interrupts import interrupted_when_terminated
@@ -59,7 +59,8 @@ def _compare_acceptance(args: Namespace, original: str, max_tokens: int) -> None
     # Both keep the stored values; a CPU runs them faster unpacked.
     bits: Bits = None if on_metal() else "auto"
     files = TargetFiles(args.model)
-    model, tokenizer, (drafter,) = load_models(files, [original], draft_bits=bits, tuned=False)
+    opened = open_models(files, [original], draft_bits=bits, tuned=False)
+    model, tokenizer, (drafter,) = opened.network, opened.tokenizer, opened.read()
     before = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring before")
     drafter = load_drafter(Path(args.mlx_path), bits)
     after = _acceptance(Decoder(model, drafter), tokenizer, max_tokens, "Measuring after")

@@ -21,10 +21,10 @@ def run(args: Namespace) -> None:
         from .printing import note, note_small_pair
 
         note_small_pair(args, config.default)
-        with loaded_server(config, listener, sys.stderr, partial(note, args)) as served:
-            shutdown.action = served.engine.stop
+        with loaded_server(config, listener, sys.stderr, partial(note, args)) as pool:
+            shutdown.action = pool.stop
             if not shutdown.is_asked:  # a library may have swallowed the interrupt
-                served.engine.run()
+                pool.run()
 
 
 class _Interrupt(KeyboardInterrupt):

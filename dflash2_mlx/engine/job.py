@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from time import monotonic
 
 from ..decoding.prompt import Prompt
 from ..decoding.settings import Settings
@@ -108,6 +109,7 @@ class Job:
     cancelled: bool = False
     retention: Retention = field(default_factory=Retention)
     only_reads: bool = False  # it fills the prefix cache, and ends with no token
+    made_at: float = field(default_factory=monotonic)
 
     def cancel(self) -> None:
         """Stops the job after the running cycle or chunk. Any thread may call it."""

@@ -1,8 +1,8 @@
-"""The engine: one thread, on which a cycle of all replies and the prompts' chunks take turns."""
+"""One model's engine: its queue, its prefix cache, and the chunks and cycles of its jobs."""
 
 import logging
-import threading
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from time import perf_counter
@@ -25,12 +25,10 @@ from .job import Busy, Failed, Job, Started, Stopping
 from .live import LiveJob
 from .prefix_cache import Found, PrefixCache
 from .recovery import going_back_on_gpu_error, let_failed_work_end
-from .turns import SMALL_CHUNK, Pauses, is_short, is_worth_waiting_for, next_turn, starting_seconds
+from .rota import Rota
+from .turns import SMALL_CHUNK, Pauses, is_worth_waiting_for, next_turn, starting_seconds
 
 _log = logging.getLogger("dflash2_mlx")
-# `stop` takes no lock, so that a signal handler may call it. An idle engine looks this often.
-_IDLE_SECONDS = 0.1
-_DISK_SECONDS = 0.005  # and this often, while new prompts wait for a write to free memory
 _SHARED_CHUNK = 512  # the most tokens of a prompt in one pass while other jobs are live
 
 # An agent's next request often follows a reply at once, and should not wait for a step of learning.
@@ -47,8 +45,20 @@ class Status(NamedTuple):
     budget_bytes: int
     learning: Learning | None = None
 
+    @classmethod
+    def of(
+        cls, live: int, waiting: int, cache: int, budget: int, learning: Learning | None
+    ) -> "Status":
+        """With the process's memory as it is now."""
+        active = mx.get_active_memory()
+        memory = active, mx.get_cache_memory(), max(mx.get_peak_memory(), active)
+        return cls(live, waiting, cache, *memory, budget, learning)
+
 
 class Engine:
+    """Any thread may call `submit`, `status` and `stop`. The rest is for the thread that runs the
+    model, and most of it for the `Rota`, which says whose turn it is."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -59,134 +69,151 @@ class Engine:
         max_cached: int | None = None,
         archive: Archive | None = None,
         learner: Learner | None = None,
+        rota: Rota | None = None,
     ) -> None:
         self.vocab_size = decoder.target.parts.vocab_size
         self.has_drafter = decoder.proposer is not None
-        self.is_running = False
-        self._decoder, self._capacity = decoder, capacity
-        self._max_live, self.max_jobs = max_live, max_live + max_waiting
-        self._cache = PrefixCache(lambda: decoder.new_prefix(cache_options), max_cached, archive)
-        self._archive, self._learner = archive, learner
+        self.is_running = self.is_stopping = False
+        self.capacity = capacity  # the rota narrows it while there are other engines
+        self.max_jobs = max_live + max_waiting
+        self.live: list[LiveJob] = []
+        self.fetch: Fetch | None = None  # its job has been admitted, but is listed as waiting
+        self._decoder, self._max_live, self._rota = decoder, max_live, rota or Rota()
+        self._cache = PrefixCache(partial(decoder.new_prefix, cache_options), max_cached, archive)
+        self._archive, self._learner, self._awake = archive, learner, StayAwake()
         self._busy_at = perf_counter()
-        self._fetch: Fetch | None = None  # its job has been admitted, but is listed as waiting
-        self._awaiting_room: list[Job] = []  # the next one, while evictions for it are written
-        self._cache_bytes = 0
-        self._arrival = threading.Condition()  # guards the two lists
         self._waiting: list[Job] = []
-        self._live: list[LiveJob] = []
+        self._awaiting_room: list[Job] = []  # the next one, while evictions for it are written
         self._paused: list[Job] = []  # the one whose chunk is under way while others have turns
-        self._stopping = False
+        self._cache_bytes = 0
 
     def submit(self, jobs: list[Job]) -> None:
-        """Queues all of the jobs, or none. Any thread may call it."""
-        with self._arrival:
-            if self._stopping:
+        """Queues all of the jobs, or none."""
+        with self._rota.arrival:
+            if self.is_stopping:
                 raise Stopping
-            known = self._waiting + [live.job for live in self._live if not live.is_done]
+            known = self._waiting + [live.job for live in self.live if not live.is_done]
             if sum(not job.cancelled for job in known) + len(jobs) > self.max_jobs:
                 raise Busy
             self._waiting += jobs
-            self._arrival.notify()
+            self._rota.arrival.notify()
 
     def status(self) -> Status:
         waiting = sum(not job.cancelled for job in self._waiting)
-        active, budget = mx.get_active_memory(), self._capacity.total_bytes
-        memory = active, mx.get_cache_memory(), max(mx.get_peak_memory(), active), budget
         learning = self._learner.status if self._learner else None
-        return Status(len(self._live), waiting, self._cache_bytes, *memory, learning)
+        budget = self.capacity.total_bytes
+        return Status.of(len(self.live), waiting, self._cache_bytes, budget, learning)
 
     def stop(self) -> None:
-        self._stopping = True
+        self.is_stopping = True
 
     def run(self) -> None:
         """Serves jobs until `stop`. No other thread may run the model meanwhile."""
+        with self.running():
+            while not self.is_stopping:
+                self._rota.turn()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Has it take part in the rota's turns. At the end, it fails the jobs that are left and
+        saves its conversations."""
         mx.reset_peak_memory()
         self.is_running = True
         try:
             with (
+                self._rota.serving(self),
                 wired_limit(self._decoder.model, self._decoder.drafter),
-                closing(StayAwake()) as awake,
+                closing(self._awake),
             ):
-                while not self._stopping:
-                    self._await_work()
-                    self._cache.drop_deleted()
-                    self._admit()
-                    if self._live:
-                        awake.renew()
-                        self._take_turn()
-                        self._busy_at = perf_counter()
-                    else:
-                        self._trim_cache()
-                        self._learn_if_idle()
-                    if self._archive:
-                        with self._failure_reported([]):
-                            self._archive.do_what_is_due()
+                yield
         finally:
             interrupted = self._abandon_jobs()
         self._save_for_the_next_start(interrupted)
 
-    def _await_work(self) -> None:
-        def has_work() -> bool:
-            if self._cache.awaits_disk:
-                return bool(self._ready())
-            if self._fetch and not self._live:  # later jobs are looked at when this times out
-                return self._fetch.result.done()
-            return bool(self._waiting or self._live)
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self.live)
 
-        seconds = _DISK_SECONDS if self._cache.awaits_disk else _IDLE_SECONDS
-        with self._arrival:
-            self._arrival.wait_for(has_work, seconds)
-            self._waiting = [job for job in self._waiting if not job.cancelled]
+    @property
+    def waits_since(self) -> float:
+        return self._waiting[0].made_at if self._waiting else math.inf
 
-    def _learn_if_idle(self) -> None:
-        has_rested = perf_counter() - self._busy_at > _LEARN_AFTER_SECONDS
-        if self._learner and has_rested and not self._waiting:
+    @property
+    def awaits_disk(self) -> bool:
+        return self._cache.awaits_disk
+
+    @property
+    def claimed_bytes(self) -> int:
+        """The memory of its live jobs, and of those that are about to start."""
+        sizes = ((len(live.sequence.tokens), live.points) for live in self.live)
+        coming = self._being_fetched + self._awaiting_room
+        live = sum(self.capacity.bytes_for(*size) for size in sizes)
+        return live + sum(map(self._bytes_for, coming))
+
+    def shrink_cache(self, room: int) -> int:
+        """Keeps the prefix cache within its own size and `room`. Gives the bytes that it holds."""
+        with self._failure_reported([]):  # an eviction waits for the GPU
+            self._cache_bytes = self._cache.shrink(min(self.capacity.cache_bytes, room))
+        return self._cache_bytes
+
+    def do_chores(self) -> None:
+        """Between two turns: a step of learning if all have rested, and the disk's upkeep."""
+        now = perf_counter()
+        if not all(engine.is_idle for engine in self._rota.engines):
+            self._busy_at = now
+        elif self._learner and now - self._busy_at > _LEARN_AFTER_SECONDS:
             self._learner.step()
+        if self._archive:
+            with self._failure_reported([]):
+                self._archive.do_what_is_due()
 
-    def _wake(self) -> None:
-        with self._arrival:
-            self._arrival.notify()
-
-    def _admit(self) -> None:
-        if self._fetch and self._fetch.result.done():
-            fetch, self._fetch = self._fetch, None
+    def prepare_to_admit(self) -> None:
+        """Forgets what clients have given up, and starts the job whose prefix has been fetched."""
+        self._cache.drop_deleted()
+        if self.fetch and self.fetch.result.done():
+            fetch, self.fetch = self.fetch, None
             if not fetch.job.cancelled:
                 self._start(fetch.job, self._find(fetch.job), fetch)
-        if self._cache.awaits_disk:
-            return
-        self._awaiting_room = []
-        behind = {self._fetch.job, *self._fetch.followers} if self._fetch else set()
+        with self._rota.arrival:
+            self._waiting = [job for job in self._waiting if not job.cancelled]
+        if not self._rota.awaits_disk:
+            self._awaiting_room = []
+
+    def admit(self) -> bool:
+        """Starts the waiting jobs that can start. False if one of them waits for memory."""
+        rota, behind = self._rota, {self.fetch.job, *self.fetch.followers} if self.fetch else set()
         for job in [job for job in self._waiting if not job.cancelled and job not in behind]:
-            admitted = len(self._live) + len(self._being_fetched)
-            if admitted == self._max_live or self._cache.awaits_disk:
-                return
-            if admitted and not self._fits(self._bytes_for(job)):
-                return  # later jobs wait too, or a long prompt might never start
+            if len(self.live) + len(self._being_fetched) == self._max_live:
+                break
+            has_company = any(engine.live or engine.fetch for engine in rota.engines)
+            if rota.awaits_disk or (has_company and not rota.fits(self._bytes_for(job))):
+                return False
             found = self._find(job)
-            if any(is_worth_waiting_for(live, job.prompt.key, found.length) for live in self._live):
+            if any(is_worth_waiting_for(live, job.prompt.key, found.length) for live in self.live):
                 continue
             if self._archive and (points := self._archive.longer_points(job, found.length)):
-                if self._fetch:  # one at a time, as the next may well share its prefix
-                    self._fetch.followers.add(job)
+                if self.fetch:  # one at a time, as the next may well share its prefix
+                    self.fetch.followers.add(job)
                 elif self._make_room(job):
-                    self._fetch = self._archive.fetch(job, points, self._wake)
-            elif all(found.entry is not live.entry for live in self._live):
+                    self.fetch = self._archive.fetch(job, points, rota.wake)
+            elif all(found.entry is not live.entry for live in self.live):
                 self._start(job, found)
             elif self._make_room(job):  # the fork must have its copy before its source runs again
                 self._start(job, found)
-                self._separate_forks()
+                self.separate_forks()
+        return True
 
     def _make_room(self, job: Job) -> bool:
         """Evicts for a job that takes its memory as soon as it starts, and says whether that memory
         is free. If writes still hold it, the job keeps its claim until they end."""
         self._awaiting_room = [job]
-        self._trim_cache()
-        if not self._cache.awaits_disk:
+        self._rota.trim_caches()
+        if not self._rota.awaits_disk:
             self._awaiting_room = []
         return not self._awaiting_room
 
     def _find(self, job: Job) -> Found:
-        return self._cache.find(job.prompt.key, [live.entry for live in self._live])
+        return self._cache.find(job.prompt.key, [live.entry for live in self.live])
 
     def _start(self, job: Job, found: Found, fetch: Fetch | None = None) -> None:
         started = []
@@ -195,77 +222,50 @@ class Engine:
             cached, entry.retention = len(entry.prefix.tokens), job.retention
             sequence = entry.start(self._decoder, job.prompt, job.settings, found.fork)
             started = [live := LiveJob(job, entry, sequence)]
-            live.seconds = starting_seconds(live, self._live)
+            live.seconds = starting_seconds(live, self._rota.live)
             job.listener(Started(cached))
-        with self._arrival:
+        with self._rota.arrival:
             self._waiting.remove(job)
-            self._live += started
+            self.live += started
 
-    def _take_turn(self) -> None:
-        self._retire_finished()
-        self._trim_cache()
-        self._separate_forks()
-        if turn := self._next_turn(self._ready()):
-            self._run_turn(turn, is_in_a_pause=False)
-            self._retire_finished()
+    def next_turn(self, ready: list[LiveJob]) -> list[LiveJob]:
+        return next_turn(ready, lambda: self._decoder.target.verdicts.packs)
 
-    def _next_turn(self, ready: list[LiveJob]) -> list[LiveJob]:
-        """Only these may be held through a chunk, as others can be evicted in its pauses."""
-        return next_turn(ready, lambda: self._decoder.target.verdicts.packs) if ready else []
-
-    def _run_turn(self, turn: list[LiveJob], is_in_a_pause: bool) -> None:
-        """Runs a chunk or a cycle for these jobs."""
-        started, pauses = perf_counter(), Pauses(perf_counter)
+    def run_turn(
+        self,
+        turn: list[LiveJob],
+        pauses: Pauses | None = None,
+        pause: Callable[[], None] | None = None,
+    ) -> None:
+        """Runs a chunk or a cycle for these jobs. A long chunk calls `pause` between its layers,
+        whose time `pauses` counts. A turn that is itself in a pause has neither."""
+        self._awake.renew()
+        started = perf_counter()
         if turn[0].sequence.is_reading:
-            self._report()  # a chunk can take seconds
-            self._prefill(turn, None if is_in_a_pause else pauses)
+            self._report_all()  # a chunk can take seconds
+            self._prefill(turn, pause)
         else:
             self._step(turn)
-        seconds = perf_counter() - started - pauses.seconds
+        seconds = perf_counter() - started - (pauses.seconds if pauses else 0)
         for live in turn:
             live.seconds += seconds
 
-    def _pause(self, paused: LiveJob, pauses: Pauses) -> None:
-        """Between two layers of a chunk, lets new jobs in and gives short ones their turns."""
-        if pauses.is_due and (ready := self._short_jobs(paused)):
-            mx.synchronize()  # the chunk's layer must not share memory or errors with a turn
-            while ready and pauses.is_due and not self._stopping:
-                started = perf_counter()
-                self._run_turn(self._next_turn(ready), is_in_a_pause=True)
-                del ready  # or a job that has ended would keep its memory after its eviction
-                with self._failure_reported([]):
-                    mx.synchronize()
-                ready = self._short_jobs(paused)  # in their time, or the pause might never end
-                pauses.add(perf_counter() - started)
-        pauses.pass_up()
-        self._report()
-
-    def _short_jobs(self, paused: LiveJob) -> list[LiveJob]:
-        """Lets jobs come and go, and gives those that may run in the pause."""
-        self._admit()
-        self._retire_finished(paused)
-        self._trim_cache()
-        self._separate_forks()
-        return [live for live in self._ready() if live is not paused and is_short(live)]
-
-    def _separate_forks(self) -> None:
+    def separate_forks(self) -> None:
         """While a fork holds another's buffers, a write to them copies them all, and evicting
         them frees nothing."""
-        for live in self._ready():
-            if live.entry.borrowed == len(live.sequence.prefix.tokens) > 0:
+        for live in list(self.live):
+            is_fork = live.entry.borrowed == len(live.sequence.prefix.tokens) > 0
+            if is_fork and live in self._rota.ready():
                 with self._failure_reported([live.job]):
                     self._decoder.reserve(live.sequence)
 
-    def _ready(self) -> list[LiveJob]:
-        """Once replies outgrow the memory, the oldest finishes first. And no prompt takes more of
-        it while evicted conversations, which are being written, hold more than they may."""
-        ready = self._live if self._fits(0) else self._live[:1]
-        return [live for live in ready if live.sequence.generated or not self._cache.awaits_disk]
-
-    def _prefill(self, turn: list[LiveJob], pauses: Pauses | None) -> None:
-        """`pauses` is None inside another chunk's pause."""
+    def synchronize(self) -> None:
+        """Waits for the GPU. Its error fails the replies that may have had work running."""
         with self._failure_reported([]):
-            mx.synchronize()  # so that a GPU error in the chunk is no reply's
+            mx.synchronize()
+
+    def _prefill(self, turn: list[LiveJob], pause: Callable[[], None] | None) -> None:
+        self.synchronize()  # so that a GPU error in the chunk is no reply's
         jobs = [live.job for live in turn]
         with self._failure_reported(jobs, runs_alone=True), ExitStack() as guards:
             for live in turn:
@@ -274,23 +274,23 @@ class Engine:
             if len(turn) > 1:
                 self._decoder.read_together([live.sequence for live in turn])
             else:
-                self._read_chunk(turn[0], pauses)
+                self._read_chunk(turn[0], pause)
             for live in turn:
                 live.take_chunk()
 
-    def _read_chunk(self, live: LiveJob, pauses: Pauses | None) -> None:
+    def _read_chunk(self, live: LiveJob, pause: Callable[[], None] | None) -> None:
         sequence = live.sequence
         done, step = len(sequence.prefix.tokens), sequence.settings.prefill_step_size
-        if not pauses:
+        if not pause:
             chunk = frugal_chunk(min(step, SMALL_CHUNK))
-        elif len(self._live) > 1:
-            chunk = self._capacity.chunk_after(done, min(step, _SHARED_CHUNK))
+        elif len(self._rota.live) > 1:
+            chunk = self.capacity.chunk_after(done, min(step, _SHARED_CHUNK))
         else:
-            chunk = self._capacity.chunk_after(done, step)
-        if pauses and live.unread > SMALL_CHUNK:
+            chunk = self.capacity.chunk_after(done, step)
+        if pause and live.unread > SMALL_CHUNK:
             self._paused = [live.job]
             try:
-                self._decoder.read(sequence, chunk, partial(self._pause, live, pauses))
+                self._decoder.read(sequence, chunk, pause)
             finally:
                 self._paused = []
         else:
@@ -299,23 +299,28 @@ class Engine:
     def _step(self, batch: list[LiveJob]) -> None:
         with self._failure_reported([live.job for live in batch]):
             # A step that is started ahead would run in the time of a job outside the batch.
-            look_ahead = len(batch) == len(self._live)
+            look_ahead = len(batch) == len(self._rota.live)
             sequences = [live.sequence for live in batch]
             for sequence in sequences:
                 if self._learner and not sequence.generated:
                     self._learner.watch(sequence)
-            emitted = self._decoder.step(sequences, look_ahead, meanwhile=self._report)
+            emitted = self._decoder.step(sequences, look_ahead, meanwhile=self._report_all)
             for live, tokens in zip(batch, emitted, strict=True):
                 with self._failure_reported([live.job]):
                     live.take(tokens)
 
-    def _report(self) -> None:
-        for live in list(self._live):
+    def _report_all(self) -> None:
+        """Another model's tokens must not wait for this one's turn."""
+        for engine in self._rota.engines:
+            engine.report()
+
+    def report(self) -> None:
+        for live in list(self.live):
             with self._failure_reported([live.job]):
                 live.report()
 
-    def _retire_finished(self, paused: LiveJob | None = None) -> None:
-        while live := next((x for x in self._live if x.is_done and x is not paused), None):
+    def retire_finished(self, paused: LiveJob | None = None) -> None:
+        while live := next((x for x in self.live if x.is_done and x is not paused), None):
             with self._failure_reported([live.job]):
                 if self._learner:
                     self._learner.take(live.sequence, live.job.retention)
@@ -323,20 +328,21 @@ class Engine:
             self._remove([live.job])
 
     def _remove(self, jobs: list[Job]) -> None:
-        with self._arrival:
-            self._live = [live for live in self._live if live.job not in jobs]
-        self._trim_cache()
-        if not self._live:
+        with self._rota.arrival:
+            self.live = [live for live in self.live if live.job not in jobs]
+        self._rota.trim_caches()
+        if not self._rota.live:
             let_failed_work_end()  # what still runs is for jobs that are gone
             trim_buffer_cache()
+        if not self.live:
             self._decoder.save_costs()
 
     @contextmanager
     def _failure_reported(self, jobs: list[Job], runs_alone: bool = False) -> Iterator[None]:
         """Fails these jobs on an exception, and drops their caches, which may be halfway.
 
-        A GPU error also fails every reply and a paused chunk, as each may have had work running,
-        unless the caller knows that its own work `runs_alone`.
+        A GPU error also fails every reply and a paused chunk, of any model, as each may have had
+        work running, unless the caller knows that its own work `runs_alone`.
         """
         try:
             yield
@@ -345,49 +351,35 @@ class Engine:
             if isinstance(error, GpuError):
                 _log.error("%s", error)
                 let_failed_work_end()
-                replies = [live.job for live in self._live if not live.sequence.is_reading]
-                jobs = jobs if runs_alone else jobs + replies + self._paused
+                for engine in [] if runs_alone else self._rota.engines:
+                    replies = [live.job for live in engine.live if not live.sequence.is_reading]
+                    engine._fail(replies + engine._paused, error)
             elif not isinstance(error, DFlashError):
                 _log.exception("A request failed inside the engine.")
-            for job in jobs:
-                _fail(job, error.with_traceback(None))  # the frames would keep its caches alive
-            if jobs:
-                self._remove(jobs)
+            self._fail(jobs, error)
+
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
+        for job in jobs:
+            _tell_of_failure(job, error.with_traceback(None))  # frames would keep its caches alive
+        if jobs:
+            self._remove(jobs)
 
     @property
     def _being_fetched(self) -> list[Job]:
-        return [self._fetch.job] if self._fetch else []
+        return [self.fetch.job] if self.fetch else []
 
     def _bytes_for(self, job: Job) -> int:
-        return self._capacity.bytes_for(len(job.prompt.tokens), len(job.prompt.save_points) or 1)
-
-    def _room(self) -> int:
-        sizes = ((len(live.sequence.tokens), live.points) for live in self._live)
-        live = sum(self._capacity.bytes_for(*size) for size in sizes)
-        coming = sum(map(self._bytes_for, self._being_fetched + self._awaiting_room))
-        return self._capacity.room - live - coming
-
-    def _fits(self, needed: int) -> bool:
-        """Whether that many bytes fit beside the live jobs, which give up spare points for it."""
-        for live in self._live:
-            while live.entry.has_spare_point and needed > self._room():
-                live.entry.drop_point()
-        return needed <= self._room()
-
-    def _trim_cache(self) -> None:
-        budget = min(self._capacity.cache_bytes, max(self._room(), 0))
-        with self._failure_reported([]):  # an eviction waits for the GPU
-            self._cache_bytes = self._cache.shrink(budget)
+        return self.capacity.bytes_for(len(job.prompt.tokens), len(job.prompt.save_points) or 1)
 
     def _abandon_jobs(self) -> list[Entry]:
         """Fails every job, and gives the entries of those that were live."""
-        with self._arrival:
-            self.is_running, self._stopping = False, True
-            jobs = self._waiting + [live.job for live in self._live]
-            entries = [live.entry for live in self._live]
-            self._waiting, self._live = [], []
+        with self._rota.arrival:
+            self.is_running, self.is_stopping = False, True
+            jobs = self._waiting + [live.job for live in self.live]
+            entries = [live.entry for live in self.live]
+            self._waiting, self.live = [], []
         for job in jobs:
-            _fail(job, Stopping())
+            _tell_of_failure(job, Stopping())
         let_failed_work_end()
         return entries
 
@@ -399,7 +391,7 @@ class Engine:
             self._archive.close()
 
 
-def _fail(job: Job, error: Exception) -> None:
+def _tell_of_failure(job: Job, error: Exception) -> None:
     if not job.cancelled:
         job.cancel()
         with suppress(Exception):  # the listener itself may be what failed

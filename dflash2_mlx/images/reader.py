@@ -43,14 +43,14 @@ class ImageReader:
             max_pixels = _DEFAULT_TOKENS * vision.family.pixels_per_token
             most = vision.family.most_tokens * vision.family.pixels_per_token
         self._vision, self._max_pixels = vision, max_pixels or 0
-        self._high_pixels = most
+        self._high_pixels = self._most_pixels = most
 
     def limit_detail(self, spare_bytes: int) -> None:
         """Limits high detail to what the tower can do in `reserved_bytes` and `spare_bytes`."""
         if self._vision:
             more = spare_bytes // self._vision.pass_bytes_per_token
             fits = self._max_pixels + more * self._vision.family.pixels_per_token
-            self._high_pixels = min(self._high_pixels, fits)
+            self._high_pixels = min(self._most_pixels, fits)
 
     @cached_property
     def _fixed_fault(self) -> str | None:

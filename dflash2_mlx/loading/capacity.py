@@ -3,7 +3,7 @@
 import math
 import sys
 from bisect import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -134,6 +134,10 @@ class Capacity:
     pass_size: PassSize
     most_rows: int  # of a chunk that leaves room for other passes between its layers
     model_bytes: int  # the weights, and what is set aside for the vision tower and for learning
+    least_pass_bytes: int  # what `pass_bytes` can shrink to
+    longest_bytes: int  # of a conversation that fills the context
+    others_bytes: int = 0  # the `fixed_bytes` of the models that are loaded beside it
+    others_cache_bytes: int = 0
 
     @classmethod
     def of(
@@ -187,17 +191,24 @@ class Capacity:
         room = max(room, longest, cache_bytes)
         more_rows = (pass_bytes - least_pass(context)) // passes.paused_per_row
         most_rows = _paused_rows(passes, prefill_step_size) + more_rows
-        return cls(context, cache_bytes, room, size, pass_bytes, passes, most_rows, model_bytes)
+        least = model_bytes, least_pass(context), longest
+        return cls(context, cache_bytes, room, size, pass_bytes, passes, most_rows, *least)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What it needs however short memory is, even with no conversation."""
+        return self.model_bytes + self.least_pass_bytes
 
     @property
     def total_bytes(self) -> int:
-        return self.model_bytes + self.room + self.pass_bytes
+        return self.model_bytes + self.others_bytes + self.room + self.pass_bytes
 
     @property
     def spare_bytes(self) -> int:
         """What a vision tower may borrow: the memory of a pass, as it runs between two, and what
         neither the prefix cache nor the longest conversation needs."""
-        unclaimed = self.room - self.cache_bytes - self.bytes_for(self.max_context, 1)
+        caches = self.cache_bytes + self.others_cache_bytes
+        unclaimed = self.room - caches - self.bytes_for(self.max_context, 1)
         return self.pass_bytes + max(unclaimed, 0)
 
     def chunk_after(self, tokens: int, most: int) -> Chunk:
@@ -209,6 +220,41 @@ class Capacity:
     def bytes_for(self, tokens: int, points: int) -> int:
         """The memory of a live request. Inside a block it holds the state before it too."""
         return (2 + points) * self.size.state_bytes(tokens) + self.size.kv_bytes(tokens)
+
+
+def fit_together(capacities: Sequence[Capacity]) -> bool:
+    """Whether these models can be loaded at once, and each can still fill its context in turn."""
+    longest = max(each.longest_bytes for each in capacities)
+    return sum(each.fixed_bytes for each in capacities) + longest <= _working_set()
+
+
+def shared(capacities: Sequence[Capacity]) -> list[Capacity]:
+    """What becomes of each model's own capacity when they are loaded together.
+
+    They keep their contexts, and have one `room` for all. One whole chunk runs at a time, so what
+    it needs beyond a shrunk one is set aside once, and comes last as it does for a lone model.
+    """
+    if len(capacities) < 2:
+        return list(capacities)
+    fixed = sum(each.fixed_bytes for each in capacities)
+    caches = sum(each.cache_bytes for each in capacities)
+    left, longest = _working_set() - fixed, max(each.longest_bytes for each in capacities)
+    wanted = max(each.pass_bytes - each.least_pass_bytes for each in capacities)
+    for_chunks = min(wanted, max(left - longest - caches, 0))
+
+    def narrowed(alone: Capacity) -> Capacity:
+        pass_bytes = min(alone.pass_bytes, alone.least_pass_bytes + for_chunks)
+        rows_lost = math.ceil((alone.pass_bytes - pass_bytes) / alone.pass_size.paused_per_row)
+        return replace(
+            alone,
+            room=max(left - for_chunks, longest),
+            pass_bytes=pass_bytes,
+            most_rows=max(alone.most_rows - rows_lost, min(alone.most_rows, SHRUNK_CHUNK)),
+            others_bytes=fixed - alone.fixed_bytes,
+            others_cache_bytes=caches - alone.cache_bytes,
+        )
+
+    return list(map(narrowed, capacities))
 
 
 def _context(asked: int | None, model_limit: int | None, fits: int) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,7 +66,7 @@ def load(
     names: list[str | Path] | None = None
     if draft_model is not None:
         names = [] if draft_model is False else [draft_model]
-    network, tokenizer, drafters = load_models(
+    opened = open_models(
         TargetFiles(SMALL_MODEL if model is None else model, revision),
         names,
         draft_bits=draft_bits,
@@ -76,6 +77,7 @@ def load(
         adapter_path=adapter_path,
         trust_remote_code=trust_remote_code,
     )
+    network, tokenizer, drafters = opened.network, opened.tokenizer, opened.read()
     if not drafters:
         return network, tokenizer, None
     decoder_for(network, drafters[0])  # runs the probe and the kernels' check now
@@ -98,7 +100,35 @@ def load_drafter(
     return Checkpoint(drafter_alone(path, revision)).load(bits)
 
 
-def load_models(
+@dataclass(frozen=True)
+class Opened:
+    """A model and its drafters, checked. No weights take memory before `read`."""
+
+    network: nn.Module
+    tokenizer: TokenizerWrapper
+    checkpoints: list[Checkpoint]
+    draft_bits: Bits
+
+    @property
+    def outlines(self) -> list[DraftNetwork]:
+        """The drafters, for their sizes alone."""
+        return [each.outline(self.draft_bits, self._precision) for each in self.checkpoints]
+
+    @property
+    def _precision(self) -> mx.Dtype:
+        return drafter_dtype(find_parts(self.network).dtype)
+
+    def read(self) -> list[DraftNetwork]:
+        """Reads all weights, and gives the drafters."""
+        warn_if_too_large(weight_bytes(self.network, *self.outlines))
+        # The drafters first, so that their unquantized tensors never sit on top of the model.
+        drafters = [each.load(self.draft_bits, self._precision) for each in self.checkpoints]
+        mx.eval(self.network.parameters())
+        trim_buffer_cache()
+        return drafters
+
+
+def open_models(
     files: TargetFiles,
     draft_models: Sequence[str | Path] | None,
     *,
@@ -110,8 +140,8 @@ def load_models(
     announce_tuning: Callable[[str], None] = _log.info,
     check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
     **mlx_lm_options: Any,
-) -> tuple[nn.Module, TokenizerWrapper, list[DraftNetwork]]:
-    """Loads the model, its tokenizer and a drafter for each name; with None, a known one if any.
+) -> Opened:
+    """Opens the model, its tokenizer and a drafter for each name; with None, a known one if any.
 
     `check_choice` may refuse before any weights are fetched. It gets the model without its
     weights, if that can be built, and whether there may be a drafter. `cache_options` count in
@@ -149,14 +179,7 @@ def load_models(
     if wanted_dtype := wanted_dtype or _fastest_dtype(network):
         cast_target(network, wanted_dtype)
     find_vision(network, tokenizer, files.fetch(), files.config)
-    precision = drafter_dtype(find_parts(network).dtype)
-    drafter_bytes = sum(each.bytes_in_memory(draft_bits, precision) for each in checkpoints)
-    warn_if_too_large(weight_bytes(network) + drafter_bytes)
-    # The drafters first, so that their unquantized tensors never sit on top of the model.
-    drafters = [each.load(draft_bits, precision) for each in checkpoints]
-    mx.eval(network.parameters())
-    trim_buffer_cache()
-    return network, tokenizer, drafters
+    return Opened(network, tokenizer, checkpoints, draft_bits)
 
 
 def _parse_dtype(dtype: str | mx.Dtype | None) -> mx.Dtype | None:

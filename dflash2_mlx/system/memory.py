@@ -1,5 +1,6 @@
 """Staying within the working set that macOS recommends."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -69,6 +70,13 @@ def trim_buffer_cache() -> None:
     ):
         mx.synchronize()
         mx.clear_cache()
+
+
+def return_free_memory() -> None:
+    """Gives the system all that a model which has gone has held. It waits for the device first."""
+    gc.collect()  # modules and their views refer to each other
+    mx.synchronize()
+    mx.clear_cache()
 
 
 class _WiredLimit:

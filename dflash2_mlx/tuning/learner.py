@@ -8,6 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
+import mlx.nn as nn
 import numpy as np
 
 from ..decoding.sequence import Sequence
@@ -55,6 +56,12 @@ class _Reply(NamedTuple):
     consent: Consent
 
 
+def bytes_for_learning(drafter: nn.Module, budget: int) -> int:
+    """The replies, and two more drafters: the stock one and a candidate. That leaves room for the
+    optimizer, as they share some weights. A step borrows the memory of a pass."""
+    return budget + 2 * weight_bytes(drafter)
+
+
 class Learner:
     """All its methods are for the thread that runs the model. Any thread may read `status`."""
 
@@ -71,9 +78,7 @@ class Learner:
 
     @property
     def most_bytes(self) -> int:
-        """The replies, and two more drafters: the stock one and a candidate. That leaves room for
-        the optimizer, as they share some weights. A step borrows the memory of a pass."""
-        return self._budget + 2 * weight_bytes(self._tunable.drafter)
+        return bytes_for_learning(self._tunable.drafter, self._budget)
 
     def watch(self, sequence: Sequence) -> None:
         """Call it before a reply's first cycle."""

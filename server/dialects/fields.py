@@ -13,6 +13,7 @@ from ..ask import Ask, Chat, Object, RawPrompt, Tuning, Weights
 from ..errors import invalid, unsupported
 
 _Item = TypeVar("_Item")
+_Model = TypeVar("_Model", bound=BaseModel)
 
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Tools = Annotated[list[_Item], Field(max_length=limits.TOOLS)]
@@ -29,9 +30,7 @@ BUDGET_NAMES = ("thinking_budget", "thinking_token_budget", "reasoning_budget")
 
 
 class Body(Tuning):
-    model: str | None = Field(
-        None, description="A name from /v1/models; any other gets the default"
-    )
+    model: str | None = Field(None, description="One of /v1/models; any other gets the default")
     adapters: str | None = Field(None, description="Only the loaded one")
     draft_model: str | None = Field(None, description="Only the loaded one")
     stream: bool | None = None
@@ -45,10 +44,7 @@ class Body(Tuning):
         for name, (harmless, remedy) in cls.refusals.items():
             if sent.get(name) not in [None, *harmless]:
                 raise unsupported(name, remedy)
-        try:
-            body = cls.model_validate(sent)
-        except ValidationError as error:
-            raise invalid(*_explain(error, sent)) from None
+        body = validated(cls, sent)
         body._sent = sent
         return body
 
@@ -69,6 +65,13 @@ class Body(Tuning):
             in_memory_only=self.prompt_cache_retention in ("in_memory", "in-memory"),
             **options,
         )
+
+
+def validated(kind: type[_Model], sent: Object) -> _Model:
+    try:
+        return kind.model_validate(sent)
+    except ValidationError as error:
+        raise invalid(*_explain(error, sent)) from None
 
 
 def _explain(error: ValidationError, sent: Object) -> tuple[str, str]:

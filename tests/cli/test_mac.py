@@ -77,14 +77,14 @@ def test_the_watchdog_is_relaxed_and_waiting_commands_keep_the_weights_pinned(
 def test_float16_is_suggested_on_m1_and_m2(
     dflash2, monkeypatch, target_folder, chip, stored, flags, times
 ):
-    load_models = loaded.load_models
+    open_models = loaded.open_models
 
     def as_stored(*args, **options):  # a CPU would widen the model to float32
-        return load_models(*args, **options | {"dtype": str(stored).removeprefix("mlx.core.")})
+        return open_models(*args, **options | {"dtype": str(stored).removeprefix("mlx.core.")})
 
     info = mx.device_info() | {"device_name": chip}
     monkeypatch.setattr(mx, "device_info", lambda: info)
-    monkeypatch.setattr(loaded, "load_models", as_stored)
+    monkeypatch.setattr(loaded, "open_models", as_stored)
     flags = ["--model", target_folder, "--no-draft", "-m", 1, *flags]
     code, _, err = dflash2("chat", *flags, stdin=b"a\nb\n")
     assert (code, err.count("--dtype float16")) == (0, times)
@@ -141,7 +141,7 @@ def test_the_server_advises_unless_the_context_was_chosen(
     monkeypatch.setattr(capacity, "recommended_bytes", lambda: 1)
     served = served_with("--model", target_folder, "--prefill-step-size", 100, *flags)
     assert ("limits the context to 4,096 tokens" in capsys.readouterr().err) == is_said
-    plan = served.engine._capacity
+    plan = served.engine.capacity
     paused = 100 * plan.pass_size.paused_per_row
     assert plan.pass_bytes == plan.pass_size.bytes_for(100, 4096) + paused
 

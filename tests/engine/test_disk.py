@@ -119,7 +119,7 @@ def test_after_a_restart_copies_come_from_the_restored_tokens(start):
 
     def look(recorded):
         if len(recorded.updates) == 2:
-            index = engine._live[0].entry.prefix.states[engine._decoder.drafting.copier]
+            index = engine.live[0].entry.prefix.states[engine._decoder.drafting.copier]
             found.append(index.copies(FIRST[0]).find(tuple(FIRST[1:4])))
 
     with start() as engine:

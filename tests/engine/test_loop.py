@@ -105,7 +105,7 @@ def test_no_tokens_are_kept_waiting_for_another_jobs_chunk(monkeypatch):
     reply, waiting, real = Recorded([1], max_tokens=5000), [], Decoder.read
 
     def read(decoder, sequence, most):
-        waiting.append(engine._live[0].sequence.generated - len(reply.tokens))
+        waiting.append(engine.live[0].sequence.generated - len(reply.tokens))
         real(decoder, sequence, most)
 
     monkeypatch.setattr(Decoder, "read", read)
@@ -308,4 +308,4 @@ def test_a_fork_does_not_make_a_running_reply_copy_its_kv():
         wait_until(lambda: len(long.blocks) > 2)
         with measured_peak() as peak:
             assert fork.on(engine).cached == 50
-    assert peak.bytes < 1.1 * engine._capacity.bytes_for(70, 1)
+    assert peak.bytes < 1.1 * engine.capacity.bytes_for(70, 1)

@@ -87,7 +87,7 @@ def test_a_fork_does_not_make_a_reply_copy_its_kv_while_a_write_holds_the_room(
 def test_a_reply_that_ends_inside_a_chunks_pause_is_let_go_at_once(monkeypatch):
     def note_held_caches(recorded):
         if len(recorded.updates) == 2:
-            caches.append((len(engine._decoder.target._caches), len(engine._live)))
+            caches.append((len(engine._decoder.target._caches), len(engine.live)))
 
     def while_reading(decoder, *args):
         if len(args) == 3 and not reply.job.cancelled:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dflash2_mlx.decoding.decoder import Decoder
-from dflash2_mlx.engine import loop, turns
+from dflash2_mlx.engine import loop, rota, turns
 from dflash2_mlx.engine.job import Failed
 from dflash2_mlx.target.target import Target
 from tests.support.tiny import CACHE_KINDS, random_prompt, tiny_drafter, tiny_head, tiny_target
@@ -48,6 +48,7 @@ class Timeline:
         monkeypatch.setattr(Decoder, "read", noted_read)
         monkeypatch.setattr(Decoder, "step", noted_step)
         monkeypatch.setattr(loop, "perf_counter", self.now)
+        monkeypatch.setattr(rota, "perf_counter", self.now)
         monkeypatch.setattr(loop, "SMALL_CHUNK", 16)
         monkeypatch.setattr(turns, "_SHORT_PROMPT", 40)
 
@@ -86,11 +87,11 @@ def test_a_reply_gets_half_of_a_chunks_time_and_its_tokens_do_not_wait(timeline)
 
 
 def test_the_work_between_a_replys_turns_counts_as_its_time(timeline, monkeypatch):
-    def slow_admit(engine, admit=loop.Engine._admit):
+    def slow_admit(engine, admit=loop.Engine.admit):
         timeline.events += "aa"
-        admit(engine)
+        return admit(engine)
 
-    monkeypatch.setattr(loop.Engine, "_admit", slow_admit)
+    monkeypatch.setattr(loop.Engine, "admit", slow_admit)
     reply = Recorded([1], max_tokens=40, block_size=1)
     with running() as engine:
         timeline.run(engine, long := Recorded(LONG, max_tokens=1), [reply])

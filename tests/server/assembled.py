@@ -5,7 +5,8 @@ from functools import partial
 
 from dflash2_mlx.cli.flags import server_config
 from dflash2_mlx.cli.parser import parse
-from dflash2_mlx.server.assembly import load_served
+from dflash2_mlx.engine.rota import Rota
+from dflash2_mlx.server.assembly import open_served
 
 
 def config_from(*flags):
@@ -13,4 +14,5 @@ def config_from(*flags):
 
 
 def served_with(*flags):
-    return load_served(config_from(*flags).default, partial(print, file=sys.stderr))
+    ((name, config),) = config_from(*flags).models.items()
+    return open_served(config, partial(print, file=sys.stderr), True).load(name, Rota())

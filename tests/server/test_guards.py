@@ -2,10 +2,14 @@
 
 import pytest
 
+from dflash2_mlx.config import ModelConfig
 from dflash2_mlx.server.app import App, answering
+from dflash2_mlx.server.assembly import open_served
+from dflash2_mlx.server.catalog import Catalog
 from dflash2_mlx.server.errors import ApiError
 from dflash2_mlx.server.http.guards import Access
 from dflash2_mlx.server.http.listening import base_url, listen
+from dflash2_mlx.server.pool import Pool
 
 from .scripted import CHAT, HELLO, plain_client, refusal_of, scripted_server, strict_client
 
@@ -90,7 +94,9 @@ def test_the_right_key_and_the_routes_that_need_none(guarded):
 def test_only_the_page_answers_before_the_model_is_loaded():
     with (
         listen("127.0.0.1", 0) as listener,
-        answering(App(Access()), listener),
+        answering(
+            App(Pool(Catalog({"big": ModelConfig()}, None), open_served), Access()), listener
+        ),
         plain_client(base_url(listener)) as http,
     ):
         replies = [http.get(path) for path in ("/health", "/v1/models", "/openapi.json")]

@@ -46,7 +46,7 @@ def served(request, vision_extra, monkeypatch, tmp_path):
     monkeypatch.setattr(capacity, "_LEAST_CONTEXT", 1)
     monkeypatch.setattr(capacity, "_PAUSED_BYTES", 0)
     monkeypatch.setattr(size, "LEAST_SCORE_BYTES", 300_000)
-    ample = assemble(model, print).engine._capacity
+    ample = assemble(model, print).engine.capacity
     needed = 2 * ample.bytes_for(CONTEXT, 2) + capacity._least_pass(ample.pass_size, 64, CONTEXT)
     monkeypatch.setattr(capacity, "recommended_bytes", lambda: ample.model_bytes + needed)
     return assemble(model, print, prepared_folder(config))
@@ -95,7 +95,7 @@ def a_day(engine, url):
 
 @pytest.mark.parametrize("served", sized(["qwen3_5"], soak=list(MODELS)), indirect=True)
 def test_a_days_peak_stays_within_the_budget(served, monkeypatch):
-    engine, plan, restores, load = served.engine, served.engine._capacity, [], Prefix.load
+    engine, plan, restores, load = served.engine, served.engine.capacity, [], Prefix.load
     monkeypatch.setattr(Prefix, "load", lambda *args: restores.append(load(*args)))
     with (
         measured_peak() as peak,

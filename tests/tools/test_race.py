@@ -149,20 +149,20 @@ def test_the_race(dflash2, race_flags, tmp_path):
 
 
 def test_memory_counts_every_drafter_and_the_passes_keep_one(dflash2, race_flags, monkeypatch):
-    warned, loaded, alive, load_networks = [], [], [], benchmark.load_networks
+    warned, loaded, alive, read = [], [], [], load.Opened.read
 
-    def watched(*args):
-        model, _, drafters, _ = networks = load_networks(*args)
-        assert warned == [weight_bytes(model, *drafters)]
+    def watched(opened):
+        drafters = read(opened)
+        assert warned == [weight_bytes(opened.network, *drafters)]
         loaded.extend(map(weakref.ref, drafters))
-        return networks
+        return drafters
 
     def can_fill(_):
         alive.extend(isinstance(drafter(), nn.Module) for drafter in loaded)
         return False
 
     monkeypatch.setattr(load, "warn_if_too_large", warned.append)
-    monkeypatch.setattr(benchmark, "load_networks", watched)
+    monkeypatch.setattr(load.Opened, "read", watched)
     monkeypatch.setattr(benchmark, "can_fill_with_noise", can_fill)
     assert dflash2("bench", *race_flags, *BRIEF, "--loops", "walk")[0] == 0
     assert alive == [True, False]

@@ -196,7 +196,7 @@ def test_the_engine_learns_only_while_idle_and_a_request_waits_one_step(pair, mo
 def test_it_is_off_unless_asked_for_and_its_memory_is_set_aside(pair, capsys):
     plain, learns = (served_with(*pair, *flags) for flags in ([], ["--learn", "--learn-gb", 0.5]))
     assert (plain.engine.status().learning, learns.engine.status().learning.gain) == (None, 1)
-    assert learns.engine._capacity.model_bytes - plain.engine._capacity.model_bytes > 0.5e9
+    assert learns.engine.capacity.model_bytes - plain.engine.capacity.model_bytes > 0.5e9
     assert capsys.readouterr().err.count("can reveal their text") == 1
     for flags in (["--learn-gb", 1], ["--learn", "--no-draft"], ["--learn", "--no-tuned"]):
         with pytest.raises(DFlashError, match="--learn"):

@@ -14,7 +14,7 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.settings import tokens_left
 from dflash2_mlx.errors import DFlashError
 from dflash2_mlx.kernels.launch import on_metal
-from dflash2_mlx.loaded import LoadedModel, load_networks
+from dflash2_mlx.loaded import LoadedModel, open_networks
 from dflash2_mlx.loading.capacity import Capacity
 from dflash2_mlx.system.memory import wired_limit
 from dflash2_mlx.target.caches import can_fill_with_noise
@@ -36,9 +36,8 @@ class Benchmark:
         self._config, self._say, self._track = config, say, track
         self._texts, names = config.texts(), list(config.draft_model)
         labels = short_labels(names) if len(names) > 1 else [None]
-        network, tokenizer, drafters, files = load_networks(
-            model, names, say, None, config.check_without_drafter
-        )
+        opened, files = open_networks(model, names, say, None, config.check_without_drafter)
+        network, tokenizer, drafters = opened.network, opened.tokenizer, opened.read()
         self._entrants = [
             Entrant(Decoder(network, drafter), label)
             for drafter, label in zip(drafters, labels, strict=False)

@@ -97,8 +97,20 @@ class Checkpoint:
         widths = self.linear_widths.items()
         return {name: _packing(self.stored[name].packing, width, bits) for name, width in widths}
 
-    def bytes_in_memory(self, bits: Bits, dtype: mx.Dtype) -> int:
-        return _bytes(self.sizes, self.plan(bits), dtype)
+    def outline(self, bits: Bits, dtype: mx.Dtype) -> DraftNetwork:
+        """The drafter with the sizes that `load` gives it. Its arrays must stay unevaluated."""
+        drafter = self._empty(self.plan(bits))
+        drafter.set_dtype(dtype)
+        return drafter
+
+    def _empty(self, plan: Packings) -> DraftNetwork:
+        def quantization_of(path: str, _: nn.Module) -> dict | bool:
+            packing = plan.get(f"{path}.weight")
+            return asdict(packing) if packing else False
+
+        drafter = empty_network(self.source.config)
+        nn.quantize(drafter, class_predicate=quantization_of)
+        return drafter
 
     def load(self, bits: Bits, dtype: mx.Dtype | None = None) -> DraftNetwork:
         dtype = dtype or (mx.float32 if bits == "auto" and not on_metal() else self.dtype)
@@ -113,12 +125,7 @@ class Checkpoint:
             weights |= (packed := matrix.repacked(plan.get(name), dtype)).named(name)
             mx.eval(packed.arrays)
 
-        def quantization_of(path: str, _: nn.Module) -> dict | bool:
-            packing = plan.get(f"{path}.weight")
-            return asdict(packing) if packing else False
-
-        drafter = empty_network(self.source.config)
-        nn.quantize(drafter, class_predicate=quantization_of)
+        drafter = self._empty(plan)
         drafter.load_weights(list(weights.items()))
         weights.clear()  # so that fusing frees each layer's halves as it goes
         drafter.origin = self.source.repository.name

@@ -125,7 +125,7 @@ class Archive:
     def close(self) -> None:
         """Writes all that is unwritten, and waits for that."""
         if self._due:
-            _log.info("Saving the prefix cache. Another Ctrl-C skips that.")
+            _log.info("Saving the prefix cache.")
         for entry in list(self._due):
             with suppress(RuntimeError):  # the GPU's, which leaves the others to be saved
                 self._write(entry)
@@ -155,7 +155,13 @@ class Archive:
 
     def _remove(self, names: set[Name]) -> None:
         """Removes files, after any write that is under way, and waits. Any thread may call it."""
-        self._writer.submit(self._points.remove, names).result()
+        try:
+            removal = self._writer.submit(self._points.remove, names)
+        except RuntimeError:  # it is closed, as its model has been unloaded
+            self._writer.shutdown()
+            self._points.remove(names)
+        else:
+            removal.result()
 
     def _write(self, entry: Entry) -> None:
         del self._due[entry]
