@@ -8,6 +8,7 @@ import shutil
 import pytest
 from rich.filesize import decimal
 
+import dflash2_mlx.cli.models  # noqa: F401  (now, or it would keep the patched table of pairs)
 from dflash2_mlx.cli.main import main
 from dflash2_mlx.drafter.formats.checkpoint import Checkpoint
 from dflash2_mlx.loading.capacity import Room
