@@ -11,6 +11,7 @@ from typing import Any
 
 from ..agents.setup import rows
 from ..config import EFFORTS, ModelConfig
+from .examples import KeepingExamples, examples_of
 from .server_flags import add_folder_flag, add_server_flags
 
 AddFlag = Callable[..., argparse.Action]
@@ -72,8 +73,14 @@ def build_parser() -> Parser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> Parser:
-        # Abbreviations would break whenever a release adds a flag.
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=examples_of(name),
+            formatter_class=KeepingExamples,
+            allow_abbrev=False,  # abbreviations would break whenever a release adds a flag
+        )
 
     generate = command("generate", "Reply to one prompt.")
     _add_prompt_flags(generate)
@@ -93,6 +100,8 @@ def build_parser() -> Parser:
     cache = command("cache", "Show the saved prompts and measurements, or remove them.")
     cache.add_argument("action", nargs="?", choices=["clear"], help="remove them")
     add_folder_flag(cache.add_argument)
+    completion = command("completion", "Print a script that completes commands and flags.")
+    completion.add_argument("shell", choices=["zsh", "bash", "fish"])
     return parser
 
 
