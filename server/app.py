@@ -15,6 +15,7 @@ from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from .absent import about_absent
 from .ask import Object
 from .dialects.chat_completions import ChatChunk, ChatCompletion, ChatRequest
 from .dialects.dialect import ErrorReply, openai_envelope
@@ -25,16 +26,26 @@ from .dialects.messages.replies import (
     anthropic_envelope,
 )
 from .dialects.messages.request import MessagesRequest
+from .dialects.ollama.replies import ollama_envelope
 from .dialects.responses.replies import DeletedResponse, InputTokens, ModelResponse
 from .dialects.responses.request import ResponsesRequest, ResponsesTurn
 from .dialects.responses.stored import Store
 from .dialects.text_completions import Completion, CompletionRequest
+from .dialects.tokens import (
+    Detokenized,
+    DetokenizeRequest,
+    Tokenized,
+    TokenizeRequest,
+    detokenized,
+    tokenized,
+)
 from .errors import ApiError, unsupported
 from .http.guards import Access, Granting, Guarded
 from .http.listening import base_url, listen
 from .http.log import Logged
 from .intake import Intake
 from .model_routes import add_model_routes
+from .ollama_routes import OLLAMA, add_ollama_routes
 from .openapi import Document
 from .pool import Pool
 from .served import Served
@@ -59,12 +70,14 @@ class App:
         await self._layers(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope["method"], scope["path"]) != ("GET", "/"):  # the page says what is not ready
+        if scope["path"] != "/":  # the page says what is not ready
             self._pool.check_ready()
         await self._routes(scope, receive, send)
 
 
 def _envelope(path: str, error: ApiError) -> str:
+    if path.startswith(OLLAMA):
+        return ollama_envelope(error)
     return anthropic_envelope(error) if path.startswith(_MESSAGES) else openai_envelope(error)
 
 
@@ -84,8 +97,11 @@ def _routes(pool: Pool) -> FastAPI:
     _add_choices_routes(api, intake, document)
     _add_responses_routes(api, intake, document)
     _add_messages_routes(api, intake, document)
+    add_ollama_routes(api, pool, intake, document)
+    _add_token_routes(api, intake, document)
     add_model_routes(api, pool, document)
     api.get("/", response_class=HTMLResponse)(page)
+    api.head("/", include_in_schema=False)(page)  # how Ollama's clients look for a server
     document.complete(api)
     return api
 
@@ -138,6 +154,17 @@ def _add_messages_routes(api: FastAPI, intake: Intake, document: Document) -> No
         return TokenCount(input_tokens=await intake.count(http, MessagesRequest.parse))
 
 
+def _add_token_routes(api: FastAPI, intake: Intake, document: Document) -> None:
+    @api.post("/tokenize", **document.route(TokenizeRequest, Tokenized))
+    async def tokenize(http: Request) -> Response:
+        body = await intake.work(http, TokenizeRequest.parse, tokenized)
+        return Response(body, media_type="application/json")
+
+    @api.post("/detokenize", **document.route(DetokenizeRequest, Detokenized))
+    async def detokenize(http: Request) -> Detokenized:
+        return await intake.work(http, DetokenizeRequest.parse, detokenized)
+
+
 async def page() -> HTMLResponse:
     return HTMLResponse(_PAGE.read_bytes(), headers=_PAGE_HEADERS)
 
@@ -147,12 +174,7 @@ async def _pass_on(http: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         raise error
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
-    refusal = ApiError(
-        error.status_code,
-        code,
-        f"There is no {http.method} {http.scope['path']:.100}. The base URL ends in /v1 for "
-        "OpenAI's clients, and before it for Anthropic's. /openapi.json lists the routes.",
-    )
+    refusal = ApiError(error.status_code, code, about_absent(http.method, http.scope["path"]))
     refusal.headers.update(error.headers or {})
     raise refusal
 

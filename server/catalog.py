@@ -90,7 +90,11 @@ class Catalog:
 
     def find(self, name: str | None) -> Slot:
         """The model that answers under that name: its own, or else the default."""
-        return (self.named_so(name) if name else None) or self.default
+        if not name:
+            return self.default
+        untagged = name.removesuffix(":latest")  # which Ollama's clients add
+        found = map(self.named_so, dict.fromkeys([name, untagged]))
+        return next(filter(None, found), self.default)
 
     def named_so(self, name: str) -> Slot | None:
         """The model of that name, which is never opened as a path."""

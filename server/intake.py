@@ -94,7 +94,7 @@ class Intake:
             parsed = parse(_taken(pieces))
             return parsed, catalog.find(parsed.model)
 
-        with self._admission():
+        with self.admission():
             # A server that gives its models no images need not hold as many.
             is_blind = all(slot.is_blind for slot in catalog.known)
             pieces = await read_body(http, limits.BODY_BYTES if is_blind else limits.ATTACHED_BYTES)
@@ -106,7 +106,8 @@ class Intake:
                     yield parsed, served, run
 
     @contextmanager
-    def _admission(self) -> Iterator[None]:
+    def admission(self) -> Iterator[None]:
+        """Holds one of the places, or refuses the request."""
         if self._admitted >= self._pool.most_jobs:
             raise Busy
         self._admitted += 1

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from dflash2_mlx.chat.infill import infill_of
 from dflash2_mlx.chat.length import check_text, check_tokens
 from dflash2_mlx.chat.template import ChatPrompt
 from dflash2_mlx.decoding.prompt import Prompt, encode_raw
@@ -98,7 +97,7 @@ def _around_a_gap(
     served: Served, prompts: list[RawPrompt], suffix: str
 ) -> tuple[list[RawPrompt], frozenset[int]]:
     """The prompts that ask for what lies before `suffix`, and the tokens that end that."""
-    if (infill := infill_of(served.format.spelling.added)) is None:
+    if (infill := served.infill) is None:
         raise unsupported(
             "suffix",
             f"The tokenizer of {served.name} has no fill-in-the-middle markers that we know. "

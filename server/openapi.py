@@ -34,9 +34,10 @@ class Document:
         reply: _Model,
         chunk: _Model | None = None,
         error: _Model = ErrorReply,
+        stream_type: str = EVENT_STREAM,
     ) -> dict[str, Any]:
         """`chunk` is the data of a streamed event, where all have one type."""
-        success: dict[str, Any] = {"model": reply, "content": {EVENT_STREAM: {}}}
+        success: dict[str, Any] = {"model": reply, "content": {stream_type: {}}}
         if chunk:
             self._models[chunk] = None
             events = f"a {chunk.__name__}, an {error.__name__} or [DONE]"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from dflash2_mlx.chat.infill import infill_of
 from dflash2_mlx.chat.reading.call_format import CallFormat
 from dflash2_mlx.chat.reading.format import reply_format
 from dflash2_mlx.chat.reasoning import ReasoningRules
@@ -101,6 +102,8 @@ class Abilities(NamedTuple):
     drafts: bool  # whether one has them if it names no block_size
     reads_images: bool
     calls_tools: bool
+    reasons: bool
+    fills_in: bool  # the middle, before a suffix
 
 
 class Served:
@@ -122,6 +125,7 @@ class Served:
         self.defaults = defaults
         self.template = ChatTemplate(tokenizer, defaults.template_variables, max_context, images)
         self.format = reply_format(tokenizer, call_format)
+        self.infill = infill_of(self.format.spelling.added)
         self.grammars = GrammarCompiler(tokenizer, engine.vocab_size)
         self.weights = weights or Weights()
 
@@ -135,4 +139,6 @@ class Served:
             self.may_draft and self.defaults.settings.block_size != 1,
             self.template.image_fault is None,
             self.format.tools_fault is None,
+            self.format.reasons,
+            self.infill is not None,
         )

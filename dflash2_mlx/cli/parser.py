@@ -86,7 +86,9 @@ def build_parser() -> Parser:
     _add_prompt_flags(generate)
     _add_generation_flags(generate)
     _add_generation_flags(command("chat", "Hold a conversation. Ctrl-C stops a reply; q quits."))
-    _add_serve_flags(command("serve", "Serve OpenAI's and Anthropic's APIs. Flags are defaults."))
+    _add_serve_flags(
+        command("serve", "Serve OpenAI's, Anthropic's and Ollama's APIs. Flags are defaults.")
+    )
     _add_launch_flags(
         command("launch", "Run a coding agent on the server, starting one if needed.")
     )

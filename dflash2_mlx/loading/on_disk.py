@@ -40,11 +40,15 @@ class OnDisk:
 
     @property
     def bits(self) -> int | None:
-        """Those of most of its weights, if it is quantized."""
-        match self.config:
-            case {"quantization": {"bits": int(bits)}}:
-                return bits
-        return None
+        return bits_of(self.config)
+
+
+def bits_of(config: dict[str, Any]) -> int | None:
+    """Those of most of a model's weights, if it is quantized."""
+    match config:
+        case {"quantization": {"bits": int(bits)}}:
+            return bits
+    return None
 
 
 def models_on_disk() -> list[OnDisk]:

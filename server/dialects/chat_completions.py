@@ -144,10 +144,10 @@ class ChatReplies(ChoicesReplies[DeltaChoice]):
     def _logprobs(self, tokens: list[Emitted]) -> ChatLogprobs | None:
         if (token_bytes := self._token_bytes) is None:
             return None
-        return ChatLogprobs(content=[_scored(token_bytes, token) for token in tokens])
+        return ChatLogprobs(content=[token_logprob(token_bytes, token) for token in tokens])
 
 
-def _scored(token_bytes: LLTokenizer, token: Emitted) -> TokenLogprob:
+def token_logprob(token_bytes: LLTokenizer, token: Emitted) -> TokenLogprob:
     def alternative(token: int, logprob: float | None) -> Alternative:
         data = token_bytes.decode_bytes([token])
         text = data.decode(errors="backslashreplace")

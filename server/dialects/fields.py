@@ -41,9 +41,7 @@ class Body(Tuning):
 
     @classmethod
     def parse(cls, sent: Object) -> Self:
-        for name, (harmless, remedy) in cls.refusals.items():
-            if sent.get(name) not in [None, *harmless]:
-                raise unsupported(name, remedy)
+        refuse(sent, cls.refusals)
         body = validated(cls, sent)
         body._sent = sent
         return body
@@ -53,18 +51,30 @@ class Body(Tuning):
         """The body as it was sent. Templates print tools whole, so their keys and order matter."""
         return self._sent
 
+    @property
+    def keep_seconds(self) -> float | None:
+        """How long its model may then be idle. Only Ollama's requests say."""
+        return None
+
     def ask_for(self, prompt: Chat | list[RawPrompt], **options: Any) -> Ask:
         """An `Ask` with what all bodies share, and with the `options` of one API."""
         return Ask(
             prompt,
             self,
             self.model,
+            self.keep_seconds,
             streams=bool(self.stream),
             weights=Weights(self.adapters, self.draft_model),
             stored=self.store,
             in_memory_only=self.prompt_cache_retention in ("in_memory", "in-memory"),
             **options,
         )
+
+
+def refuse(sent: Object, refusals: Refusals, place: str = "") -> None:
+    for name, (harmless, remedy) in refusals.items():
+        if sent.get(name) not in [None, *harmless]:
+            raise unsupported(place + name, remedy)
 
 
 def validated(kind: type[_Model], sent: Object) -> _Model:

@@ -9,8 +9,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
-from dflash2_mlx.chat.events import Event, Reasoning, Text, ToolCall
+from pydantic_core import from_json
 
+from dflash2_mlx.chat.events import Event, Reasoning, Text, ToolCall
+from dflash2_mlx.chat.reading.output import WRITTEN_KEY
+
+from ..ask import Object
 from ..reply import Piece, Totals
 from .dialect import EVENT_STREAM
 
@@ -28,6 +32,15 @@ class Passage:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+    @property
+    def arguments(self) -> Object:
+        """A call's, as an object. An unfinished one gets what Anthropic's SDK makes of a stream."""
+        try:
+            value = from_json(self.text or "{}", allow_inf_nan=False, allow_partial=True)
+        except ValueError:
+            value = None
+        return value if isinstance(value, dict) else {WRITTEN_KEY: self.text}
 
 
 class PassageReplies(ABC):

@@ -12,7 +12,8 @@ from dflash2_mlx.images.sources import DROPPED
 # Up to an attachment's opening quote. Inside a string a quote is escaped, so no text matches.
 _OPENING = re.compile(
     rb'"(?<!\\")(?:(?:url|image_url|image|data|file_data)"\s{0,8}:\s{0,8}"(?=data:|[\w+/\\-]{64})'
-    rb"|(?=iVBORw0KGgo|/9j/4))"  # a bare PNG or JPEG, as in a message's `images`
+    # A bare PNG, JPEG, WebP or GIF, as in Ollama's `images`. Swift's encoder escapes slashes.
+    rb"|(?=iVBORw0KGgo|\\?/9j\\?/|UklGR|R0lGOD))"
 )
 _LONGEST_OPENING = 128
 _SHORTEST = 4096  # bytes; a shorter string may be a hash or a tool's argument, and costs little

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from base64 import b64encode
 
 import pytest
 
@@ -9,13 +10,14 @@ from dflash2_mlx import load
 from dflash2_mlx.images.reader import ImageReader
 from dflash2_mlx.images.sources import DROPPED
 from dflash2_mlx.images.vision import vision_of
-from dflash2_mlx.server import app, limits
+from dflash2_mlx.server import intake, limits
 from dflash2_mlx.server.app import serve_in_background
 from dflash2_mlx.server.http.attachments import PartedJson
 from dflash2_mlx.server.served import Served
 from tests.server.process import wait_until
 from tests.server.scripted import (
     CHAT,
+    OLLAMA_CHAT,
     RESPONSES,
     ScriptedEngine,
     clients,
@@ -23,7 +25,7 @@ from tests.server.scripted import (
     scripted_server,
 )
 
-from .seeing import data_url, noise, part
+from .seeing import data_url, encoded, noise, part
 from .test_server import ROUTES, body, user
 
 HEADER = "X-Dflash2-Images-Left-Out"
@@ -79,6 +81,27 @@ def test_a_server_that_reads_no_images_answers_any_number(route):
         assert left_out(server.http.post(route, json=history(route, 13))) == 13
 
 
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_bare_images_are_attachments_too(seeing, format):
+    """As Ollama's clients send them. Those in Swift escape every slash."""
+    options = {"quality": 100, "subsampling": 0, "lossless": True}
+    images = [b64encode(encoded(noise(n, 60, 60), format, **options)).decode() for n in range(20)]
+    turns = [{"role": "user", "content": "What?", "images": [image]} for image in images]
+    sent = json.dumps({"messages": turns}).replace("/", "\\/")
+    count = left_out(seeing.http.post(OLLAMA_CHAT, content=sent))
+    assert 0 < count == 20 - len(seeing.engine.jobs[-1].prompt.spans) < 20
+
+
+def test_the_ollama_package_shows_the_image_that_a_chat_completion_does(seeing):
+    file = encoded(noise())
+    seeing.http.post(CHAT, json={"messages": [user(part(file), "What?")]})
+    seeing.ollama.chat("x", [{"role": "user", "content": "What?", "images": [file]}])
+    seeing.ollama.generate("x", "What?", images=[file])
+    first, *others = (job.prompt for job in seeing.engine.jobs[-3:])
+    assert first.images and [prompt.key for prompt in others] == [first.key] * 2
+    assert "vision" in seeing.ollama.show("x").capabilities
+
+
 def test_an_image_beyond_all_room_is_refused_as_an_image(seeing):
     refused = seeing.http.post(
         "/v1/messages", json=body("/v1/messages", data_url(noise(0, 200, 200)))
@@ -123,7 +146,7 @@ def test_only_attachments_are_dropped_wherever_chunks_end(chunk):
 def test_no_image_is_decoded_for_a_client_that_has_left(seeing, monkeypatch, caplog):
     from dflash2_mlx.images import pixels
 
-    opened, leaves, decoded, has_left = pixels._opened, app.leaves, [], threading.Event()
+    opened, leaves, decoded, has_left = pixels._opened, intake.leaves, [], threading.Event()
 
     async def watched(receive):
         await leaves(receive)
@@ -135,7 +158,7 @@ def test_no_image_is_decoded_for_a_client_that_has_left(seeing, monkeypatch, cap
         seeing.http.get("/health")  # the event loop has now passed the news on
         return opened(data)
 
-    monkeypatch.setattr(app, "leaves", watched)
+    monkeypatch.setattr(intake, "leaves", watched)
     monkeypatch.setattr(pixels, "_opened", slow)
     sent = {"messages": [user(*(part(noise(seed)) for seed in range(50, 54)))]}
     with raw_post(seeing.url, CHAT, sent):

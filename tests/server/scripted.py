@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import anthropic
 import httpx
+import ollama
 import openai
 
 from dflash2_mlx.engine.job import Decoded, Emitted, Started
@@ -20,6 +21,7 @@ from .process import wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+OLLAMA_CHAT, OLLAMA_GENERATE = "/api/chat", "/api/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
 MAX_CONTEXT = 4096
 BLOCK = 4
@@ -86,8 +88,13 @@ def scripted_server(
 @contextmanager
 def clients(url):
     options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
-    with plain_client(url) as http, anthropic.Anthropic(base_url=url, **options) as other:
-        yield SimpleNamespace(url=url, http=http, client=strict_client(url), anthropic=other)
+    server = SimpleNamespace(url=url, client=strict_client(url))
+    with (
+        plain_client(url) as server.http,
+        anthropic.Anthropic(base_url=url, **options) as server.anthropic,
+        ollama.Client(url, timeout=60, trust_env=False) as server.ollama,
+    ):
+        yield server
 
 
 def plain_client(url):

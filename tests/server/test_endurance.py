@@ -147,9 +147,12 @@ def fuzz(operation, mode, statuses):
         for limit in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
             if fields.get(limit):  # or a reply would fill the context
                 fields[limit] = 2
+        if isinstance(options := fields.get("options"), dict) and options.get("num_predict"):
+            options["num_predict"] = 2
+        least = {"messages": LEAST["messages"]} if operation.path == "/tokenize" else LEAST
         # Some field of a generated body is nearly always refused, so each is also sent alone.
         alone = [
-            operation.Case(body=LEAST | {name: value}) for name, value in fields.items() if value
+            operation.Case(body=least | {name: value}) for name, value in fields.items() if value
         ]
         for each in [case, *alone]:
             response = each.call_and_validate(checks=CHECKS, timeout=60)
@@ -166,6 +169,6 @@ def test_requests_made_from_our_own_openapi_document(server):
         for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
             fuzz(operation, mode, statuses)
     print(statuses)
-    assert len(operations) == 12
+    assert len(operations) == 21
     assert min(statuses["POST", 200], statuses["POST", 400]) >= EXAMPLES
     assert "Traceback" not in server.log

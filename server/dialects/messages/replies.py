@@ -4,9 +4,6 @@ from secrets import token_hex
 from typing import Literal
 
 from pydantic import BaseModel
-from pydantic_core import from_json
-
-from dflash2_mlx.chat.reading.output import WRITTEN_KEY
 
 from ...ask import Object
 from ...errors import ApiError, BadMedia, TooLong
@@ -119,7 +116,7 @@ class MessageReplies(PassageReplies):
         if passage.kind == "text":
             return {"type": "text", "text": text}
         call_id = f"toolu_{self._key}_{passage.index}"
-        return {"type": "tool_use", "id": call_id, "name": passage.name, "input": _input(text)}
+        return {"type": "tool_use", "id": call_id, "name": passage.name, "input": passage.arguments}
 
     def _ending(self, counts: Counts) -> Object:
         assert self._finish is not None
@@ -138,15 +135,6 @@ class MessageReplies(PassageReplies):
 def _delta(passage: Passage, kind: str, field: str, text: str) -> str:
     delta = {"type": kind, field: text}
     return named_event("content_block_delta", index=passage.index, delta=delta)
-
-
-def _input(arguments: str) -> Object:
-    """A call's arguments as an object. An unfinished call gets what the SDK makes of its stream."""
-    try:
-        value = from_json(arguments or "{}", allow_inf_nan=False, allow_partial=True)
-    except ValueError:
-        value = None
-    return value if isinstance(value, dict) else {WRITTEN_KEY: arguments}
 
 
 def _usage(counts: Counts) -> MessageUsage:
