@@ -127,6 +127,7 @@ class SocketConfig:
     allowed_origins: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
     log_level: str = "INFO"
+    log_file: Path | None = None
 
     def __post_init__(self) -> None:
         key = self.api_key

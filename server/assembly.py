@@ -1,13 +1,12 @@
 """From a config to a running server."""
 
-import logging
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import TextIO, cast
+from typing import cast
 
 import mlx.nn as nn
 from rich.filesize import decimal as size
@@ -60,14 +59,12 @@ _USUAL_LEARN_GB = 1
 
 
 @contextmanager
-def loaded_server(
-    config: ServerConfig, listener: socket.socket, log: TextIO, say: Say
-) -> Iterator[Pool]:
+def loaded_server(config: ServerConfig, listener: socket.socket, say: Say) -> Iterator[Pool]:
     """Answers on the listener, with 503 until the default model has loaded. The caller then runs
     the pool, on this thread."""
     pool, url = Pool(Catalog(config.models, config.others), open_served), base_url(listener)
     app = App(pool, access_to(listener, config.socket))
-    with _logged_to(log, config.socket.log_level), answering(app, listener):
+    with answering(app, listener):
         say(f"Listening on {url}. Loading the model.")
         with pool.started(say):
             for line in _introduction(pool.catalog, url):
@@ -295,18 +292,3 @@ def _check_template(model: LoadedModel, served: Served) -> None:
         model.check_effort(served.template)
     if served.format.tools_fault:
         model.config.refuse(["tool_call_format"], "needs a --chat-template that shows tools")
-
-
-@contextmanager
-def _logged_to(log: TextIO, level: str) -> Iterator[None]:
-    handler = logging.StreamHandler(log)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("dflash2_mlx")  # the engine's lines, and the requests' below it
-    earlier_level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(level)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(earlier_level)

@@ -5,21 +5,41 @@ import time
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from typing import Any
+from urllib.parse import quote
 
 from ..config import Say
 from ..errors import DFlashError
 
 _ANSWER_SECONDS, _POLL_SECONDS = 30, 0.5
 
+Card = dict[str, Any]  # a model, as /v1/models describes it
 
-def running_model(host: str, port: int, key: str | None, say: Say) -> dict[str, Any] | None:
-    """The card of the server's model, once that is loaded. None if nothing listens there."""
+
+def running_models(host: str, port: int, key: str | None, say: Say) -> list[Card]:
+    """The cards of the server's models, the default first. Empty if nothing listens there."""
     match ask_server(host, port, key, "/v1/models", say=say):
         case None:
-            return None
-        case {"data": [{"reasoning_efforts": list(), "reads_images": bool()} as card, *_]}:
-            return card
+            return []
+        case {"data": [{"reasoning_efforts": list(), "reads_images": bool()}, *_] as cards}:
+            return list(cards)
     raise too_old(port)
+
+
+def whole_card(host: str, port: int, key: str | None, card: Card, say: Say) -> Card:
+    """Has the server load the model, if it never has: only then are its limits known."""
+    if card["max_context"] is None:
+        say(f"Waiting for the server to load {card['id']}.")
+    while card["max_context"] is None:
+        match ask_server(host, port, key, f"/v1/models/{quote(card['id'])}?load=true", say=say):
+            case dict({"max_context": int()} as loaded):
+                card = loaded
+            case {"error": {"code": "loading"}}:
+                time.sleep(_POLL_SECONDS)
+            case {"error": {"message": str(message)}}:
+                raise DFlashError(message)
+            case _:
+                raise DFlashError(f"The server on port {port} has stopped. See its log.")
+    return card
 
 
 def too_old(port: int) -> DFlashError:
@@ -78,9 +98,9 @@ def _await_health(host: str, port: int, say: Say | None) -> dict[str, Any] | Non
 
 
 def _request(host: str, port: int, path: str, key: str | None = None, body: Any = None) -> Any:
-    """The JSON of the reply, or None if it is something else. A POST may take any time."""
+    """The JSON of the reply, or None if it is something else. A load or a POST may be slow."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    seconds = _ANSWER_SECONDS if body is None else None
+    seconds = _ANSWER_SECONDS if body is None and "?load=" not in path else None
     with closing(HTTPConnection(host, port, timeout=seconds)) as connection:
         if body is None:
             connection.request("GET", path, headers=headers)

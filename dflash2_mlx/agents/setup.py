@@ -27,6 +27,8 @@ class Server(NamedTuple):
     efforts: list[str]
     default_effort: str | None
     reads_images: bool = False
+    model: str = MODEL
+    small_model: str | None = None  # for titles and the like
 
 
 class Setup(NamedTuple):
@@ -75,7 +77,9 @@ def _values(row: dict[str, Any], server: Server) -> dict[str, Any]:
     values = {
         "url": server.url,
         "key": server.key or "none",  # without one, some agents would send the user's real key
-        "model": MODEL,
+        "model": server.model,
+        "small": server.small_model,
+        "small_or_model": server.small_model or server.model,
         "context": server.max_context,
         "output": min(_LONGEST_REPLY, server.max_context // 4),
         "patience": 1000 * _PATIENCE_SECONDS,

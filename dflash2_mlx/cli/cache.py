@@ -14,10 +14,11 @@ from rich.text import Text
 from ..engine.disk.file import unchecked_notes
 from ..engine.disk.folder import Folder, Listed
 from ..system.store import measurement_files, measurements_folder
+from .flags import server_config
 
 
 def run(args: Namespace) -> None:
-    folder = Folder(args.prefix_cache_dir)
+    folder = Folder(args.prefix_cache_dir or server_config(args).default.prefix_cache_dir)
     listing, measurements = folder.listing(), measurement_files()
     points = _counted(sum(each.name.kind == "point" for each in listing), "saved point")
     saved = f"{points}, {size(sum(each.size for each in listing))}, in {folder.path}"

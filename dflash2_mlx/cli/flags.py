@@ -81,7 +81,7 @@ def refuse_typed(args: Namespace, names: Iterable[str], reason: str) -> None:
 
 
 def _refuse_pipeline(args: Namespace) -> None:
-    if args.pipeline:
+    if vars(args).get("pipeline"):
         raise DFlashError("--pipeline is not supported: the model runs on one machine. Drop it.")
 
 

@@ -4,13 +4,17 @@ import io
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from ..config import as_flag
 from ..errors import BadValue, DFlashError
 from ..system.gpu_errors import GpuError, explaining_gpu_errors
 from ..versions import check_versions
+from .flags import socket_config
+from .logs import LogFile
 from .parser import parse
 
 # Their model sits idle between one request and the next.
@@ -30,10 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        with warnings.catch_warnings(), explaining_gpu_errors():
+        with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            check_versions("mlx", "mlx-lm")
-            code = import_module(f".{args.command}", __package__).run(args)
+            with _log_file_of(args), explaining_gpu_errors():
+                check_versions("mlx", "mlx-lm")
+                code = import_module(f".{args.command}", __package__).run(args)
     except (DFlashError, GpuError) as error:
         if isinstance(error, BadValue) and error.name in args:
             error = BadValue(as_flag(error.name), error.problem)
@@ -50,6 +55,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"dflash2: error: {error}", file=sys.stderr)
         return 1
     return code or 0
+
+
+def _log_file_of(args: Namespace) -> AbstractContextManager[None]:
+    """It opens first, and the flag needs no settings file, so that any fault can be told there."""
+    if args.command != "serve":
+        return nullcontext()
+    path = args.log_file or socket_config(args).log_file
+    return LogFile(path).as_stderr() if path else nullcontext()
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

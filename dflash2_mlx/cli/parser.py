@@ -12,7 +12,7 @@ from typing import Any
 from ..agents.setup import rows
 from ..config import EFFORTS, ModelConfig
 from .examples import KeepingExamples, examples_of
-from .server_flags import add_folder_flag, add_server_flags
+from .server_flags import add_config_flag, add_folder_flag, add_server_flags
 
 AddFlag = Callable[..., argparse.Action]
 
@@ -92,6 +92,7 @@ def build_parser() -> Parser:
     _add_launch_flags(
         command("launch", "Run a coding agent on the server, starting one if needed.")
     )
+    _add_service_flags(command("service", "Keep the server running, as a launchd agent."))
     _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
     _add_tune_flags(command("tune", "Teach the drafter your language, code and model."))
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))
@@ -102,6 +103,7 @@ def build_parser() -> Parser:
     cache = command("cache", "Show the saved prompts and measurements, or remove them.")
     cache.add_argument("action", nargs="?", choices=["clear"], help="remove them")
     add_folder_flag(cache.add_argument)
+    add_config_flag(cache.add_argument)
     completion = command("completion", "Print a script that completes commands and flags.")
     completion.add_argument("shell", choices=["zsh", "bash", "fish"])
     return parser
@@ -158,6 +160,23 @@ def _add_launch_flags(parser: Parser) -> None:
     parser.add_argument("--print", action="store_true", help="show the settings, and run nothing")
     parser.set_defaults(agent_arguments=[])
     _add_serve_flags(parser)
+
+
+def _add_service_flags(parser: Parser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> AddFlag:
+        own = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        return own.add_argument
+
+    add = action("install", "Serve now and at each login, with the flags in the settings file.")
+    add_config_flag(add)
+    add("--print", action="store_true", help="show the plist, and install nothing")
+    action("uninstall", "Stop the server, and start it no more.")
+    action("restart", "Check the settings file, and start the server anew with it.")
+    add = action("logs", "Show the end of the server's log.")
+    add("--follow", "-f", action="store_true", help="go on with new lines")
+    add("--lines", "-n", type=int, default=50, metavar="N", help="(default: 50)")
 
 
 def _add_image_flags(parser: Parser) -> AddFlag:

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from ..server.http.listening import listen
-from .flags import server_config
+from .flags import check_settings, server_config
+from .logs import logged_to
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -20,8 +21,12 @@ def run(args: Namespace) -> None:
         from ..server.assembly import loaded_server
         from .printing import note, note_small_pair
 
+        check_settings(args)
         note_small_pair(args, config.default)
-        with loaded_server(config, listener, sys.stderr, partial(note, args)) as pool:
+        with (
+            logged_to(sys.stderr, config.socket.log_level),
+            loaded_server(config, listener, partial(note, args)) as pool,
+        ):
             shutdown.action = pool.stop
             if not shutdown.is_asked:  # a library may have swallowed the interrupt
                 pool.run()

@@ -110,6 +110,12 @@ def add_server_flags(parser: ArgumentParser) -> None:
         choices=["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
         help="WARNING logs refusals and faults only, ERROR failed requests (default: INFO)",
     )
+    add(
+        "--log-file",
+        type=Path,
+        metavar="FILE",
+        help="log here and not to stderr, with dates, keeping the last 15 to 20 MB",
+    )
     # mlx_lm.server's.
     add("--prompt-cache-bytes", dest="prefix_cache_gb", type=_gigabytes, help=SUPPRESS)
     add("--prompt-concurrency", type=int, help=SUPPRESS)  # a hint: prompts take turns in chunks

@@ -19,7 +19,7 @@ from dflash2_mlx.agents.given import matches
 from dflash2_mlx.agents.setup import rows
 from dflash2_mlx.server.http.guards import Access
 from dflash2_mlx.server.served import Defaults
-from tests.server.process import wait_until
+from tests.server.process import server_process, wait_until
 from tests.server.scripted import scripted_server
 
 STAND_IN = """#!{python}
@@ -341,3 +341,32 @@ def test_its_own_server_outlasts_ctrl_c_and_ends_with_the_agent(target_folder, t
     assert (launch.returncode, out) == (128 + signal.SIGTERM, "")
     assert ("Loading the model" in err, "POST" in err, "Traceback" in err) == (True, False, False)
     socket.create_server(("127.0.0.1", free_port)).close()
+
+
+def test_the_settings_file_names_the_server_and_the_models(
+    dflash2, report, target_folder, tmp_path, free_port, monkeypatch
+):
+    tables = [f'[models.{name}]\nmodel = "target"' for name in ("big", "small", '"a/b c"')]
+    top = [f"port = {free_port}", 'api-key = "k"', "no-draft = true", "max-context = 300"]
+    lost = '[models.lost]\nmodel = "./lost"'
+    (tmp_path / "own.toml").write_text("\n".join([*top, *tables, "max-context = 200", lost]))
+    monkeypatch.setenv("DFLASH2_CONFIG", str(tmp_path / "own.toml"))
+
+    def claude_gets(*flags):
+        assert dflash2("launch", "claude", *flags)[0] == 0
+        names = "ANTHROPIC_MODEL ANTHROPIC_DEFAULT_HAIKU_MODEL CLAUDE_CODE_MAX_CONTEXT_TOKENS"
+        return [report()["environment"][name] for name in names.split()]
+
+    with server_process("--port", free_port):
+        assert claude_gets() == ["dflash2", "small", "300"]
+        assert claude_gets("--model", "a/b c") == ["a/b c", "small", "200"]  # not yet loaded
+        code, _, err = dflash2("launch", "claude", "--model", "lost")
+        assert (code, "does not exist" in err) == (1, True)
+        assert "--max-live has no effect" in dflash2("launch", "pi", "--max-live", 8)[2]
+        dflash2("launch", "opencode")
+        config = json.loads(report()["environment"]["OPENCODE_CONFIG_CONTENT"])
+        assert config["small_model"] == "dflash2/small"
+        assert set(config["provider"]["dflash2"]["models"]) == {"dflash2", "small"}
+    assert claude_gets() == ["dflash2", "small", "300"]  # with a server of its own
+    monkeypatch.setattr("dflash2_mlx.server.catalog.fit_together", lambda _: False)
+    assert claude_gets() == ["dflash2", "dflash2", "300"]

@@ -225,3 +225,8 @@ def test_the_key_comes_from_the_flag_the_variable_or_the_file(read, monkeypatch)
     monkeypatch.setenv("DFLASH2_API_KEY", "variable")
     assert read('api-key = "file"').socket.api_key == "variable"
     assert read('api-key = "file"', "--api-key flag").socket.api_key == "flag"
+
+
+def test_cache_looks_in_the_files_folder_of_prompts(read, dflash2, tmp_path):
+    read('prefix-cache-dir = "saved"')
+    assert str(tmp_path / "saved") in dflash2("cache", "--config", tmp_path / "config.toml")[1]
