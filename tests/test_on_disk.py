@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.loading.load import load_models
+from dflash2_mlx.loading.load import open_models
 from dflash2_mlx.loading.on_disk import model_on_disk, models_on_disk
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.system.hub import Repository
@@ -109,7 +109,7 @@ def test_lm_studios_copies_serve_a_command(tiny_kinds, hub, lm_studio, dflash2):
 
 def drafters_without_downloads(names, announce=print):
     files = TargetFiles("x/Tiny-1B", downloads=False)
-    return [each.origin for each in load_models(files, names, announce=announce)[2]]
+    return [each.origin for each in open_models(files, names, announce=announce).read()]
 
 
 def test_without_downloads_the_hub_is_never_asked(tiny_kinds, hub):
