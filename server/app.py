@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -45,14 +44,15 @@ from .http.listening import base_url, listen
 from .http.log import Logged
 from .intake import Intake
 from .model_routes import add_model_routes
+from .monitoring.activity import Activity
+from .monitoring.routes import add_monitoring_routes
 from .ollama_routes import OLLAMA, add_ollama_routes
 from .openapi import Document
+from .page import page
 from .pool import Pool
 from .served import Served
 
 _MESSAGES = "/v1/messages"
-_PAGE = Path(__file__).with_name("page.html")
-_PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'"}
 
 _SHUTDOWN_SECONDS = 2  # for the last events of open streams
 # Longer than clients keep an idle connection, or they would reuse one just as it closes.
@@ -93,13 +93,15 @@ def _routes(pool: Pool) -> FastAPI:
     )
     api.add_exception_handler(HTTPException, _pass_on)
     api.add_exception_handler(Exception, _pass_on)
-    intake = Intake(pool)
+    activity = Activity()
+    intake = Intake(pool, activity)
     _add_choices_routes(api, intake, document)
     _add_responses_routes(api, intake, document)
     _add_messages_routes(api, intake, document)
     add_ollama_routes(api, pool, intake, document)
     _add_token_routes(api, intake, document)
     add_model_routes(api, pool, document)
+    add_monitoring_routes(api, pool, activity)
     api.get("/", response_class=HTMLResponse)(page)
     api.head("/", include_in_schema=False)(page)  # how Ollama's clients look for a server
     document.complete(api)
@@ -163,10 +165,6 @@ def _add_token_routes(api: FastAPI, intake: Intake, document: Document) -> None:
     @api.post("/detokenize", **document.route(DetokenizeRequest, Detokenized))
     async def detokenize(http: Request) -> Detokenized:
         return await intake.work(http, DetokenizeRequest.parse, detokenized)
-
-
-async def page() -> HTMLResponse:
-    return HTMLResponse(_PAGE.read_bytes(), headers=_PAGE_HEADERS)
 
 
 async def _pass_on(http: Request, error: Exception) -> Response:

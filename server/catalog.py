@@ -47,8 +47,9 @@ class Slot:
         return f"Loading {self.name}: {stage()}." if (stage := self.stage) else None
 
     @property
-    def is_awaited(self) -> bool:
-        return not all(ticket.done() for ticket in self.tickets)
+    def awaiting(self) -> int:
+        """How many requests wait for it to load."""
+        return sum(not ticket.done() for ticket in self.tickets)
 
     @property
     def is_in_use(self) -> bool:

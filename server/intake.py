@@ -22,6 +22,7 @@ from .http.body import parse_object, read_body
 from .http.log import note
 from .http.responding import Responding, leaves
 from .jobs import CheckWanted, count_tokens, plan
+from .monitoring.activity import Activity
 from .pool import Pool
 from .reply import Choice, Exchange
 from .served import Served
@@ -48,8 +49,8 @@ Result = TypeVar("Result")
 class Intake:
     """Only so many requests are at this stage at once, those that wait for a load included."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool, self._admitted = pool, 0
+    def __init__(self, pool: Pool, activity: Activity) -> None:
+        self._pool, self._activity, self._admitted = pool, activity, 0
         self._threads = asyncio.Semaphore(limits.PREPARING_THREADS)
 
     async def answer(self, http: Request, dialect: Dialect) -> Responding:
@@ -68,7 +69,8 @@ class Intake:
                 _note_what_is_left_out(http, ask.prompt, prompt)
                 left_out = len(prompt.left_out)
             exchange = Exchange(served.engine, choices, ask.n)
-        return Responding(exchange, replies, ask.streams, left_out)
+        following = self._activity.following(served.name, exchange)
+        return Responding(exchange, replies, ask.streams, following, left_out)
 
     async def count(self, http: Request, dialect: Dialect) -> int:
         """The tokens of the request's prompt."""

@@ -82,10 +82,10 @@ class Pool:
     def status(self) -> Status:
         """Of all models together. Requests that wait for a load count as waiting."""
         each = [served.engine.status() for served in self._served]
-        tickets = (ticket for slot in self.catalog.known for ticket in slot.tickets)
+        awaiting = sum(slot.awaiting for slot in self.catalog.known)
         return (each[0] if each else Status.of(0, 0, 0, 0, None))._replace(
             live=sum(own.live for own in each),
-            waiting=sum(own.waiting for own in each) + sum(not own.done() for own in tickets),
+            waiting=sum(own.waiting for own in each) + awaiting,
             cache_bytes=sum(own.cache_bytes for own in each),
             budget_bytes=max((own.budget_bytes for own in each), default=0),
         )
@@ -207,7 +207,7 @@ class Pool:
 
     def _next_wanted(self) -> Slot | None:
         with self._lock:
-            self._wanted = [slot for slot in self._wanted if slot.is_awaited]
+            self._wanted = [slot for slot in self._wanted if slot.awaiting]
             return next((slot for slot in self._wanted if not slot.served), None)
 
     def _look_at(self, slot: Slot) -> None:

@@ -36,6 +36,7 @@ class Counts(NamedTuple):
 
     prompt: int
     cached: int  # of the prompt's
+    prefilled: int  # of the prompt's, cached or read so far
     written: int
     reasoning: int  # of those written
     accepted: int  # drafts
@@ -108,6 +109,7 @@ def counts(tallies: list[Tally], n: int) -> Counts:
     return Counts(
         prompt=sum(choices[0].prompt for choices in prompts),
         cached=sum(min(tally.cached for tally in choices) for choices in prompts),
+        prefilled=sum(max(tally.prefilled for tally in choices) for choices in prompts),
         written=sum(tally.tokens for tally in tallies),
         reasoning=sum(tally.reasoning for tally in tallies),
         accepted=sum(tally.accepted for tally in tallies),
@@ -236,6 +238,10 @@ class Exchange:
     @property
     def is_finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def seconds(self) -> float:
+        return perf_counter() - self._submitted_at
 
     async def next_pieces(self, tell: Callable[[Progress], Awaitable[None]]) -> list[Piece]:
         """Waits for pieces, and gives all that have arrived, or none after a silence. A failure is

@@ -17,7 +17,7 @@ from ..agents.process import as_script, exit_code, refuse_old_version, started
 from ..agents.setup import Server, Setup, rows, setup_for
 from ..config import ModelConfig, SocketConfig, as_flag, is_given
 from ..errors import DFlashError
-from ..server.http.listening import listen, url_of
+from ..server.http.listening import listen, reachable, url_of
 from .flags import check_settings, server_config, socket_config
 from .logs import LogFile, logged_to
 
@@ -26,7 +26,6 @@ _OWN_FLAGS = {
     *["command", "agent", "agent_arguments", "print"],
     *["config", "host", "port", "api_key", "model"],
 }
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 _SMALL = "small"  # the name of the model for an agent's small jobs
 _EXAMPLE_CONTEXT = 131_072
 _LEAST_USEFUL_CONTEXT = 32_000
@@ -55,7 +54,7 @@ def run(args: Namespace) -> int:
 
 
 def _running_server(args: Namespace, socket: SocketConfig) -> Server | None:
-    address = _host(socket), socket.port, socket.api_key
+    address = reachable(socket.host), socket.port, socket.api_key
     if not (cards := running_models(*address, _say)):
         return None
     running = f"A server with {cards[0]['id']} is already running on port {socket.port}"
@@ -116,8 +115,8 @@ def _log_file(socket: SocketConfig) -> Any:
 def _server(socket: SocketConfig, port: int, card: Card, names: list[str]) -> Server:
     """`card` is that of the agent's model, and `names` are all the server's, the default first."""
     return Server(
-        _host(socket),
-        url_of(_host(socket), port),
+        reachable(socket.host),
+        url_of(reachable(socket.host), port),
         socket.api_key,
         card["max_context"],
         card["reasoning_efforts"],
@@ -141,7 +140,7 @@ def _example_server(socket: SocketConfig, config: ModelConfig) -> Server:
         f"No server is on port {socket.port}, so the context and the efforts are examples. "
         "Start `dflash2 serve` to see your model's."
     )
-    host, context = _host(socket), config.max_context or _EXAMPLE_CONTEXT
+    host, context = reachable(socket.host), config.max_context or _EXAMPLE_CONTEXT
     url, efforts = url_of(host, socket.port), ["none", "low", "medium", "xhigh"]
     return Server(host, url, socket.api_key, context, efforts, config.reasoning_effort)
 
@@ -160,10 +159,6 @@ def _setup(
             f"dflash2: To keep {agent} on this server, it does not get {', '.join(setup.withheld)}."
         )
     return setup
-
-
-def _host(socket: SocketConfig) -> str:
-    return _LOOPBACK_OF.get(socket.host, socket.host)
 
 
 def _say(text: str) -> None:

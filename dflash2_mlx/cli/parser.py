@@ -12,7 +12,7 @@ from typing import Any
 from ..agents.setup import rows
 from ..config import EFFORTS, ModelConfig
 from .examples import KeepingExamples, examples_of
-from .server_flags import add_config_flag, add_folder_flag, add_server_flags
+from .server_flags import add_client_flags, add_config_flag, add_folder_flag, add_server_flags
 
 AddFlag = Callable[..., argparse.Action]
 
@@ -93,6 +93,10 @@ def build_parser() -> Parser:
         command("launch", "Run a coding agent on the server, starting one if needed.")
     )
     _add_service_flags(command("service", "Keep the server running, as a launchd agent."))
+    add_client_flags(command("status", "Show the server's models, memory, replies and totals."))
+    unload = command("unload", "Free the memory of a server's model, until its next request.")
+    unload.add_argument("name", nargs="?", metavar="MODEL", help="its name (default: all)")
+    add_client_flags(unload)
     _add_bench_flags(command("bench", "Time DFlash 2 beside plain mlx-lm and the official loop."))
     _add_tune_flags(command("tune", "Teach the drafter your language, code and model."))
     _add_quantize_flags(command("quantize", "Write a quantized copy of a drafter."))

@@ -121,6 +121,15 @@ def add_server_flags(parser: ArgumentParser) -> None:
     add("--prompt-concurrency", type=int, help=SUPPRESS)  # a hint: prompts take turns in chunks
 
 
+def add_client_flags(parser: ArgumentParser) -> None:
+    """For a command that asks a running server."""
+    add = parser.add_argument_group("the server, unless the settings file says").add_argument
+    add_config_flag(add)
+    add("--host", help=f"its address (default: {SocketConfig.host})")
+    add("--port", type=_between(int, 1, 65535), metavar="N", help=f"(default: {SocketConfig.port})")
+    add("--api-key", metavar="KEY", help="its key (default: $DFLASH2_API_KEY)")
+
+
 def add_config_flag(add: Callable[..., object]) -> None:
     add(
         "--config",

@@ -9,6 +9,7 @@ from ipaddress import ip_address
 from dflash2_mlx.errors import DFlashError
 
 _EVERYWHERE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
+_LOOPBACK_OF = {_EVERYWHERE: _LOOPBACK, "": _LOOPBACK, "::": "::1"}
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]+)?")
 
 
@@ -31,6 +32,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 def is_loopback(listener: socket.socket) -> bool:
     return ip_address(listener.getsockname()[0]).is_loopback
+
+
+def reachable(host: str) -> str:
+    """Where a client on this machine finds a server that listens on `host`."""
+    return _LOOPBACK_OF.get(host, host)
 
 
 def base_url(listener: socket.socket) -> str:

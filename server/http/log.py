@@ -18,6 +18,7 @@ from ..reply import Exchange, Progress
 
 logger = logging.getLogger("dflash2_mlx.server")
 _NOTE = "dflash2.note"
+_POLLED = ("/metrics", "/status")  # a line for each would bury the rest
 _CLIENT_LEFT = 499  # nginx's; it is only logged
 
 
@@ -51,13 +52,15 @@ class Logged:
                 notes[-1] += _indented(traceback.format_exception(cause))
         request = printable(f"{scope['method']} {scope['path']}")
         line = " | ".join([f"{request} {status} in {perf_counter() - began:.2f} s", *notes])
-        logger.log(_level(status), line)
+        logger.log(_level(status, scope["path"]), line)
 
 
-def _level(status: int) -> int:
+def _level(status: int, path: str) -> int:
     if status == 500:
         return logging.ERROR
-    return logging.WARNING if status >= 400 else logging.INFO
+    if status >= 400:
+        return logging.WARNING
+    return logging.DEBUG if path in _POLLED else logging.INFO
 
 
 def note(scope: Scope, text: str) -> None:

@@ -1,6 +1,7 @@
 """Sending a reply, whole or streamed, for as long as its client stays."""
 
 import asyncio
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
@@ -26,14 +27,25 @@ _STREAM_HEADERS = {
 
 class Responding(Response):
     def __init__(
-        self, exchange: Exchange, replies: Replies, streams: bool, images_left_out: int = 0
+        self,
+        exchange: Exchange,
+        replies: Replies,
+        streams: bool,
+        following: AbstractContextManager,
+        images_left_out: int = 0,
     ) -> None:
+        """The reply is sent inside `following`, which so hears how it ended."""
         super().__init__()
         self._exchange, self._replies, self._streams = exchange, replies, streams
         self._told = {LEFT_OUT_HEADER: str(images_left_out)} if images_left_out else {}
         self._progress_log = ProgressLog()
+        self._following = following
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._following:
+            await self._send(scope, receive, send)
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._stream(send) if self._streams else self._send_whole(scope, receive, send)
         sending, leaving = asyncio.create_task(reply), asyncio.create_task(leaves(receive))
         try:

@@ -30,6 +30,8 @@ BLOCK = 4
 class ScriptedEngine:
     """Each job gets `reply` and an end token. With None, the test answers by hand."""
 
+    is_idle = True
+
     def __init__(self, tokenizer, max_jobs, has_drafter):
         self.tokenizer, self.vocab_size = tokenizer, len(tokenizer)
         self.max_jobs, self.has_drafter = max_jobs, has_drafter

@@ -186,7 +186,7 @@ def test_a_backlog_does_not_hold_the_event_loop(scored):
     async def stream_beside_another_task():
         replies = SimpleNamespace(events=events, opening=str, closing=str, stream_type="")
         stream = asyncio.create_task(
-            Responding(exchange, replies, True)._stream(send := AsyncMock())
+            Responding(exchange, replies, True, None)._stream(send := AsyncMock())
         )
         while not stream.done():
             await asyncio.sleep(0)

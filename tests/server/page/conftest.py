@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 from tests.server.process import serving
 from tests.support.tiny import save_drafter, save_target
 
-from .using import DESKTOP, KEY, opened, watched
+from .using import DESKTOP, KEY, SECOND, opened, watched
 
 _ON_PATH = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable"]
 _ON_A_MAC = [
@@ -31,7 +31,10 @@ def browser():
 def url(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     pair = ["--model", save_target(folder / "t"), "--draft-model", save_drafter(folder / "d")]
-    with serving(*pair, "--api-key", KEY, "--max-tokens", 24, "--block-size", 4) as url:
+    config, second = folder / "config.toml", save_target(folder / "o")
+    table = f"[models.'{SECOND}']\nmodel = '{second}'\nno-draft = true"
+    config.write_text(f"block-size = 4\n{table}")  # as a flag it would beat no-draft
+    with serving(*pair, "--config", config, "--api-key", KEY, "--max-tokens", 24) as url:
         yield url
 
 

@@ -108,10 +108,11 @@ def test_a_wrong_key_is_asked_for_again(tab, url, key):
 
 
 def test_it_says_that_the_model_is_loading_and_becomes_ready(page):
-    loading = {"error": {"code": "loading", "message": "Try again shortly."}}
+    far = "Loading big: 3.0 GB of its 15.0 GB are read."
+    loading = {"error": {"code": "loading", "message": f"{far} Try again shortly."}}
     page.route(MODELS, lambda route: route.fulfill(status=503, json=loading))
     page.reload()
-    expect(page.get_by_role("status")).to_contain_text("The model is loading")
+    expect(page.get_by_role("status")).to_have_text(f"{far} You can send after that.")
     expect(button(page, "Send")).to_be_disabled()
     page.get_by_label("Message").fill("Early")
     page.keyboard.press("Enter")

@@ -14,6 +14,9 @@ DONE = "[DONE]"
 DESKTOP, PHONE = {"width": 900, "height": 700}, {"width": 375, "height": 667}
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b> &amp;'
 
+SECOND = "<i>second</i>"  # the server's other model, which has no drafter
+STATUS = "**/status"
+
 # Stands in for the chat route, so that a test says when each chunk arrives.
 FEED = """(headers) => {
   const realFetch = (window.realFetch ??= window.fetch);
@@ -23,7 +26,8 @@ FEED = """(headers) => {
     const start = (stream) => {
       options.signal.onabort = () => stream.error(options.signal.reason);
       window.fedSignal = options.signal;
-      window.feed = (data) => stream.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
+      window.feedLine = (line) => stream.enqueue(new TextEncoder().encode(`${line}\\n\\n`));
+      window.feed = (data) => feedLine(`data: ${data}`);
     };
     return new Response(new ReadableStream({ start }), { headers: headers ?? {} });
   };

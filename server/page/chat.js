@@ -1,198 +1,9 @@
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'; base-uri 'none'; form-action 'none'">
-<title>DFlash 2</title>
-<link rel="icon" href="data:,">
-<style>
-  :root {
-    color-scheme: light dark;
-    --paper: #fdfdfc; --panel: #f0f0ed; --line: #cfcfca; --ink: #1d1f21; --faint: #5f6468;
-    --draft: #c4efd3; --accent: #14693c; --error: #b3261e;
-  }
-  @media (prefers-color-scheme: dark) {
-    :root {
-      --paper: #16181a; --panel: #24272a; --line: #43484d; --ink: #e8e9ea; --faint: #a0a6ab;
-      --draft: #1b4d32; --accent: #6fd79b; --error: #ff9a90;
-    }
-  }
-  * { box-sizing: border-box; }
-  [hidden] { display: none !important; }
-  :focus-visible { outline: 2px solid var(--accent); outline-offset: 1px; }
-  body {
-    display: flex; flex-direction: column; height: 100dvh; margin: 0;
-    background: var(--paper); color: var(--ink); font: 15px/1.5 system-ui, sans-serif;
-  }
-  header, main, footer { padding: 12px max(12px, 50% - 400px); }
-  small, summary { display: block; color: var(--faint); font-size: 13px; }
-  button, textarea, #key, #box::after {
-    padding: 8px 14px; border: 1px solid var(--line); border-radius: 8px;
-    background: none; color: inherit; font: inherit;
-  }
-  button { cursor: pointer; touch-action: manipulation; }
-  button:disabled { cursor: default; opacity: 0.5; }
-  input { accent-color: var(--accent); }
-
-  header { display: flex; align-items: center; gap: 20px; border-bottom: 1px solid var(--line); }
-  header > :first-child { flex: 1; min-width: 0; }
-  h1 { margin: 0; font-size: 18px; }
-  #model { min-height: 1.5em; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
-  .meter { text-align: right; }
-  .meter b { display: block; font-size: 18px; font-variant-numeric: tabular-nums; }
-
-  main { flex: 1; overflow-y: auto; outline-offset: -2px !important; }
-  article { margin-bottom: 16px; }
-  .question, .answer, .reasoning { white-space: pre-wrap; overflow-wrap: anywhere; }
-  .question {
-    width: fit-content; max-width: 85%; margin: 8px 0 12px auto; padding: 8px 14px;
-    border-radius: 12px; background: var(--panel);
-  }
-  .answer, .reasoning { font: 14px/1.6 ui-monospace, Menlo, monospace; }
-  .thinking { margin-bottom: 8px; padding-left: 12px; border-left: 3px solid var(--line); }
-  summary { display: list-item; cursor: pointer; }
-  .reasoning { font-size: 13px; }
-  .outcome { margin-top: 6px; }
-  .draft { border-radius: 3px; background: var(--draft); color: var(--ink); }
-  @media (forced-colors: active) { .draft { text-decoration: underline; } }
-
-  .compare { margin-top: 8px; padding: 4px 10px; font-size: 13px; }
-  .comparison {
-    margin-top: 8px; padding: 8px 12px; border-radius: 8px; background: var(--panel);
-    font-size: 13px;
-  }
-  .speeds { display: grid; grid-template-columns: auto 1fr auto; align-items: center; gap: 0 12px; }
-  .speeds > div { display: contents; }
-  .bar { height: 8px; border-radius: 4px; background: var(--faint); forced-color-adjust: none; }
-  .drafted .bar { background: var(--accent); }
-  .rate { text-align: right; font-variant-numeric: tabular-nums; }
-  .verdict { margin: 4px 0; }
-
-  footer { display: flex; flex-wrap: wrap; align-items: center; gap: 8px 20px; }
-  form { display: flex; align-items: center; gap: 8px; }
-  form, footer p { width: 100%; margin: 0; overflow-wrap: anywhere; }
-  #error { color: var(--error); }
-  #key, #box { flex: 1; min-width: 0; font-size: 16px; } /* iOS zooms in on anything smaller */
-  /* An unseen copy of the message gives the box its height. */
-  #box { display: grid; grid-template-columns: minmax(0, 1fr); }
-  #box::after { content: attr(data-text) " "; visibility: hidden; overflow: hidden; }
-  #box::after, textarea { grid-area: 1 / 1; max-height: 35dvh; white-space: pre-wrap; }
-  textarea { resize: none; }
-  #send, #stop {
-    align-self: end; width: 5em; height: 42px;
-    border-color: var(--accent); background: var(--accent); color: var(--paper);
-  }
-  #legend { margin-left: auto; }
-  .pictures { display: flex; flex-wrap: wrap; gap: 8px; width: 100%; }
-  .pictures:empty { display: none; }
-  .pictures img { display: block; max-width: 100%; height: 64px; object-fit: contain; }
-  .pictures button { position: relative; min-width: 48px; max-width: 100%; padding: 4px; }
-  .pictures button img { margin: auto; }
-  .cross {
-    position: absolute; top: -6px; right: -6px; width: 22px; border: 1px solid var(--paper);
-    border-radius: 50%; background: var(--ink); color: var(--paper); line-height: 20px;
-  }
-  .lost { padding: 8px 14px; border: 1px dashed var(--line); border-radius: 8px; }
-  .left-out { margin-bottom: 6px; color: var(--error); }
-  article .pictures { justify-content: end; }
-  article .pictures img { height: 160px; }
-  .question:empty { display: none; }
-  #attach { align-self: end; height: 42px; }
-
-  /* The meters can go, as each reply shows the same figures. */
-  @media (max-width: 640px), (max-height: 480px) {
-    header, footer { padding-block: 6px; gap: 4px 12px; font-size: 13px; }
-    h1 { font-size: 15px; line-height: 1.2; }
-    .meter, #keys, #legend .more { display: none; }
-  }
-</style>
-
-<header>
-  <div><h1>DFlash 2</h1><small id="model"></small></div>
-  <div class="meter"><b id="speed">–</b><small>tokens per second</small></div>
-  <div class="meter" title="Tokens for each pass of the model">
-    <b id="acceptance">–</b><small>acceptance length</small>
-  </div>
-  <button id="new-chat">New chat</button>
-</header>
-<main id="chat" tabindex="0" aria-label="Conversation"></main>
-<footer>
-  <p id="status" role="status" hidden></p>
-  <p id="error" role="alert" hidden></p>
-  <form id="key-form" hidden>
-    <label for="key">API key</label>
-    <input id="key" type="password" autocomplete="off">
-    <button>Use key</button>
-  </form>
-  <div id="attached" class="pictures"></div>
-  <form id="message-form">
-    <button id="attach" type="button" aria-label="Attach a picture" title="Attach a picture"
-      hidden>+</button>
-    <input id="files" type="file" accept="image/png,image/jpeg,image/webp,image/gif" multiple hidden>
-    <div id="box">
-      <textarea id="message" rows="1" aria-label="Message" placeholder="Message"
-        autofocus></textarea>
-    </div>
-    <button id="send" disabled>Send</button>
-    <button id="stop" type="button" hidden>Stop</button>
-  </form>
-  <label><input id="drafting" type="checkbox" autocomplete="off"> Drafting</label>
-  <small id="keys">Shift+Enter adds a line, Esc stops</small>
-  <small id="legend">
-    <span class="draft">Coloured text</span> was drafted<span class="more">, then accepted</span>
-  </small>
-  <small id="no-drafter" hidden>This server has no drafter</small>
-  <small id="learned" hidden></small>
-</footer>
-
-<template id="turn">
-  <article>
-    <div class="pictures"></div>
-    <div class="question"></div>
-    <div class="reply" aria-live="polite"></div>
-    <button class="compare"></button>
-  </article>
-</template>
-
-<template id="attachment">
-  <button title="Remove the picture"><span class="cross">×</span></button>
-</template>
-
-<template id="lost">
-  <small class="lost">The browser did not keep this picture, so the model no longer gets it.</small>
-</template>
-
-<template id="run">
-  <div class="run">
-    <small class="left-out" hidden></small>
-    <details class="thinking" open hidden>
-      <summary>Reasoning</summary><div class="reasoning"></div>
-    </details>
-    <div class="answer"></div>
-    <small class="outcome"></small>
-  </div>
-</template>
-
-<template id="comparison">
-  <div class="comparison">
-    <div class="speeds">
-      <div class="drafted"><b>Drafted</b><span class="bar"></span><span class="rate"></span></div>
-      <div class="plain"><b>Plain</b><span class="bar"></span><span class="rate"></span></div>
-    </div>
-    <p class="verdict" aria-live="polite"></p>
-    <details class="rerun"><summary>The rerun's text</summary></details>
-  </div>
-</template>
-
-<script type="module">
 const FIRST_RETRY_MS = 250;
 const LONGEST_RETRY_MS = 4000;
+const LOADING_REFRESH_MS = 500;
 const BLOCK_CHARACTERS = 1000;
 const NEAR_END_PIXELS = 40;
-const SHELF_MS = 7 * 24 * 60 * 60 * 1000;
 
-const $ = (selector, within = document) => within.querySelector(selector);
-const fromTemplate = (id) => $(id).content.firstElementChild.cloneNode(true);
 const chat = $("#chat");
 
 // A turn is { question, pictures, reply, rerun }. The last two are runs, and only the reply is
@@ -201,16 +12,20 @@ const chat = $("#chat");
 let turns = [];
 let attached = []; // the pictures of the message being written
 let running = null; // the AbortController of the run being written
-let card = null; // the model's entry in /v1/models, while the server gives one
+let cards = []; // the entries of /v1/models, while the server gives them
+let card = null; // the picked model's. What only a load shows is null in it until then.
 let outage = null; // the error that the server gives in its place
 let isLoading = false;
+let wantsModel = null; // the name that the user picked, which the server may no longer have
 let wantsDrafts = null; // null until the user chooses, so that the server's default holds
 
 // ---- Runs: one answer of the model, as plain data that can be stored
 
 function newRun() {
   return {
-    model: null,
+    model: null, // that answered
+    loading: null, // what the server says while the run waits for its model
+    progress: null, // of a long prompt: { done, total }
     isDrafted: false,
     reasoning: [], // pieces, each [text, whether it was drafted, the run's speed up to there]
     answer: [],
@@ -225,6 +40,7 @@ const textOf = (pieces) => pieces.map(([text]) => text).join("");
 const allText = (run) => textOf(run.reasoning) + textOf(run.answer);
 const wasBrokenOff = (run) => run.end === "stopped" || run.end === "failed";
 const hasText = (run) => run.reasoning.length + run.answer.length > 0;
+const isUnanswered = (run) => !run.end && !run.speed && !hasText(run);
 const cameToNothing = (run) => wasBrokenOff(run) && !hasText(run);
 
 // The speed that the run had when its text reached `length`.
@@ -255,26 +71,7 @@ function messagesFor(turn) {
   return [...history, userMessage(turn)];
 }
 
-// ---- The tab's storage, which a browser may refuse at any time
-
-// Gives whether the value was stored. If not, only a reload will miss it.
-function remember(name, value) {
-  try {
-    sessionStorage.removeItem(`dflash2.${name}`); // if the new value does not fit, keep no old one
-    sessionStorage.setItem(`dflash2.${name}`, JSON.stringify(value));
-    return true;
-  } catch {
-    return false;
-  }
-}
-
-function recall(name) {
-  try {
-    return JSON.parse(sessionStorage.getItem(`dflash2.${name}`));
-  } catch {
-    return null;
-  }
-}
+// ---- Storing the chat
 
 // A picture is stored as its ticket. One without a ticket is stored whole if there is room, and
 // never at the cost of the text.
@@ -290,105 +87,20 @@ async function recallPicture(stored) {
   return stored;
 }
 
-// ---- The shelf: pictures in IndexedDB, as one photo would fill the tab's storage
-//
-// IndexedDB outlasts the tab, and the chat must not. So each picture is encrypted with a secret of
-// its own, which only its ticket in the tab's storage holds.
-
-const CIPHER = { name: "AES-GCM", iv: new Uint8Array(12) }; // a secret is used only once
-const tickets = new Map(); // of each picture on the shelf: { slot, secret }
-
-const keyOf = (secret) =>
-  crypto.subtle.importKey("raw", new Uint8Array(secret), CIPHER, false, ["encrypt", "decrypt"]);
-
-// Gives the result of the request that `use` makes, once that is committed.
-function onShelf(use) {
-  return new Promise((resolve, reject) => {
-    const opening = indexedDB.open("dflash2");
-    opening.onupgradeneeded = () => opening.result.createObjectStore("pictures");
-    opening.onerror = () => reject(opening.error);
-    opening.onsuccess = () => {
-      const transaction = opening.result.transaction("pictures", "readwrite");
-      const asked = use(transaction.objectStore("pictures"));
-      transaction.oncomplete = () => resolve(asked.result);
-      transaction.onabort = () => reject(transaction.error);
-      opening.result.close(); // which waits for the transaction
-    };
-  });
-}
-
-async function shelve(url) {
-  const secret = [...crypto.getRandomValues(new Uint8Array(32))];
-  const slot = [Date.now(), crypto.randomUUID()];
-  const bytes = new TextEncoder().encode(url);
-  const sealed = await crypto.subtle.encrypt(CIPHER, await keyOf(secret), bytes);
-  await onShelf((shelf) => shelf.put(sealed, slot));
-  tickets.set(url, { slot, secret });
-}
-
-async function unshelve(ticket) {
-  const sealed = await onShelf((shelf) => shelf.get(ticket.slot));
-  const bytes = await crypto.subtle.decrypt(CIPHER, await keyOf(ticket.secret), sealed);
-  const url = new TextDecoder().decode(bytes);
-  tickets.set(url, ticket);
-  return url;
-}
-
-// By age, since a tab cannot tell which tickets the others still hold.
-const sweepShelf = () =>
-  onShelf((shelf) => shelf.delete(IDBKeyRange.upperBound([Date.now() - SHELF_MS])));
-
 // ---- The server
-
-const failure = (code, message) => Object.assign(new Error(message), { code });
-
-function headers() {
-  const key = $("#key").value.trim();
-  // fetch throws on other characters. No server's key has them, so such a key is simply wrong.
-  const authorization = /^[!-~]+$/.test(key) ? { Authorization: `Bearer ${key}` } : {};
-  return { "Content-Type": "application/json", ...authorization };
-}
-
-async function request(path, options) {
-  const response = await fetch(path, { ...options, headers: headers() }).catch(() => {
-    throw failure("unreachable", "The server does not answer. Is it still running?");
-  });
-  if (response.ok) return response;
-  const error = (await response.json().catch(() => null))?.error;
-  const message = error?.message ?? `The server answered with status ${response.status}.`;
-  throw failure(error?.code, message);
-}
-
-async function* chunks(response) {
-  // Safari cannot iterate over a stream with `for await`.
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  const next = () => reader.read().catch(() => ({ done: true }));
-  let unfinished = "";
-  for (let read; !(read = await next()).done; ) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw failure(chunk.error.code, chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw failure("closed", "The connection closed before the reply ended.");
-}
 
 let retry = null;
 
-// Finds out what the server has loaded now, and keeps asking until it has something.
+// Finds out what models the server has now, and keeps asking until it has something.
 async function connect({ signal, retryMs = FIRST_RETRY_MS } = {}) {
   let problem = null;
   try {
-    card = (await (await request("v1/models", { signal })).json()).data[0];
+    cards = (await (await request("v1/models", { signal })).json()).data;
   } catch (error) {
     if (signal?.aborted) return;
-    [card, problem] = [null, error];
+    [cards, problem] = [[], error];
   }
+  pickCard();
   const needsKey = problem?.code === "invalid_api_key";
   isLoading = problem?.code === "loading";
   clearTimeout(retry);
@@ -399,6 +111,29 @@ async function connect({ signal, retryMs = FIRST_RETRY_MS } = {}) {
   showControls();
 }
 
+function pickCard() {
+  card = cards.find(({ id }) => id === wantsModel) ?? cards[0] ?? null;
+}
+
+// Before the request itself, as only a loaded model's card says whether it drafts or sees.
+async function loadModel(turn, run, signal) {
+  const watching = new AbortController();
+  const waiting = `Waiting for ${card.id} to load…`;
+  const show = (status) => {
+    run.loading = status?.loading ?? waiting;
+    drawSoon(turn);
+  };
+  show(null);
+  watchStatus(watching.signal, LOADING_REFRESH_MS, show);
+  try {
+    await request(`v1/models/${encodeURIComponent(card.id)}?load=true`, { signal });
+  } finally {
+    watching.abort();
+    run.loading = null;
+  }
+  await connect({ signal });
+}
+
 // Ever less often, as each try is a line in the server's log.
 function connectLater(ms) {
   retry = setTimeout(connect, ms, { retryMs: Math.min(2 * ms, LONGEST_RETRY_MS) });
@@ -406,7 +141,7 @@ function connectLater(ms) {
 
 function bodyFor(messages, isDrafted) {
   const stream_options = { include_drafts: true, include_usage: true };
-  const body = { model: "any", messages, stream: true, stream_options };
+  const body = { model: card.id, messages, stream: true, stream_options };
   // Where the server's default will do, it stays: it may be a fixed block size.
   if (!isDrafted) body.block_size = 1;
   else if (!card.drafts) body.block_size = "auto";
@@ -423,8 +158,13 @@ async function stream(turn, run, signal, enough = Infinity) {
   drawSoon(turn);
   let end = "whole";
   let written = 0;
-  for await (const chunk of chunks(response)) {
+  const onProgress = (progress) => {
+    run.progress = progress;
+    drawSoon(turn);
+  };
+  for await (const chunk of chunks(response, onProgress)) {
     signal.throwIfAborted();
+    run.model = chunk.model ?? id;
     written += addChunk(run, chunk);
     if (chunk.choices[0]?.finish_reason === "length") end = "length";
     if (end === "length" && chunk.usage?.total_tokens >= max_context) end = "full";
@@ -453,35 +193,41 @@ const isTooLong = (error) => ["context_length_exceeded", "body_too_large"].inclu
 
 // Whether the server would take the turn's question as the first of a chat.
 async function fitsAlone({ question, pictures }, signal) {
-  const { max_context } = card;
+  const { id, max_context } = card;
   const images = pictures.filter(Boolean).map((image_url) => ({ type: "input_image", image_url }));
   const input = [{ role: "user", content: [...images, { type: "input_text", text: question }] }];
-  const options = { method: "POST", body: JSON.stringify({ model: "any", input }), signal };
+  const options = { method: "POST", body: JSON.stringify({ model: id, input }), signal };
   const counted = await (await request("v1/responses/input_tokens", options)).json();
   return counted.input_tokens < max_context;
 }
 
 // ---- The header and the footer
 
-const NO_PICTURES = "The model on this server cannot read pictures.";
-
-function say(element, text) {
-  // Writing the same text again would make a screen reader repeat it.
-  if (element.textContent !== (text ?? "")) element.textContent = text;
-  element.hidden = !text;
-}
+const NO_PICTURES = "This model cannot read pictures.";
 
 const showError = (text) => say($("#error"), text);
-const figure = (value, digits) => (value ? value.toFixed(digits) : "–");
-const draftsNext = () => Boolean(card?.may_draft && (wantsDrafts ?? card.drafts));
+const mayDraft = () => Boolean(card) && card.may_draft !== false;
+const draftsNext = () => mayDraft() && (wantsDrafts ?? card.drafts ?? true);
 const readsNoPictures = () => card?.reads_images === false;
 const canSend = () => !isLoading && !(attached.length && readsNoPictures());
 
 function status() {
-  if (isLoading) return "The model is loading. You can send as soon as it is ready.";
+  if (isLoading) return outage.message.replace("Try again shortly.", "You can send after that.");
   // They were attached while the model loaded, or for another model.
   if (attached.length && readsNoPictures()) return `${NO_PICTURES} Remove them to send the text.`;
+  if (card?.loaded === false && !running) return "Your next message waits while this model loads.";
   return outage?.message;
+}
+
+function showPicker() {
+  const picker = $("#model");
+  const labels = cards.map(({ id, loaded }) => (loaded === false ? `${id} (not loaded)` : id));
+  // New options would close a list that the user has just opened.
+  if (labels.join("") !== picker.textContent) {
+    picker.replaceChildren(...cards.map(({ id }, index) => new Option(labels[index], id)));
+  }
+  picker.value = card?.id;
+  picker.disabled = cards.length < 2 || Boolean(running);
 }
 
 function showMeters() {
@@ -499,13 +245,13 @@ function learned(gain) {
 function showControls() {
   const hasNoDrafter = card?.may_draft === false;
   say($("#status"), status());
-  $("#model").textContent = card?.id ?? "";
+  showPicker();
   $("#drafting").checked = draftsNext();
-  $("#drafting").disabled = !card?.may_draft;
+  $("#drafting").disabled = !mayDraft();
   $("#legend").hidden = hasNoDrafter;
   $("#no-drafter").hidden = !hasNoDrafter;
   say($("#learned"), learned(card?.learned_gain));
-  $("#attach").hidden = !card?.reads_images;
+  $("#attach").hidden = !card || readsNoPictures();
   $("#send").disabled = !canSend();
   $("#send").hidden = Boolean(running);
   $("#stop").hidden = !running;
@@ -705,6 +451,9 @@ function drawRun(element, run) {
   drawPieces($(".reasoning", element), run.reasoning);
   drawPieces($(".answer", element), run.answer);
   say($(".outcome", element), outcome(run));
+  const bar = $("progress", element);
+  bar.hidden = !(isUnanswered(run) && run.progress);
+  if (run.progress) bar.value = run.progress.done / run.progress.total;
 }
 
 function leftOutNote(count) {
@@ -713,9 +462,14 @@ function leftOutNote(count) {
   return `The model did not get ${pictures} of this chat for this reply.`;
 }
 
+function readingNote(progress) {
+  if (!progress) return "Reading the prompt…";
+  return `Reading the prompt: ${count(progress.done)} of ${count(progress.total)} tokens`;
+}
+
 function outcome(run) {
-  if (!run.end && !run.speed && !hasText(run)) return "Reading the prompt…";
-  const notes = [run.isDrafted ? "Drafting on" : "Drafting off"];
+  if (isUnanswered(run)) return run.loading ?? readingNote(run.progress);
+  const notes = [run.model, run.isDrafted ? "Drafting on" : "Drafting off"].filter(Boolean);
   if (run.speed) {
     notes.push(`${figure(run.speed, 1)} tokens per second`);
     notes.push(`acceptance length ${figure(run.acceptance, 2)}`);
@@ -814,6 +568,7 @@ async function perform(turn, run, work) {
   drawNow(turn);
   try {
     await connect({ signal }); // the server may have been restarted with another model
+    if (card?.loaded === false) await loadModel(turn, run, signal);
     signal.throwIfAborted();
     if (card) await work(signal);
     else run.end = "failed"; // `connect` has said why
@@ -907,6 +662,7 @@ async function restoreChat() {
 
 async function restore() {
   $("#key").value = recall("key") ?? "";
+  wantsModel = recall("model");
   wantsDrafts = recall("drafting");
   setMessage(recall("message") ?? "");
   await restoreChat().catch(clearChat); // another version of the page stored it
@@ -982,6 +738,12 @@ $("#key-form").onsubmit = (event) => {
   showError(null);
   connect();
 };
+$("#model").onchange = () => {
+  wantsModel = $("#model").value;
+  remember("model", wantsModel);
+  pickCard();
+  showControls();
+};
 $("#drafting").onchange = () => {
   wantsDrafts = $("#drafting").checked;
   remember("drafting", wantsDrafts);
@@ -1008,5 +770,3 @@ window.onpagehide = rememberChat;
 
 connect();
 sweepShelf().catch(() => {}); // a browser that refuses the shelf has nothing on it
-</script>
-</html>
