@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dflash2_mlx.config import ModelConfig
+from dflash2_mlx.config import SMALL_MODEL, ModelConfig
 from dflash2_mlx.loading.capacity import Capacity, fit_together
 from dflash2_mlx.loading.on_disk import OnDisk, model_on_disk, models_on_disk
 
@@ -121,7 +121,7 @@ class Catalog:
 
     def _slot_for(self, on_disk: OnDisk, config: ModelConfig) -> Slot:
         for slot in self.named:
-            if slot.config.model and _means(slot.config.model, on_disk):
+            if _means(slot.config.model or SMALL_MODEL, on_disk):
                 return slot
         config = replace(config, model=on_disk.location)
         return self._found.setdefault(on_disk.name, Slot(on_disk.name, config))

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from dflash2_mlx.chat.infill import infill_of
 from tests.support.formats import Family
 
 from .scripted import CHAT, COMPLETIONS, HELLO, events_of, refusal_of, scripted_server
@@ -60,8 +61,17 @@ def test_a_stream_adds_up_to_the_whole(scripted):
         ("[SUFFIX] + 1[PREFIX]a = ", "</s>"),
     ],
 )
-def test_a_suffix_is_written_in_the_markers_that_the_tokenizer_has(text, end):
-    markers = (*re.findall(r"<.+?>|\[.+?\]", text), end)
+def test_each_familys_markers_for_a_middle(text, end):
+    markers = [*re.findall(r"<.+?>|\[.+?\]", text), end]
+    added = {name: token for token, name in enumerate([*markers, "<other>"])}
+    infill = infill_of(added)
+    assert (infill.text("a = ", " + 1"), infill.end_tokens) == (text, set(range(len(markers))))
+    del added[markers[0]]
+    assert infill_of(added) is None
+
+
+def test_a_suffix_is_written_in_the_markers_that_the_tokenizer_has():
+    markers = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
     with scripted_server(Family(added=markers)) as server:
         reply = complete(server, "b", prompt="a = ", suffix=" + 1", echo=True)
         complete(server, "b", prompt="a = ", suffix="")
@@ -69,7 +79,7 @@ def test_a_suffix_is_written_in_the_markers_that_the_tokenizer_has(text, end):
         chat = server.http.post(CHAT, json={"messages": HELLO, "suffix": "a"})
     (filling, plain), tokenizer = server.engine.jobs, server.engine.tokenizer
     assert reply.choices[0].text == "a = b"
-    assert tokenizer.decode(filling.prompt.tokens) == text
+    assert tokenizer.decode(filling.prompt.tokens) == "{}a = {} + 1{}".format(*markers)
     assert tokenizer.decode(plain.prompt.tokens) == "a = "
     ends = set(tokenizer.convert_tokens_to_ids(list(markers)))
     assert filling.settings.end_tokens == plain.settings.end_tokens | ends
