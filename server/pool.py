@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -19,7 +20,9 @@ from dflash2_mlx.engine.loop import Status
 from dflash2_mlx.engine.rota import Rota
 from dflash2_mlx.errors import DFlashError, warn
 from dflash2_mlx.loading.capacity import Capacity, fit_together
+from dflash2_mlx.system.files import folder_bytes
 from dflash2_mlx.system.gpu_errors import GpuError, as_gpu_error
+from dflash2_mlx.system.hub import cache_folder_of
 from dflash2_mlx.system.memory import return_free_memory
 
 from . import limits
@@ -230,7 +233,7 @@ class Pool:
 
     def _load(self, slot: Slot, say: Say, downloads: bool) -> None:
         try:
-            slot.stage = lambda: "its files are being opened, or downloaded"
+            slot.stage = partial(_opening, slot.config.model if downloads else None)
             unread = self._open(slot.config, say, downloads)
             slot.capacity = unread.capacity
             self._make_room(slot, unread.capacity)
@@ -304,6 +307,13 @@ def _uncancellable() -> Future:
 
 def _opens_nothing(*_: object) -> Unread:
     raise DFlashError("This server has only the model that it was given.")
+
+
+def _opening(downloadable: str | None) -> str:
+    with suppress(OSError):  # a finished download is renamed
+        if downloadable and (stored := folder_bytes(cache_folder_of(downloadable))):
+            return f"its files are being fetched and checked, and {size(stored)} are on disk"
+    return "its files are being checked"
 
 
 def _reading(weight_bytes: int) -> Callable[[], str]:

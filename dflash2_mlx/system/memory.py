@@ -1,7 +1,9 @@
 """Staying within the working set that macOS recommends."""
 
+import ctypes
 import gc
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +21,9 @@ _SHARE_FOR_WEIGHTS = 0.9
 _SHARE_FOR_SYSTEM, _LEAST_FOR_SYSTEM = 1 / 8, 4 * 2**30
 # Of the working set, for freed buffers that MLX keeps to use again.
 _SHARE_FOR_SPARE_BUFFERS = 1 / 16
+# One collection can let go of a model that only the next frees. Other threads may make garbage for
+# ever.
+_MOST_COLLECTIONS = 4
 
 
 def recommended_bytes() -> int | None:
@@ -74,9 +79,17 @@ def trim_buffer_cache() -> None:
 
 def return_free_memory() -> None:
     """Gives the system all that a model which has gone has held. It waits for the device first."""
-    gc.collect()  # modules and their views refer to each other
+    for _ in range(_MOST_COLLECTIONS):
+        if not gc.collect():
+            break
     mx.synchronize()
     mx.clear_cache()
+    # malloc keeps what is freed: a tokenizer's tables, and without Metal the weights too.
+    libc, everything = ctypes.CDLL(None), ctypes.c_size_t(0)
+    if sys.platform == "darwin":
+        libc.malloc_zone_pressure_relief(None, everything)
+    else:
+        libc.malloc_trim(everything)
 
 
 class _WiredLimit:
