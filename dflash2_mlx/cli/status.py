@@ -86,7 +86,7 @@ def _totals(work: Object) -> dict[str, str]:
         "requests": f"{work['requests']:,}",
         "prompt tokens": f"{work['prompt_tokens']:,}",
         "cached tokens": f"{work['cached_tokens']:,}",
-        "time that saved": "-" if saved is None else f"about {_duration(saved)}",
+        "time saved": "-" if saved is None else f"about {_duration(saved)}",
         "tokens written": f"{work['generated_tokens']:,}",
         "tokens/s": _figure(work["tokens_per_second"], 1),
         "acceptance length": _figure(work["acceptance_length"], 2),

@@ -1,5 +1,6 @@
 """How far a long prompt has been read, in the stream and the log."""
 
+import json
 import logging
 import re
 from itertools import pairwise
@@ -51,6 +52,12 @@ def test_each_chunk_is_reported_and_cached_tokens_are_left_out(steered):
 
 def test_a_short_prompt_reports_nothing(steered):
     assert not progress_of(steered.http.post(CHAT, json={"messages": HELLO, "stream": True}))
+
+
+def test_lines_of_json_have_no_comments(steered):
+    body = {"model": "any", "messages": [{"role": "user", "content": "c" * 600}]}
+    lines = steered.http.post("/api/chat", json=body).text.splitlines()
+    assert [json.loads(line) for line in lines][-1]["done"]
 
 
 def test_the_sdks_pass_over_the_comments(steered):
