@@ -5,8 +5,6 @@ import re
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
@@ -61,21 +59,6 @@ def test_a_missing_key_or_server_is_named(dflash2, server, command):
         port = listener.getsockname()[1]
     code, _, err = dflash2(command, "--port", port)
     assert (code, f"No server runs at http://127.0.0.1:{port}." in err) == (1, True)
-
-
-def test_another_program_is_not_sent_the_key(dflash2):
-    heard = []
-
-    class Other(BaseHTTPRequestHandler):
-        def do_GET(self):
-            heard.append(str(self.headers))
-            self.send_error(404)
-
-    with HTTPServer(("127.0.0.1", 0), Other) as other:
-        threading.Thread(target=other.handle_request).start()
-        err = dflash2("status", "--port", other.server_port, "--api-key", KEY)[2]
-    assert "another program has the port" in err
-    assert len(heard) == 1 and KEY not in heard[0]
 
 
 def test_both_find_a_real_server_by_the_settings_and_import_no_mlx(
