@@ -169,6 +169,6 @@ def test_requests_made_from_our_own_openapi_document(server):
         for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
             fuzz(operation, mode, statuses)
     print(statuses)
-    assert len(operations) == 21
+    assert len(operations) == 23
     assert min(statuses["POST", 200], statuses["POST", 400]) >= EXAMPLES
     assert "Traceback" not in server.log
