@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from dflash2_mlx.config import ModelConfig, Say
 from dflash2_mlx.engine.job import Stopping
 from dflash2_mlx.engine.loop import Status
+from dflash2_mlx.engine.recovery import let_failed_work_end
 from dflash2_mlx.engine.rota import Rota
 from dflash2_mlx.errors import DFlashError, warn
 from dflash2_mlx.loading.capacity import Capacity, fit_together
@@ -142,6 +143,8 @@ class Pool:
             for slot in self.catalog.known:
                 self._answer_tickets(slot, Stopping())
             with ExitStack() as closing:
+                for slot in self.catalog.known:
+                    closing.callback(self._note_gone, slot)
                 for slot in self._running:
                     closing.callback(self._close, slot)
 
@@ -206,7 +209,7 @@ class Pool:
             elif (unloads_at := slot.unloads_at) and now >= unloads_at:
                 self._ask_to_leave(slot, "which has been idle")
             if slot.leaving and not slot.is_in_use:
-                self._close(slot)
+                self._unload(slot)
 
     def _next_wanted(self) -> Slot | None:
         with self._lock:
@@ -216,7 +219,7 @@ class Pool:
     def _look_at(self, slot: Slot) -> None:
         try:
             slot.capacity = self._open(slot.config, lambda _: None, False).capacity
-        except DFlashError as error:
+        except Exception as error:  # a request for it logs the details
             warn(f"Requests for {slot.name} will fail. {error}")
 
     def _load_on_demand(self, slot: Slot) -> None:
@@ -229,11 +232,13 @@ class Pool:
         else:
             _log.info("Loaded %s in %.1f s.", slot.name, time.perf_counter() - started)
             return
+        let_failed_work_end()
         return_free_memory()  # out here, where no traceback holds what was read
 
     def _load(self, slot: Slot, say: Say, downloads: bool) -> None:
         try:
             slot.stage = partial(_opening, slot.config.model if downloads else None)
+            self._rota.synchronize()
             unread = self._open(slot.config, say, downloads)
             slot.capacity = unread.capacity
             self._make_room(slot, unread.capacity)
@@ -260,6 +265,7 @@ class Pool:
         with self._rota.setting_aside(capacity):
             while not self._rota.is_within_room:
                 self._wait_a_turn(slot, "waiting for other models' replies to free memory")
+        self._rota.synchronize()
         return_free_memory()
 
     def _wait_a_turn(self, slot: Slot, reason: str) -> None:
@@ -278,19 +284,27 @@ class Pool:
                 else:
                     ticket.set_exception(answer)
 
+    def _unload(self, slot: Slot) -> None:
+        self._rota.synchronize()
+        try:
+            self._close(slot)
+        except Exception as error:  # the other models go on
+            _log.error("%s may not have saved its prompts. %s", slot.name, str(error))
+            let_failed_work_end()
+        return_free_memory()  # out here, where no traceback holds the model
+        self._limit_images([])
+        self._note_gone(slot)
+
     def _close(self, slot: Slot) -> None:
         with self._lock:
             slot.last_abilities, slot.served = slot.abilities, None
-        try:
-            self._running.pop(slot).close()
-            if not self.is_stopping:
-                return_free_memory()
-                self._limit_images([])
-        finally:
-            with self._lock:
-                leaving, slot.leaving = slot.leaving, None
-            if leaving:
-                leaving.set_result(None)
+        self._running.pop(slot).close()
+
+    def _note_gone(self, slot: Slot) -> None:
+        with self._lock:
+            leaving, slot.leaving = slot.leaving, None
+        if leaving:
+            leaving.set_result(None)
 
     def _limit_images(self, new: list[Served]) -> None:
         """High detail borrows the memory that is spare, which other models' weights lessen."""

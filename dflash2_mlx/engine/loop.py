@@ -81,7 +81,6 @@ class Engine:
         self._decoder, self._max_live, self._rota = decoder, max_live, rota or Rota()
         self._cache = PrefixCache(partial(decoder.new_prefix, cache_options), max_cached, archive)
         self._archive, self._learner, self._awake = archive, learner, StayAwake()
-        self._busy_at = perf_counter()
         self._waiting: list[Job] = []
         self._awaiting_room: list[Job] = []  # the next one, while evictions for it are written
         self._paused: list[Job] = []  # the one whose chunk is under way while others have turns
@@ -156,12 +155,9 @@ class Engine:
             self._cache_bytes = self._cache.shrink(min(self.capacity.cache_bytes, room))
         return self._cache_bytes
 
-    def do_chores(self) -> None:
+    def do_chores(self, idle_seconds: float) -> None:
         """Between two turns: a step of learning if all have rested, and the disk's upkeep."""
-        now = perf_counter()
-        if not all(engine.is_idle for engine in self._rota.engines):
-            self._busy_at = now
-        elif self._learner and now - self._busy_at > _LEARN_AFTER_SECONDS:
+        if self._learner and idle_seconds > _LEARN_AFTER_SECONDS:
             self._learner.step()
         if self._archive:
             with self._failure_reported([]):

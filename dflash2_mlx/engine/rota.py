@@ -33,6 +33,7 @@ class Rota:
         self._alone: dict[Engine, Capacity] = {}
         self._coming: list[Capacity] = []
         self._is_woken = False
+        self._busy_at = perf_counter()
 
     @contextmanager
     def serving(self, engine: "Engine") -> Iterator[None]:
@@ -75,8 +76,16 @@ class Rota:
             pauses = Pauses(perf_counter)
             engine.run_turn(turn, pauses, partial(self._pause, turn[0], pauses))
             engine.retire_finished()
+            self._busy_at = perf_counter()
+        is_idle = all(engine.is_idle for engine in self.engines)
         for engine in self.engines:
-            engine.do_chores()
+            engine.do_chores(perf_counter() - self._busy_at if is_idle else 0)
+
+    def synchronize(self) -> None:
+        """Waits for work that replies have started ahead. Its error must fail them, and would be
+        lost if a load or an unload met it first."""
+        if self.live:
+            self.engines[0].synchronize()
 
     @property
     def live(self) -> list[LiveJob]:

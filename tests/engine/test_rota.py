@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock
 
 import mlx.core as mx
 import pytest
@@ -103,3 +104,23 @@ def test_a_long_prompt_waits_for_the_other_models_reply_and_is_not_overtaken(mon
         assert not long.updates and not late.updates
         reply.job.cancel()
         assert long.wait().tokens and late.wait().tokens
+
+
+def test_no_model_learns_right_after_a_reply_that_took_one_turn(monkeypatch):
+    now, learner = [0], Mock()
+    monkeypatch.setattr("dflash2_mlx.engine.rota.perf_counter", lambda: now[0])
+    decoder, options, rota = tiny_decoder(), CacheOptions(), Rota()
+    own = Capacity.of(decoder.model, decoder.drafter, 50, options)
+    answering = Engine(decoder, options, own, 8, 8, rota=rota)
+    with (
+        answering.running(),
+        Engine(decoder, options, own, 8, 8, None, None, learner, rota).running(),
+    ):
+        answering.submit([Recorded([1, 2], max_tokens=1).job])
+        while not answering.is_idle:
+            now[0] += 10
+            rota.turn()
+        assert not learner.step.called
+        now[0] += 10
+        rota.turn()
+        assert learner.step.called

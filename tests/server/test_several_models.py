@@ -5,14 +5,17 @@ import subprocess
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 
 import mlx.core as mx
 import pytest
 
+from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.folder import Folder
 from dflash2_mlx.loading import capacity
 from dflash2_mlx.loading.load import Opened
-from dflash2_mlx.server import limits
+from dflash2_mlx.server import assembly, limits
+from tests.engine.test_gpu_errors import WATCHDOG
 from tests.support import edit_json
 from tests.support.soak import sized
 from tests.support.tiny import random_prompt, save_drafter, save_target
@@ -245,3 +248,52 @@ def test_resident_memory_does_not_grow_with_loads(settings):
         later_resident, later_active = after_rounds(sized(8, soak=50))
     assert later_active == active
     assert later_resident - resident < 5e6
+
+
+@pytest.mark.parametrize("error", [RuntimeError(WATCHDOG), OSError(28, "No space left on device")])
+def test_an_error_while_a_model_leaves_does_not_end_the_server(start, monkeypatch, caplog, error):
+    with start() as server:
+        engine = weakref.ref(server.pool.catalog.default.served.engine)
+
+        def fail(_):
+            raise copy(error)
+
+        with monkeypatch.context() as failing:
+            failing.setattr(Archive, "close", fail)
+            assert server.http.post("/unload").json() == {"unloaded": ["a"]}
+        assert engine() is None and complete(server, "a").is_success
+    assert "a may not have saved its prompts" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["load", "unload"])
+def test_a_gpu_error_that_a_load_or_an_unload_meets_fails_the_reply_that_ran(
+    start, monkeypatch, change
+):
+    def synchronize(*streams):
+        if errors and (other.stage if change == "load" else other.leaving):
+            raise errors.pop()
+        wait(*streams)
+
+    with start() as server, ThreadPoolExecutor(1) as user:
+        other, errors, wait = server.pool.catalog.named[1], [], mx.synchronize
+        assert change == "load" or complete(server, "b").is_success
+        monkeypatch.setattr(mx, "synchronize", synchronize)
+        reply = user.submit(complete, server, "a", max_tokens=1000, logit_bias={"257": -100})
+        wait_until(lambda: any(x.sequence.generated for x in server.pool._rota.live))
+        errors.append(RuntimeError(WATCHDOG))
+        assert change == "load" or server.http.post("/unload", json={"model": "b"}).is_success
+        assert complete(server, "b").is_success
+        assert reply.result().is_server_error and complete(server, "a").is_success
+
+
+def test_a_named_model_that_cannot_be_looked_at_does_not_stop_the_start(start, monkeypatch):
+    def open_model(config, *args, **options):
+        if config.model.endswith("b"):
+            raise PermissionError(1, "Operation not permitted", config.model)
+        return opens(config, *args, **options)
+
+    opens = assembly.open_model
+    monkeypatch.setattr(assembly, "open_model", open_model)
+    with pytest.warns(match="Requests for b will fail.*not permitted"), start() as server:
+        assert refusal_of(complete(server, "b")) == (424, "load_failed")
+        assert complete(server, "c").is_success
