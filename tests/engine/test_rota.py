@@ -124,3 +124,12 @@ def test_no_model_learns_right_after_a_reply_that_took_one_turn(monkeypatch):
         now[0] += 10
         rota.turn()
         assert learner.step.called
+
+
+def test_the_caches_of_both_share_what_the_jobs_leave(monkeypatch):
+    sharing = {"monkeypatch": monkeypatch, "conversations": 1.6}
+    with two_engines(wide_decoder, wide_decoder, **sharing) as (first, second):
+        offers = []
+        for engine in first, second:
+            monkeypatch.setattr(engine, "shrink_cache", lambda room: offers.append(room) or 1000)
+        wait_until(lambda: {first.capacity.room, first.capacity.room - 1000} <= set(offers), 5)

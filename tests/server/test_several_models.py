@@ -12,6 +12,7 @@ import pytest
 
 from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.folder import Folder
+from dflash2_mlx.engine.rota import Rota
 from dflash2_mlx.loading import capacity
 from dflash2_mlx.loading.load import Opened
 from dflash2_mlx.server import assembly, limits
@@ -297,3 +298,27 @@ def test_a_named_model_that_cannot_be_looked_at_does_not_stop_the_start(start, m
     with pytest.warns(match="Requests for b will fail.*not permitted"), start() as server:
         assert refusal_of(complete(server, "b")) == (424, "load_failed")
         assert complete(server, "c").is_success
+
+
+def test_new_requests_do_not_hold_back_a_model_that_is_leaving(start):
+    with start() as server, ThreadPoolExecutor(2) as users:
+        slot = server.pool.catalog.default
+        server.pool._ticket_for(slot, None)  # as a request that is still being planned
+        unloading = users.submit(server.http.post, "/unload")
+        wait_until(lambda: slot.leaving)
+        late = users.submit(complete, server, "a")
+        try:
+            wait_until(lambda: slot.awaiting, 10)
+        finally:
+            slot.tickets = slot.tickets[1:]
+        assert unloading.result().json() == {"unloaded": ["a"]} and late.result().is_success
+
+
+def test_weights_are_not_read_until_other_models_replies_leave_room(start, monkeypatch):
+    with start() as server, ThreadPoolExecutor(1) as user, monkeypatch.context() as crowded:
+        crowded.setattr(Rota, "is_within_room", False)
+        reply = user.submit(complete, server, "b")
+        wait_until(lambda: "to free memory" in (server.pool.catalog.named[1].progress or ""), 10)
+        assert complete(server, "a").is_success and loaded(server) == ["a"]
+        crowded.undo()
+        assert reply.result().is_success

@@ -11,7 +11,7 @@ from dflash2_mlx.decoding.prompt import Prompt
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.decoding.stream import cycles
 from dflash2_mlx.drafter.formats.adapter import Adapter
-from dflash2_mlx.engine import loop
+from dflash2_mlx.engine import loop, rota
 from dflash2_mlx.engine.job import Retention
 from dflash2_mlx.loading.tuned import stored_folders
 from dflash2_mlx.target.options import CacheOptions
@@ -168,7 +168,7 @@ def test_an_error_stops_the_learning_alone(pair, monkeypatch, caplog):
 
 def test_the_engine_learns_only_while_idle_and_a_request_waits_one_step(pair, monkeypatch):
     monkeypatch.setattr(loop, "_LEARN_AFTER_SECONDS", 0)
-    monkeypatch.setattr(loop, "_IDLE_SECONDS", 0.001)
+    monkeypatch.setattr(rota, "_IDLE_SECONDS", 0.001)
     model, events, inside, go_on = loaded(pair), [], threading.Event(), threading.Event()
 
     def step(*_):
