@@ -59,7 +59,7 @@ class SettingsFile:
         self.top = self._layer(keys, ())
         self.tables = dict(self._tables(models))
         if self.default not in (None, *self.tables):
-            names = f"Choose from: {', '.join(self.tables)}" if self.tables else "Write `model`"
+            names = f"Choose from: {', '.join(self.tables)}" if self.tables else "Add one"
             raise self.error(("default",), f"default names no table [models.NAME]. {names}.")
         if path and "api_key" in self.top and _is_open_to_others(path):
             warn(f"Other users can read the key in {path}. Give the file mode 600, with chmod.")
@@ -163,6 +163,8 @@ def _converted(flag: Action, value: Any) -> Any:
         kinds = {bool: "true or false", list: "a list", dict: "a table", str: "empty"}
         hint = ". A model's table is headed [models.NAME]" if isinstance(value, dict) else ""
         raise ArgumentTypeError(f"cannot be {kinds.get(type(value), 'a date or a time')}{hint}")
+    if "\0" in str(value):  # nor could a command line
+        raise ArgumentTypeError("cannot hold a null character")
     try:
         result = flag.type(str(value)) if callable(flag.type) else str(value)
     except ValueError:

@@ -177,6 +177,7 @@ def test_a_file_as_people_save_it(read):
         ("temp = true", "cannot be true or false"),
         ("seed = 2026-01-01", "cannot be a date"),
         ('learn = "no"', "must be true or false"),
+        ('log-file = "a\\u0000"', "null character"),
         ("model = 3", "must be text"),
         ("idle-unload = 15", "no time: give one like 90s"),
         ('reasoning-effort = "off"', "must be one of none, "),
