@@ -51,6 +51,9 @@ class DrafterConfig:
     vocab_size: int | None  # the target's; DFlash 1 need not state it
     draft_vocab_size: int | None  # set if the drafter has a head of its own, for fewer tokens
     skipped_tensors: tuple[str, ...]  # the starts of names that the file may have besides
+    has_embed_tokens: bool  # a table of its own, in place of the target's
+    has_mask_embedding: bool  # a row of its own for the mask, in place of the table's
+    takes_target_scale: bool  # whether rows are scaled as the target scales its own, as Gemma does
     input_embedding_scale: float
     output_multiplier: float
     final_logit_softcapping: float  # 0 for none

@@ -31,6 +31,11 @@ class Drafter(DraftNetwork):
         self.hidden_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.layers = [Layer(config, index) for index in range(len(config.windows))]
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        if config.has_embed_tokens:
+            assert config.vocab_size is not None
+            self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        if config.has_mask_embedding:
+            self.mask_embedding = mx.zeros(config.hidden_size)
         if config.selector_rank:
             self.candidate_selector = Selector(config)
         if config.markov_rank:
@@ -41,6 +46,18 @@ class Drafter(DraftNetwork):
 
     def block_ids(self, anchor: int, drafts: int) -> list[int]:
         return [anchor] + [self.config.mask_token_id] * (drafts - self.config.sample_from_anchor)
+
+    def embed(
+        self, ids: mx.array, target_embed: Callable[[mx.array], mx.array], target_scale: float
+    ) -> mx.array:
+        """The blocks' input, `[rows, hidden]`. `target_embed` gives rows without `target_scale`."""
+        config = self.config
+        rows = self.embed_tokens(ids) if config.has_embed_tokens else target_embed(ids)
+        if config.has_mask_embedding:
+            is_mask = mx.equal(ids, config.mask_token_id)[:, None]
+            rows = mx.where(is_mask, self.mask_embedding, rows.astype(self.dtype))
+        scale = config.input_embedding_scale * (target_scale if config.takes_target_scale else 1)
+        return rows if scale == 1 else rows.astype(self.dtype) * scale
 
     def __call__(
         self,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class DraftNetwork(nn.Module):
-    """A drafter's weights. It holds no sequence's state, and borrows the target's embedding."""
+    """A drafter's weights. It holds no sequence's state, and as a rule no embedding."""
 
     config: Config
     norm: nn.RMSNorm  # the last one

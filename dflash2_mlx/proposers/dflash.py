@@ -111,10 +111,8 @@ class DFlashProposer:
         """The drafter's input for blocks of that many drafts, end to end, and their lengths."""
         drafter, target = self._drafter, self.target
         ids = list(map(drafter.block_ids, anchors, depths))
-        blocks = target.embed(mx.array([token for block in ids for token in block]))
-        if (scale := target.embedding_scale * drafter.config.input_embedding_scale) != 1:
-            blocks = blocks.astype(drafter.dtype) * scale
-        return blocks, list(map(len, ids))
+        joined = mx.array([token for block in ids for token in block])
+        return drafter.embed(joined, target.embed, target.embedding_scale), list(map(len, ids))
 
 
 def _kernel_shapes(drafter: Drafter, target: TargetParts) -> Shapes:

@@ -6,7 +6,7 @@ from typing import Any
 from ...checks import MAX_BLOCK_SIZE, flag, number, whole_number
 from ...errors import DFlashError
 from ..config import DrafterConfig, Rope
-from .keys import MAX_SIZE, Keys, size
+from .keys import MAX_SIZE, Keys, size, switch
 
 _MAX_LAYERS = 256
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
@@ -18,11 +18,11 @@ _DSPARK_WINDOW = 4096
 def parse_block_drafter(keys: Keys) -> DrafterConfig:
     windows = _windows(keys)
     causal = keys.get("is_causal", keys.get("causal"))
-    from_anchor = flag("sample_from_anchor", keys.get("sample_from_anchor", False))
+    from_anchor = switch(keys, "sample_from_anchor")
     return DrafterConfig(
         **_widths(keys),
         **_vocabulary_and_selector(keys),
-        attention_bias=flag("attention_bias", keys.get("attention_bias", False)),
+        attention_bias=switch(keys, "attention_bias"),
         rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 1e-30, 1),
         windows=tuple(w or _DSPARK_WINDOW for w in windows) if keys["dspark"] else windows,
         causal=tuple(
@@ -33,6 +33,9 @@ def parse_block_drafter(keys: Keys) -> DrafterConfig:
         target_layer_ids=_layer_ids(keys),
         num_target_layers=size(keys, "num_target_layers") if "num_target_layers" in keys else None,
         skipped_tensors=keys["skipped_tensors"],
+        has_embed_tokens=switch(keys, "has_embed_tokens"),
+        has_mask_embedding=switch(keys, "has_mask_embedding"),
+        takes_target_scale=switch(keys, "takes_target_scale", True),
         input_embedding_scale=number("input_embedding_scale", keys.get("input_embedding_scale", 1)),
         output_multiplier=number("output_multiplier", keys.get("output_multiplier", 1), 1e-9),
         final_logit_softcapping=number(
@@ -62,7 +65,8 @@ def _widths(keys: Keys) -> dict[str, Any]:
 
 def _vocabulary_and_selector(keys: Keys) -> dict[str, Any]:
     dflash2 = keys["dflash2"] or any(keys.get(key) for key in _DFLASH2_KEYS)
-    stated = dflash2 or keys["dspark"] or "vocab_size" in keys or "draft_vocab_size" in keys
+    has_tables = dflash2 or keys["dspark"] or keys.get("has_embed_tokens")
+    stated = has_tables or "vocab_size" in keys or "draft_vocab_size" in keys
     vocab = size(keys, "vocab_size") if stated else MAX_SIZE
     drafted = size({"draft_vocab_size": vocab} | keys, "draft_vocab_size", high=vocab)
     values = {
@@ -95,7 +99,7 @@ def _windows(keys: Keys) -> tuple[int | None, ...]:
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
         raise DFlashError(f"layer_types must list one of {known} for each of {layers} layers.")
     sliding = [kind == "sliding_attention" for kind in kinds]
-    if flag("use_swa", keys.get("use_swa", False)) and not any(sliding):
+    if switch(keys, "use_swa") and not any(sliding):
         sliding = [True] * layers
     key = "swa_window_size" if "swa_window_size" in keys else "sliding_window"
     return tuple(size(keys, key, 2, 2**30) if slides else None for slides in sliding)

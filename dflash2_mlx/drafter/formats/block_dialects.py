@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...checks import flag, whole_number
+from ...checks import whole_number
 from ...errors import DFlashError
-from .keys import Keys, merged, refuse_other_values, section
+from .keys import Keys, merged, refuse_other_values, section, switch
 
 # Keys that change the computation, with the values at which they do not. Null always passes.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -106,7 +106,8 @@ def _from_speculators(keys: Keys) -> Keys:
         "target_layer_ids": [whole_number("aux_hidden_state_layer_ids", i) - 1 for i in ids],
         "dflash2": keys["dflash2"] or kind == "dflash2",
         "skipped_tensors": _COPIES,
+        "takes_target_scale": False,  # it trains on a plain lookup in the target's table
     }
-    if flag("sliding_window_non_causal", keys.get("sliding_window_non_causal", False)):
+    if switch(keys, "sliding_window_non_causal"):
         translated["is_causal"] = False
     return keys | translated

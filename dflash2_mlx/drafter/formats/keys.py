@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...checks import whole_number
+from ...checks import flag, whole_number
 from ...errors import DFlashError
 
 Keys = dict[str, Any]
@@ -22,6 +22,10 @@ def size(keys: Keys, key: str, low: int = 1, high: int = MAX_SIZE) -> int:
     if key not in keys:
         raise DFlashError(f"{key} is missing. Download the file again.")
     return whole_number(key, keys[key], low, high)
+
+
+def switch(keys: Keys, key: str, default: bool = False) -> bool:
+    return flag(key, keys.get(key, default))
 
 
 def section(raw: Keys, name: str) -> Keys:
