@@ -101,9 +101,8 @@ def _convert(
 ) -> tuple[dict[str, Matrix], dict[str, float]]:
     converted, errors, done = {}, {}, 0
     for name, matrix in checkpoint.matrices():
-        converted[name] = matrix.repacked(
-            packing if name in chosen else matrix.packing, checkpoint.dtype
-        )
+        kept = matrix.packing if matrix.packing in PACKINGS else None  # the format has only MLX's
+        converted[name] = matrix.repacked(packing if name in chosen else kept, checkpoint.dtype)
         mx.eval(converted[name].arrays)
         if name in chosen:
             errors[name.removesuffix(".weight")] = _relative_error(matrix, converted[name])

@@ -138,3 +138,39 @@ def write_gguf(path, config, tensors, kind="BF16"):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def as_modelopt(tensors):
+    """Random NVFP4 in place of the matrices that NVIDIA quantizes, and the values that it means."""
+    random, stored, values = np.random.default_rng(0), dict(tensors), dict(tensors)
+    e2m1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+    for name, array in tensors.items():
+        if array.ndim != 2 or any(part in name for part in ("attn", "embed_tokens", "markov_w1")):
+            continue
+        codes = random.integers(16, size=array.shape, dtype=np.uint8)
+        scales = random.integers(127, size=(len(array), array.shape[1] // 16), dtype=np.uint8)
+        exponent, fraction = (scales >> 3).astype(int), (scales & 7) / 8
+        e4m3 = np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - 7)
+        factor = np.float32(random.uniform(2e-4, 6e-4))
+        values[name] = mx.array(e2m1[codes] * e4m3.repeat(16, axis=1) * factor, mx.float32)
+        stored |= {
+            name: mx.array(codes[:, ::2] | codes[:, 1::2] << 4),
+            f"{name}_scale": mx.array(scales),
+            f"{name}_scale_2": mx.array(factor),
+            name.replace(".weight", ".input_scale"): mx.array(0.5),
+        }
+    return stored, values
+
+
+def write_with_fp8(folder, config, tensors):
+    """Marks the scales as E4M3, a type that MLX cannot write."""
+    path = write(folder, config, tensors) / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    for name in header:
+        if name.endswith(".weight_scale"):
+            header[name]["dtype"] = "F8_E4M3"
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    return folder

@@ -7,7 +7,7 @@ from typing import Literal
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_unflatten
 
 from ...errors import DFlashError, warn
 from ...kernels.launch import on_metal
@@ -17,8 +17,9 @@ from ..model import Drafter
 from ..mtp_head import MtpHead
 from ..network import DraftNetwork, drafter_dtype
 from .adapter import Adapter
+from .nvfp4 import with_gains
 from .source import DrafterSource
-from .tensors import Matrix, Packing, match_tensors
+from .tensors import NVFP4_WITH_GAINS, Matrix, Packing, match_tensors
 
 Bits = Literal[4, 8, "auto"] | None
 Packings = dict[str, Packing | None]  # how each linear layer's weight is to be held
@@ -106,9 +107,12 @@ class Checkpoint:
     def _empty(self, plan: Packings) -> DraftNetwork:
         def quantization_of(path: str, _: nn.Module) -> dict | bool:
             packing = plan.get(f"{path}.weight")
-            return asdict(packing) if packing else False
+            return asdict(packing) if packing and packing != NVFP4_WITH_GAINS else False
 
         drafter = empty_network(self.source.config)
+        for path, module in drafter.named_modules():
+            if plan.get(f"{path}.weight") == NVFP4_WITH_GAINS:
+                drafter.update_modules(tree_unflatten([(path, with_gains(module))]))
         nn.quantize(drafter, class_predicate=quantization_of)
         return drafter
 
@@ -139,16 +143,19 @@ class Checkpoint:
         """A copy of `like` with these linear layers read again. It yields after each one."""
         other, modules = deepcopy(like), dict(like.named_modules())  # the arrays are shared
         for name, matrix in self.matrices(f"{path}.weight" for path in paths):
-            layer = modules[name.removesuffix(".weight")]
-            packing = (
-                Packing(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
-            )
+            packing = _packing_of(modules[name.removesuffix(".weight")])
             mx.eval((packed := matrix.repacked(packing, like.dtype)).arrays)
             other.load_weights(list(packed.named(name).items()), strict=False)
             yield
         other.fuse()
         other.tuning = self.source.adapter
         return other
+
+
+def _packing_of(layer: nn.Module) -> Packing | None:
+    if "gains" in layer:
+        return NVFP4_WITH_GAINS
+    return Packing(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
 
 
 def _check_adapter(adapter: Adapter, empty: DraftNetwork) -> None:
@@ -197,6 +204,8 @@ def _packing(stored: Packing | None, width: int, bits: Bits) -> Packing | None:
 
 def _refuse_foreign_quantization(source: DrafterSource) -> None:
     match source.raw_config:
+        case {"quantization_config": {"quant_algo": "NVFP4" | "W4A16_NVFP4"}}:
+            return  # that one is read, so the fault is another
         case {"quantization_config": {"quant_method": str(method)}}:
             raise DFlashError(
                 f"{source.config_path}: this drafter was quantized with {method!r:.60}, for "

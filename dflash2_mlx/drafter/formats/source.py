@@ -12,7 +12,7 @@ from ...errors import DFlashError
 from ...system.digest import files_mark
 from ...system.files import check_safetensors, read_json, shard_names
 from ...system.hub import Repository
-from ..config import Config, MtpConfig
+from ..config import Config, DrafterConfig, MtpConfig
 from . import mtp_files as mtp
 from .adapter import Adapter
 from .block_config import parse_block_drafter
@@ -20,7 +20,9 @@ from .block_dialects import flatten, is_block_drafter
 from .gguf_file import GgufFile
 from .keys import Keys, check_format
 from .mtp_config import SIDECAR_TYPE, as_sidecar, describes_head, parse_head
+from .nvfp4 import from_modelopt
 from .tensors import TensorFiles
+from .torch_file import MASK_FILE, read_mask_embedding
 
 # The widest that is not wasted on a drafter held in 4 or 8 bits comes first.
 _GGUF_PREFERENCE = ("Q8_0", "BF16", "F16", "F32", "Q6", "Q5", "Q4")
@@ -34,6 +36,7 @@ class DrafterSource:
     """
 
     adapter: Adapter | None = None
+    _mask_path: Path | None = None
 
     def __init__(self, name: str | Path | Repository, target_config: Keys | None = None) -> None:
         """`target_config` serves an MTP head that lies in a folder with no config of its own."""
@@ -54,6 +57,12 @@ class DrafterSource:
         if isinstance(self.config, MtpConfig) and self.raw_config["model_type"] != SIDECAR_TYPE:
             self._model_config = raw = self.raw_config
             self.raw_config = as_sidecar(raw) | mtp.runtime_keys(repository, raw)
+            self.config = parse_config(self.raw_config, self.config_path)
+        # Before the weights are fetched, so that a drafter that is whole on disk has it.
+        if isinstance(self.config, DrafterConfig) and not (gguf or self.config.has_mask_embedding):
+            self._mask_path = repository.find(MASK_FILE)
+        if self._mask_path:
+            self.raw_config |= {"has_mask_embedding": True}
             self.config = parse_config(self.raw_config, self.config_path)
 
     @cached_property
@@ -96,9 +105,11 @@ class DrafterSource:
                     "Keep one drafter in a folder."
                 )
             arrays |= shard
+        if self._mask_path and isinstance(self.config, DrafterConfig):
+            arrays["mask_embedding"] = read_mask_embedding(self._mask_path, self.config)
         where = self.weight_paths[0]
         where = where if len(self.weight_paths) == 1 else where.parent
-        files = TensorFiles(where, arrays, arrays.pop)
+        files = from_modelopt(TensorFiles(where, arrays, arrays.pop))
         if isinstance(self.config, MtpConfig):
             files = mtp.head_tensors(files, is_sidecar=self._model_config is None)
             if not files.outlines:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import mlx.core as mx
 
@@ -20,6 +21,15 @@ class Packing:
     group_size: int = 64
     mode: str = "affine"
 
+    parts: ClassVar = ("weight", "scales", "biases")
+
+    def pack(self, dense: mx.array) -> tuple[mx.array, ...]:
+        return tuple(mx.quantize(dense, **asdict(self)))
+
+    def unpack(self, arrays: Sequence[mx.array]) -> mx.array:
+        weight, scales, *biases = arrays
+        return mx.dequantize(weight, scales, biases[0] if biases else None, **asdict(self))
+
     def explains(self, arrays: Sequence[mx.array], shape: tuple[int, ...]) -> bool:
         """Whether `arrays` are a matrix of `shape`, or one for each expert, packed like this."""
         (*rows, width), (weight, *parts) = shape, arrays
@@ -32,6 +42,23 @@ class Packing:
         )
 
 
+class _WithGains(Packing):
+    """MLX's `nvfp4`, and a factor for each row. Rows, as layers are split and joined by them."""
+
+    parts: ClassVar = ("weight", "scales", "gains")
+
+    def pack(self, dense: mx.array) -> tuple[mx.array, ...]:
+        gains = mx.maximum(mx.abs(dense).max(-1), 1e-20) / (6 * 448)  # the largest value and scale
+        return *super().pack(dense.astype(mx.float32) / gains[:, None]), gains
+
+    def unpack(self, arrays: Sequence[mx.array]) -> mx.array:
+        return super().unpack(arrays[:2]) * arrays[2][:, None]
+
+    def explains(self, arrays: Sequence[mx.array], shape: tuple[int, ...]) -> bool:
+        return super().explains(arrays[:-1], shape) and arrays[-1].shape == shape[:1]
+
+
+NVFP4_WITH_GAINS = _WithGains(4, 16, "nvfp4")  # see nvfp4.py
 # All that MLX has.
 PACKINGS = (
     *(Packing(bits, group) for bits in (4, 8, 2, 3, 5, 6) for group in (64, 32, 128)),
@@ -48,11 +75,7 @@ class Matrix:
     was_packed: Packing | None = None  # before a small change was added to it
 
     def unpacked(self) -> mx.array:
-        if self.packing is None:
-            return self.arrays[0]
-        weight, scales, biases = (*self.arrays, None)[:3]
-        assert weight is not None and scales is not None
-        return mx.dequantize(weight, scales, biases, **asdict(self.packing))
+        return self.packing.unpack(self.arrays) if self.packing else self.arrays[0]
 
     def repacked(self, packing: Packing | None, dtype: mx.Dtype) -> "Matrix":
         """This matrix in another packing, with its floats in `dtype`. Rounding is at the stored
@@ -64,8 +87,7 @@ class Matrix:
         dense = self.unpacked()
         if self.was_packed and self.was_packed.bits <= packing.bits:
             dense = _dithered(dense, packing)
-        packed = mx.quantize(dense.astype(drafter_dtype(dense.dtype)), **asdict(packing))
-        return Matrix(tuple(packed), packing).cast(dtype)
+        return Matrix(packing.pack(dense.astype(drafter_dtype(dense.dtype))), packing).cast(dtype)
 
     def plus(self, change: mx.array) -> "Matrix":
         dense = self.unpacked()
@@ -85,7 +107,7 @@ class Matrix:
         if self.packing is None:
             return {name: self.arrays[0]}
         module = name.removesuffix(".weight")
-        names = (f"{module}.{part}" for part in ("weight", "scales", "biases"))
+        names = (f"{module}.{part}" for part in self.packing.parts)
         return dict(zip(names, self.arrays, strict=False))
 
 
@@ -151,14 +173,15 @@ def _claim(files: TensorFiles, unclaimed: dict[str, str], name: str, like: mx.ar
         raise DFlashError(f"tensor {name} is missing from the drafter")
     packed = f"{module}.scales" in unclaimed and like.ndim >= 2
     if packed:
-        keys += [key for key in (f"{module}.scales", f"{module}.biases") if key in unclaimed]
+        parts = (f"{module}.{part}" for part in ("scales", "biases", "gains"))
+        keys += [key for key in parts if key in unclaimed]
     names = tuple(unclaimed.pop(key) for key in keys)
     arrays = [files.outlines[key] for key in names]
     found = ", ".join(map(_describe, arrays))
 
     if packed:
         # The packing follows from the shapes, so it need not be declared or be the same throughout.
-        for packing in PACKINGS:
+        for packing in (*PACKINGS, NVFP4_WITH_GAINS):
             if packing.explains(arrays, like.shape):
                 return Stored(names, packing)
         raise DFlashError(
