@@ -20,6 +20,7 @@ from tests.support.hub import GATED
 from tests.support.tiny import save_drafter
 
 QWEN38 = CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit"
+NEMOTRON = "Nemotron-3.5-Lightning-30B-A3B"
 
 
 @pytest.fixture
@@ -43,6 +44,17 @@ def chosen(hub):
         ("mlx-community/Qwen3.6-27B-4bit", "Qwen3.6-27B"),
         ("mlx-community/Meta-Llama-3.1-8B-Instruct-4bit", "Llama-3.1-8B-Instruct"),
         ("mlx-community/gpt-oss-120b-MXFP4-Q8", "gpt-oss-120b"),
+        ("mlx-community/Laguna-XS-2.1-4bit", "Laguna-XS-2.1"),
+        ("mlx-community/Laguna-S-2.1-oQ2e", "Laguna-S-2.1"),
+        (f"mlx-community/NVIDIA-{NEMOTRON}-4bit", NEMOTRON),
+        ("mlx-community/gemma-4-31b-it-4bit", "gemma-4-31B-it"),
+        ("mlx-community/Kimi-K2.6-mlx-DQ3_K_M-q8", "Kimi-K2.6"),
+        ("mlx-community/MiMo-V2.6-Flash-RL-mxfp4-q8", "MiMo-V2.6-Flash-RL"),
+        ("someone/MiMo-V2.5-Pro-4bit", "MiMo-V2.5-Pro"),
+        ("someone/MiMo-V2-Flash-4bit", None),
+        ("someone/Laguna-XS.2-4bit", None),
+        ("someone/NVIDIA-Nemotron-3-Nano-30B-A3B-4bit", None),
+        ("avlp12/Kimi-K3-Alis-MLX-Dynamic-2.10bpw", None),
         ("mlx-community/Qwen3-32B-4bit", None),
         ("mlx-community/Qwen3-30B-A3B-4bit", None),
     ],
@@ -125,7 +137,17 @@ def test_the_models_command(dflash2, hub):
     ]
     assert all(each.name in out for pair in known_pairs.known_pairs() for each in pair.drafters)
     marked = {line.split()[0] for line in out.splitlines() if line.split()[1:2] == ["*"]}
-    assert marked == {"Qwen3.8-Flash-Next", "GLM-5.3-Flash", "Flint"}
+    mimo = {"MiMo-V2.6-Flash-RL", "MiMo-V2.5-Pro", "MiMo-V2.5"}
+    assert marked == {"Qwen3.8-Flash-Next", "GLM-5.3-Flash", "Flint", *mimo}
+    assert "incoai/GLM-5.3-Flash-DFlash2 (CC BY-NC-ND 4.0: no commercial use)" in out
+
+
+def test_a_licence_that_forbids_commercial_use_is_named_with_the_choice(
+    chosen, hub, target_folder, drafter_folder
+):
+    hub.repositories = {"x/GLM-5.3-Flash": target_folder}
+    hub.repositories["incoai/GLM-5.3-Flash-DFlash2"] = drafter_folder
+    assert "Its licence, CC BY-NC-ND 4.0, forbids commercial use." in chosen("x/GLM-5.3-Flash")
 
 
 DFLASH2, DSPARK, MTP = (
@@ -145,7 +167,7 @@ def test_the_table_is_in_order_and_agrees_with_the_real_configs():
     for pair in known_pairs.known_pairs():
         kinds = [each.kind for each in pair.drafters]
         assert kinds == sorted(kinds, key=["DFlash 2", "DSpark", "DFlash 1", "MTP"].index)
-        for name, kind, gigabytes in pair.drafters:
+        for name, kind, gigabytes, _ in pair.drafters:
             if gigabytes and (path := real_config(name)):
                 config, checked = read_config(path), checked + 1
                 size = drafter_bytes(config, 8 if name.endswith("8bit") else 4) / 1e9

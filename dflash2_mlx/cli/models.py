@@ -42,13 +42,15 @@ def _print_known_pairs() -> None:
     rows: list[Row] = [("KNOWN MODEL", "KIND", "GB", "DRAFTERS, BEST FIRST")]
     for pair in known_pairs():
         name = pair.target + ("" if is_supported(pair.model_type) else " *")
-        for first, (drafter, kind, gigabytes) in zip_longest([name], pair.drafters):
+        for first, (drafter, kind, gigabytes, licence) in zip_longest([name], pair.drafters):
+            drafter += f" ({licence}: no commercial use)" if licence else ""
             rows.append((first or "", kind, f"{gigabytes:.2f}" if gigabytes else "?", drafter))
     _print_table(rows, 2)
     print()
     print("GB is the memory that its weights take on a Mac; ? means that it is not known.")
     if any(row[0].endswith("*") for row in rows):
         print(f"* The installed mlx-lm, {version('mlx-lm')}, cannot load this model.")
+    print("Only licences known to forbid commercial use are named; each repository has its terms.")
     print("Any conversion of these works as --model, such as mlx-community/Qwen3.8-27B-4bit.")
 
 

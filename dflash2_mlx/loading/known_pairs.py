@@ -16,6 +16,7 @@ class KnownDrafter(NamedTuple):
     name: str
     kind: Kind
     gigabytes: float | None = None  # in memory, in 4 bits or as stored
+    noncommercial_licence: str | None = None  # its name, if it is known to have one
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class KnownPair:
     target: str  # without an owner, so that it matches anyone's conversion
     drafters: list[KnownDrafter]  # best first
     model_type: str
-    sizes: list[int] | None = None  # hidden size, vocabulary, layers
+    # Hidden size, vocabulary and layers. Left out where a model that is not listed has the same.
+    sizes: list[int] | None = None
 
 
 def known_pairs() -> list[KnownPair]:

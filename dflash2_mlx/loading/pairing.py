@@ -131,6 +131,7 @@ class _Candidate(NamedTuple):
     repository: Repository
     kind: Kind
     gigabytes: float | None
+    noncommercial_licence: str | None = None
 
 
 class _Found(NamedTuple):
@@ -267,7 +268,9 @@ class _Search:
         if self.pair is None or found.candidate.repository is self._target:
             return f"Drafting with {label}."
         match = f"the model's {self._evidence} matches {self.pair.target}"
-        return f"Drafting with {label}: {match}."
+        licence = found.candidate.noncommercial_licence
+        terms = f" Its licence, {licence}, forbids commercial use." if licence else ""
+        return f"Drafting with {label}: {match}.{terms}"
 
 
 def _is_word(name: str | Path) -> bool:
@@ -275,10 +278,10 @@ def _is_word(name: str | Path) -> bool:
 
 
 def _candidate(known: KnownDrafter, target: Repository) -> _Candidate:
-    name, kind, gigabytes = known
+    name, kind, gigabytes, licence = known
     if name == _SHIPPED:
         return _Candidate("the shipped drafter", Repository(SMALL_DRAFTER), kind, gigabytes)
-    return _Candidate(name, target.drafter(name), kind, gigabytes)
+    return _Candidate(name, target.drafter(name), kind, gigabytes, licence)
 
 
 def _config_on_disk(repository: Repository) -> Config | None:

@@ -18,6 +18,7 @@ NAME_WITHIN = 400  # characters from a block's start
 
 _LABELS = {"name", "id", "type"}
 _BETWEEN_CALLS = re.compile(rf"(?:[\s;,]|{ANY_CLOSING})*")
+_KEY_AND_VALUE = re.compile(r"<arg_key>([^<>]+)</arg_key>[^<]*<arg_value>(.*?)</arg_value>", re.S)
 # Llama may put a token of its own before a call.
 _BARE_LEAD = rf"{SPACE}(?:{FLAG}?<\|python_tag\|>{SPACE})?"
 _BARE_HEAD = rf'(?:\[{SPACE})?\{{{SPACE}(?:"type": ?"function",{SPACE})?"name": ?"'
@@ -81,12 +82,22 @@ class Blocks:
         ]
         try:
             parsed = self._format.parser(body, tools)
+            if self._format.name in ("glm47", "laguna"):
+                _restore_white_space(parsed["arguments"], body)
             calls = [_call(one) for one in (parsed if isinstance(parsed, list) else [parsed])]
         except Exception:  # each parser fails in its own way
             return []
         # GLM's parser names what it cannot read "unknown", and takes half a name for a whole one.
         unlisted = {name for name, _ in calls} - out.tools.keys()
         return [] if "unknown" in unlisted or (unlisted and not is_closed) else calls
+
+
+def _restore_white_space(arguments: dict[str, Any], body: str) -> None:
+    """GLM's parser strips each string, and with that an edit's indentation or a file's last line
+    break. The templates put nothing around a value."""
+    for key, text in _KEY_AND_VALUE.findall(body):
+        if arguments.get(key.strip()) == text.strip():
+            arguments[key.strip()] = text
 
 
 def _call(parsed: dict[str, Any]) -> Call:

@@ -68,6 +68,14 @@ def test_calls_whole_and_cut_at_every_point(parser):
             assert message == {"role": "assistant", "content": call[:cut]}
 
 
+@pytest.mark.parametrize("parser", ["glm47", "laguna"])
+def test_a_string_between_glms_tags_keeps_its_white_space(parser):
+    lines = "\n<arg_key>lines</arg_key>\n<arg_value> [1]\n</arg_value>\n</tool_call>"
+    call = GLM.replace("é", "    a < b\n").replace("</tool_call>", lines)
+    message = read(Family(tool_parser=parser), call)
+    assert calls(message) == [("write", {"text": "    a < b\n", "lines": [1]})]
+
+
 @pytest.mark.parametrize(
     "body", ["", "{", "3", "[]", '{"name": 1}', '{"name": "\\ud800"}', "[" * 2000]
 )
