@@ -220,7 +220,8 @@ def proposer_for(model: nn.Module, drafter: Any) -> LatticeProposer | None:
             f"`load`, not a {type(drafter).__module__}.{type(drafter).__name__}."
         )
     parts = find_parts(model)
-    shape = TargetShape(parts.hidden_size, parts.vocab_size, parts.layers)
+    model_type = getattr(model, "model_type", None)
+    shape = TargetShape(parts.hidden_size, parts.vocab_size, parts.layers, model_type)
     check_fit(drafter.config, shape, "The drafter", model_name(model))
     if isinstance(drafter, MtpHead):
         return MtpProposer(model, drafter)

@@ -16,11 +16,14 @@ from mlx_lm.models.rope_utils import initialize_rope
 
 from ..kernels.choice import Kernels
 from ..kernels.forest import Forest, built_once, chain_of, in_forests
+from ..kernels.row_rope import RowRope
 from ..kernels.sight import Sight
-from ..kernels.tree_attention import Way, joined_by_rows
+from ..kernels.tree_attention import Way, apart, joined_by_rows, one_call
 from .config import DrafterConfig, Rope
 from .context import LayerContext
 from .lattice import split_rows
+
+RowWise = Callable[[mx.array], mx.array]
 
 
 class Blocks(Protocol):
@@ -31,8 +34,8 @@ class Blocks(Protocol):
     query_positions: mx.array  # [all rows]
     key_positions: mx.array  # of the rows that `with_new_context` gives
 
-    def with_new_context(self, x: mx.array) -> mx.array:
-        """The rows that a layer makes keys and values of."""
+    def with_new_context(self, x: mx.array, as_context: RowWise) -> mx.array:
+        """The rows that a layer makes keys and values of. It sees a context `as_context`."""
 
     def attend(
         self, layer: "Attention", queries: mx.array, keys: mx.array, values: mx.array, context: Any
@@ -69,9 +72,9 @@ class JoinedBlocks:
         self._order = mx.array(order, mx.uint32)
         self.key_positions, self.query_positions = map(mx.array, (key_positions, query_positions))
 
-    def with_new_context(self, x: mx.array) -> mx.array:
+    def with_new_context(self, x: mx.array, as_context: RowWise) -> mx.array:
         # Context and block share their projections, so one pass over the weights serves both.
-        return mx.concatenate([self._new_context, x])[self._order]
+        return mx.concatenate([as_context(self._new_context), x])[self._order]
 
     def attend(
         self,
@@ -88,7 +91,8 @@ class JoinedBlocks:
         )
         shares = split_rows(queries, [sight.forest.starts[-1] for sight in sights], axis=2)
         each = zip(shares, in_forests(stored), sights, strict=True)
-        return joined_by_rows([self._attend(q, own, layer.scale, sight) for q, own, sight in each])
+        attend = self._attend if layer.sinks is None else _with_sinks(layer.sinks)
+        return joined_by_rows([attend(q, own, layer.scale, sight) for q, own, sight in each])
 
     @built_once
     def _sights(self, keys: tuple[int, ...], window: int | None, causal: bool) -> list[Sight]:
@@ -102,6 +106,11 @@ class JoinedBlocks:
             )
             for totals, lengths in zip(in_forests(keys), in_forests(self.lengths), strict=True)
         ]
+
+
+def _with_sinks(sinks: mx.array) -> Way:
+    """MLX's attention for each sequence by itself, since our own ways have no sinks."""
+    return partial(apart, lambda _: partial(one_call, sinks=sinks))
 
 
 class Attention(nn.Module):
@@ -118,16 +127,36 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(query_width, config.hidden_size, bias=config.attention_bias)
         self.q_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps)
+        if config.attention_sinks:
+            self.attention_sink_bias = mx.zeros(config.num_attention_heads)
+        if config.gates_heads:
+            self.g_proj = nn.Linear(config.hidden_size, config.num_attention_heads, bias=False)
+        self.value_scale = config.attention_value_scale
         self.rope = rope_layer(config.rope)
-        self.scale = config.head_dim**-0.5 * config.rope.attention_factor**2
+        self.rotated, self.rope_factor = config.rope.dims, config.rope.attention_factor
+        self.scale = config.head_dim**-0.5 * self.rope_factor**2
 
-    def __call__(self, x: mx.array, blocks: Blocks, context: Any) -> mx.array:
-        """`x` is `[all rows, hidden]`."""
-        keys, values = self._project(blocks.with_new_context(x))
-        keys = self._rotate(keys, blocks.key_positions)
-        queries = self._rotate(self.q_norm(self._heads(self.q_proj(x))), blocks.query_positions)
-        mixed = blocks.attend(self, queries, keys, values, context)
-        return self.o_proj(mixed.swapaxes(1, 2).reshape(len(x), -1))
+    @property
+    def sinks(self) -> mx.array | None:
+        return self.get("attention_sink_bias")
+
+    def __call__(self, x: mx.array, keyed: mx.array, blocks: Blocks, context: Any) -> mx.array:
+        """`x` is `[all rows, hidden]`, and `keyed` is that with the new context."""
+        rotate = RowRope(self.rope)
+        keys, values = self._project(keyed)
+        keys = rotate(keys, blocks.key_positions)
+        queries = rotate(self.q_norm(self._heads(self.q_proj(x))), blocks.query_positions)
+        if self.rotated < self.head_dim and self.rope_factor != 1:
+            # The scale has that factor for all channels, so those that do not rotate give it back.
+            rotated, still = mx.split(queries, [self.rotated], axis=-1)
+            queries = mx.concatenate([rotated, still / self.rope_factor**2], axis=-1)
+        mixed = blocks.attend(self, queries, keys, values, context).swapaxes(1, 2)
+        if "g_proj" in self:
+            gates = nn.softplus(self.g_proj(x).astype(mx.float32))
+            mixed = mixed * gates.astype(mixed.dtype)[..., None]
+        if self.value_scale != 1:  # the same as on the values, which are many more
+            mixed = mixed * self.value_scale
+        return self.o_proj(mixed.reshape(len(x), -1))
 
     def keys_and_values(self, x: mx.array, position: int) -> tuple[mx.array, mx.array]:
         keys, values = self._project(x)
@@ -136,10 +165,6 @@ class Attention(nn.Module):
     def _project(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return self.k_norm(self._heads(self.k_proj(x))), self._heads(self.v_proj(x))
 
-    def _rotate(self, x: mx.array, positions: mx.array) -> mx.array:
-        # MLX takes an offset for each sequence of a batch, so each row becomes a sequence.
-        return self.rope(x.swapaxes(0, 2), offset=positions).swapaxes(0, 2)
-
     def _heads(self, x: mx.array) -> mx.array:
         return x.reshape(1, len(x), -1, self.head_dim).swapaxes(1, 2)
 
@@ -147,7 +172,7 @@ class Attention(nn.Module):
 def rope_layer(rope: Rope) -> Callable[..., mx.array]:
     """RoPE without its `attention_factor`, which attention folds into its scale."""
     if rope.kind == "yarn" and not rope.truncate:  # mlx-lm has no such option
-        options = {"dims": rope.dims, "traditional": False, "base": None, "scale": 1.0}
+        options = {"dims": rope.dims, "traditional": rope.interleaved, "base": None, "scale": 1.0}
         return partial(mx.fast.rope, **options, freqs=_untruncated_yarn(rope))  # type: ignore[arg-type]
     scaling = {
         "type": rope.kind,
@@ -157,7 +182,7 @@ def rope_layer(rope: Rope) -> Callable[..., mx.array]:
         **dict.fromkeys(["beta_fast", "high_freq_factor"], rope.fast),
         **dict.fromkeys(["beta_slow", "low_freq_factor"], rope.slow),
     }
-    return initialize_rope(rope.dims, rope.theta, False, scaling)
+    return initialize_rope(rope.dims, rope.theta, rope.interleaved, scaling)
 
 
 def _untruncated_yarn(rope: Rope) -> mx.array:
@@ -236,6 +261,7 @@ class Layer(nn.Module):
     def __init__(self, config: DrafterConfig, index: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.norms_context = config.norms_context
         self.self_attn = Attention(config, index)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.mlp = MLP(config.hidden_size, config.intermediate_size)
@@ -246,7 +272,12 @@ class Layer(nn.Module):
 
     def __call__(self, x: mx.array, blocks: Blocks, context: Any, kernels: Kernels) -> mx.array:
         def attend(rows: mx.array) -> mx.array:
-            return self.self_attn(rows, blocks, context)
+            keyed = blocks.with_new_context(rows, self.as_context)
+            return self.self_attn(rows, keyed, blocks, context)
 
         x = self.attention_conv(attend, self.input_layernorm(x), x, blocks.depths, kernels)
         return self.mlp_conv(self.mlp, self.post_attention_layernorm(x), x, blocks.depths, kernels)
+
+    def as_context(self, projected: mx.array) -> mx.array:
+        """What this layer makes a context's keys and values of."""
+        return self.input_layernorm(projected) if self.norms_context else projected

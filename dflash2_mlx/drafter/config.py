@@ -13,9 +13,9 @@ Kind = Literal["DFlash 2", "DSpark", "DFlash 1", "MTP"]  # as a rule, the fastes
 
 @dataclass(frozen=True)
 class Rope:
-    """The drafter's own rotary positions, which cover the whole head whatever the target's do."""
+    """The drafter's own rotary positions, whatever the target's are."""
 
-    dims: int
+    dims: int  # the first channels of a head, which rotate
     theta: float
     kind: str = "default"
     factor: float = 1.0
@@ -24,7 +24,8 @@ class Rope:
     fast: float = 32.0
     slow: float = 1.0
     truncate: bool = True
-    attention_factor: float = 1.0  # on queries and keys alike; attention folds it into its scale
+    attention_factor: float = 1.0  # on the rotated channels of queries and keys alike
+    interleaved: bool = False  # a pair is two neighbours, and not a channel from each half
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class DrafterConfig:
     num_key_value_heads: int
     head_dim: int
     attention_bias: bool
+    attention_sinks: bool  # a logit for each head, which joins the softmax and has no value
+    attention_value_scale: float
     rms_norm_eps: float
     rope: Rope
     windows: tuple[int | None, ...]  # one for each layer; None sees the whole context
@@ -65,10 +68,20 @@ class DrafterConfig:
     selector_rank: int = 0
     markov_rank: int = 0  # DSpark's
 
+    # Laguna's.
+    norms_taps: bool = False  # each tap has a norm of its own, before `fc`
+    norms_context: bool = False  # the context passes each layer's input norm, as the block does
+    gates_heads: bool = False  # the block's input weighs each head's output
+
     @property
     def drafts(self) -> int:
         """Of a block as it was trained."""
         return max(self.block_size - 1, 1)
+
+    @property
+    def has_usual_rope(self) -> bool:
+        """Whether the whole head rotates, in halves."""
+        return self.rope.dims == self.head_dim and not self.rope.interleaved
 
     @property
     def kind(self) -> Kind:
@@ -105,11 +118,12 @@ Config = DrafterConfig | MtpConfig
 
 @dataclass(frozen=True)
 class TargetShape:
-    """A target's sizes. None stands for one that its config does not state."""
+    """A target's sizes and type. None stands for one that its config does not state."""
 
     hidden_size: int | None
     vocab_size: int | None
     layers: int | None
+    model_type: str | None
 
 
 def mismatches(config: Config, target: TargetShape) -> list[str]:
@@ -141,6 +155,11 @@ def mismatches(config: Config, target: TargetShape) -> list[str]:
 
 
 def check_fit(config: Config, target: TargetShape, drafter: str, model: str) -> None:
+    if target.model_type == "kimi_k3":
+        raise DFlashError(
+            f"{drafter} cannot draft for {model}: Kimi K3's drafters read a mixture of its "
+            "layers' sums, which is not implemented. Run it without a drafter."
+        )
     if found := mismatches(config, target):
         listed = "".join(f"\n  {line}" for line in found)
         raise DFlashError(

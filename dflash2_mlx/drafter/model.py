@@ -31,6 +31,11 @@ class Drafter(DraftNetwork):
         self.hidden_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.layers = [Layer(config, index) for index in range(len(config.windows))]
         self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        if config.norms_taps:
+            self.aux_hidden_norms = [
+                nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+                for _ in config.target_layer_ids
+            ]
         if config.has_embed_tokens:
             assert config.vocab_size is not None
             self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
@@ -145,24 +150,36 @@ class Drafter(DraftNetwork):
             return
         new_context = self._project(features)
         for layer, cache in zip(self.layers, context.layers, strict=True):
-            cache.append(*layer.self_attn.keys_and_values(new_context, context.position))
+            rows = layer.as_context(new_context)
+            cache.append(*layer.self_attn.keys_and_values(rows, context.position))
         context.position += len(features)
 
     def _project(self, features: mx.array) -> mx.array:
-        return self.hidden_norm(self.fc(features.astype(self.dtype)))
+        features = features.astype(self.dtype)
+        if self.config.norms_taps:
+            norms = self.aux_hidden_norms
+            taps = zip(norms, mx.split(features, len(norms), axis=-1), strict=True)
+            features = mx.concatenate([norm(tap) for norm, tap in taps], axis=-1)
+        return self.hidden_norm(self.fc(features))
 
     @property
     def context_layout(self) -> list[Any]:
         config = self.config
-        return [config.target_layer_ids, config.windows, config.rms_norm_eps, astuple(config.rope)]
+        *rope, interleaved = astuple(config.rope)
+        layout = [config.target_layer_ids, config.windows, config.rms_norm_eps, rope]
+        # Saved contexts are found by this list, so it has a further item only where that counts.
+        return [*layout, "interleaved"] if interleaved else layout
 
     @property
     def context_modules(self) -> list[nn.Module]:
         layers = [layer.self_attn for layer in self.layers]
         projections = [each for a in layers for each in (a.k_proj, a.k_norm, a.v_proj)]
-        return [self.fc, self.hidden_norm, *projections]
+        norms = [layer.input_layernorm for layer in self.layers if layer.norms_context]
+        return [self.fc, self.hidden_norm, *projections, *norms, *self.get("aux_hidden_norms", [])]
 
     def is_worth_packing(self, path: str, module: nn.Module) -> bool:
+        if path.endswith(".g_proj"):
+            return False  # it is tiny, and an error in it scales a whole head
         # Of the Markov head's two tables, only this one is read whole.
         return super().is_worth_packing(path, module) or path == "markov_head.markov_w2"
 

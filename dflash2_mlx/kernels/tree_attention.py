@@ -124,11 +124,18 @@ def joined_by_rows(results: Sequence[mx.array]) -> mx.array:
     return mx.concatenate([each.swapaxes(1, 2) for each in results], axis=1).swapaxes(1, 2)
 
 
-def one_call(queries: mx.array, stored: Sequence[Stored], scale: float, sight: Sight) -> mx.array:
+def one_call(
+    queries: mx.array,
+    stored: Sequence[Stored],
+    scale: float,
+    sight: Sight,
+    sinks: mx.array | None = None,
+) -> mx.array:
     """For one sequence: MLX's own attention, as the model would call it."""
     ((keys, values, *_),) = stored
-    mask = sight.mask(0)
-    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+    return mx.fast.scaled_dot_product_attention(
+        queries, keys, values, scale=scale, mask=sight.mask(0), sinks=sinks
+    )
 
 
 def fused_calls(

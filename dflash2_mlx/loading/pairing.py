@@ -305,6 +305,7 @@ def _on_disk_first(
 
 
 def _fitting(source: DrafterSource, target: Repository, config: dict[str, Any]) -> DrafterSource:
-    shape = TargetShape(*stated_sizes(config))
+    hidden_size, vocab_size, layers = stated_sizes(config)
+    shape = TargetShape(hidden_size, vocab_size, layers, config.get("model_type"))
     check_fit(source.config, shape, source.repository.name, target.name)
     return source

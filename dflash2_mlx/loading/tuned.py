@@ -4,12 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from ..drafter.config import Config, DrafterConfig
 from ..drafter.formats.adapter import FILE_NAME, Adapter, Tie
 from ..drafter.formats.checkpoint import Checkpoint
 from ..drafter.formats.source import DrafterSource
 from ..errors import DFlashError, warn
 from ..system.digest import files_mark
 from ..system.store import cache_folder
+from ..target.parts import find_parts
 from .pairing import lasting_name
 from .target_files import TargetFiles
 
@@ -57,6 +59,7 @@ def with_its_adapter(
         return source
     pair = Pair.of(source, files, lora_folder)
     if source.adapter:
+        _refuse_outdated(source.adapter, source.config, files)
         if source.adapter.target.mark != pair.target.mark:
             warn(
                 f"The drafter was tuned for {source.adapter.target.name}, which had other weights "
@@ -68,6 +71,7 @@ def with_its_adapter(
     try:
         tuned = source.with_adapter(adapter := Adapter.read(pair.folder))
         Checkpoint(tuned)  # checks that it fits
+        _refuse_outdated(adapter, source.config, files)
     except DFlashError as error:
         warn(f"The stored tuning is skipped. {error}")
         return source
@@ -76,3 +80,16 @@ def with_its_adapter(
         "--no-tuned skips that."
     )
     return tuned
+
+
+def _refuse_outdated(adapter: Adapter, config: Config, files: TargetFiles) -> None:
+    """Arithmetic 1 gave every drafter its target's scale, and knew no mask row and no other RoPE.
+    An adapter of then has learned to make up for that."""
+    if adapter.arithmetic > 1 or not isinstance(config, DrafterConfig):
+        return
+    model = None if config.takes_target_scale else files.empty_model()
+    was_scaled = model is not None and find_parts(model).embedding_scale != 1
+    if was_scaled or config.has_mask_embedding or not config.has_usual_rope:
+        raise DFlashError(
+            "The adapter is from a release that computed this drafter wrongly. Tune it again."
+        )

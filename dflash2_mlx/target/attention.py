@@ -16,6 +16,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
 from ..kernels.examples import AttentionShapes
 from ..kernels.forest import in_forests
+from ..kernels.row_rope import RowRope
 from ..kernels.sight import Sight, Stored
 from ..kernels.tree_attention import Way, joined_by_rows
 from .rows import ForEach, PackedCache, PassPart
@@ -95,19 +96,6 @@ class PackedKV(PackedCache):
                 if isinstance(own, SequenceKV):
                     own.written = tuple(written)  # so one gather finds the kept rows of them all
         return ForEach(layout, list(all_keys)), ForEach(layout, list(all_values))
-
-
-class RowRope:
-    """RoPE with a position for each row.
-
-    MLX takes an offset for each sequence of a batch, so each row becomes a sequence.
-    """
-
-    def __init__(self, rope: Any) -> None:
-        self._rope = rope
-
-    def __call__(self, x: mx.array, offset: mx.array) -> mx.array:
-        return self._rope(x.swapaxes(0, 2), offset=offset).swapaxes(0, 2)
 
 
 def rotates_by_position(module: Any) -> bool:

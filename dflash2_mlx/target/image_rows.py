@@ -7,7 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .attention import RowRope, rotates_by_position
+from ..kernels.row_rope import RowRope
+from .attention import rotates_by_position
 
 
 @dataclass(frozen=True)

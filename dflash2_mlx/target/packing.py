@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from .attention import RowRope, rotates_by_position
+from ..kernels.row_rope import RowRope
+from .attention import rotates_by_position
 from .parts import Adapt, view_of
 from .rows import ForEach, Layout, PackedCache
 

@@ -8,7 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels.choice import TargetKernels
-from .attention import AttentionLayers, RowRope, rotates_by_position
+from ..kernels.row_rope import RowRope
+from .attention import AttentionLayers, rotates_by_position
 from .delta import DeltaLayer, is_gated_delta
 from .packing import packed
 from .parts import Adapt, view_of

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ..drafter.backbone import Attention
+from ..drafter.backbone import Attention, RowWise
 from ..drafter.heads import scaled
 from ..drafter.model import Drafter
 from ..kernels.choice import TWINS
@@ -36,7 +36,7 @@ class AnchoredBlocks:
         self.depths = mx.array(self._depths, mx.int32)
         self.key_positions = self.query_positions = mx.array(self._anchors + self._depths, mx.int32)
 
-    def with_new_context(self, x: mx.array) -> mx.array:
+    def with_new_context(self, x: mx.array, as_context: RowWise) -> mx.array:
         return x
 
     def attend(
@@ -52,7 +52,7 @@ class AnchoredBlocks:
             mx.concatenate([*each], 2) for each in zip(context, (keys, values), strict=True)
         )
         return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=layer.scale, mask=mask
+            queries, keys, values, scale=layer.scale, mask=mask, sinks=layer.sinks
         )
 
     @built_once

@@ -1,6 +1,7 @@
 """The published configs, and the keys that must not be ignored."""
 
 import json
+import math
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,14 +11,18 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import initialize_rope
 
 from dflash2_mlx import DFlashError
+from dflash2_mlx.decoding.drafting import proposer_for
 from dflash2_mlx.drafter.backbone import rope_layer
 from dflash2_mlx.drafter.formats.block_config import parse_rope
-from dflash2_mlx.drafter.formats.checkpoint import empty_network
+from dflash2_mlx.drafter.formats.checkpoint import drafter_bytes, empty_network
 from dflash2_mlx.drafter.formats.source import parse_config
 from tests.support import CHECKPOINTS, read_config
 from tests.support.layouts import speculators
-from tests.support.tiny import DRAFTER
+from tests.support.tiny import DRAFTER, tiny_drafter, tiny_target
 
+LAGUNA_XS, LAGUNA_S = "poolside--Laguna-XS-2.1-DFlash", "poolside--Laguna-S-2.1-DFlash"
+NEMOTRON = "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4-DFlash"
+MIMO = "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash"
 QWEN38 = (8, 248070, (5, 19, 33, 47, 61), [2048] * 5, [False] * 5, 1e7, 256)
 QWEN36 = (8, 248077, (1, 6, 11, 16, 22, 27, 32, 37), [2048] * 6, [False] * 6, 1e7, 256)
 FULL_5, FULL_8 = ([None] * 5, [False] * 5), ([None] * 8, [False] * 8)
@@ -48,14 +53,30 @@ PUBLISHED = {
     "z-lab--Qwen3.6-35B-A3B-DFlash": (16, 248070, (1, 10, 19, 28, 37), *FULL_8, 1e7, 0),
     "z-lab--gemma-4-26B-A4B-it-DFlash": (16, 4, (1, 6, 11, 17, 22, 27), *MIXED_5, 1e6, 0),
     "z-lab--gpt-oss-20b-DFlash": (8, 200000, (1, 6, 11, 16, 21), *FULL_8, 1.5e5, 0),
+    "RedHatAI--gemma-4-31B-it-speculator.dflash": (8, 4, (0, 16, 28, 46, 57), *FULL_5, 1e4, 0),
+    LAGUNA_XS: (16, 12, (1, 13, 25, 33, 39), [512] * 5, [True] * 5, 5e5, 0),
+    LAGUNA_S: (16, 12, (1, 10, 19, 29, 38, 47), [512] * 6, [True] * 6, 5e5, 0),
+    NEMOTRON: (8, 990, (1, 5, 19, 29, 41, 51), [None] * 6, [False] * 6, 1e4, 0),
+    MIMO: (8, 151669, (0, 15, 31, 47, 69), [1024] * 5, [False] * 5, 1e4, 0),
 }
 USUAL = {"bias": False, "multiplier": 1, "cap": 0, "rope": ("default", 1)}
+USUAL |= {"rotated": 1, "sinks": False, "values": 1, "drafted": None, "scaled": True}
 UNUSUAL = {
+    "nchapman--Qwen3.5-4B-DFlash2": {"scaled": False},
+    # Its config says that a quarter rotates, but it was trained with the whole head.
+    "unpublished--speculators-dflash-example": {"scaled": False},
+    "RedHatAI--gemma-4-31B-it-speculator.dflash": {"scaled": False, "drafted": 32000},
+    NEMOTRON: {"rope": ("yarn", 128)},
+    MIMO: {"rotated": 0.5, "sinks": True, "values": 0.612},
     "z-lab--Muse-Glimmer-30B-DFlash2": {"multiplier": 0.19611613513818404, "cap": 20},
     "z-lab--Qwen3.6-35B-A3B-DFlash": {"rope": ("yarn", 64)},
     "z-lab--gemma-4-26B-A4B-it-DFlash": {"cap": 30},
     "z-lab--gpt-oss-20b-DFlash": {"bias": True, "rope": ("yarn", 32)},
 }
+
+
+def raw_config(name):
+    return json.loads(next((CHECKPOINTS / name).glob("config*.json")).read_text())
 
 
 def published(name):
@@ -78,8 +99,70 @@ def test_published_configs(name):
         "multiplier": c.output_multiplier,
         "cap": c.final_logit_softcapping,
         "rope": (c.rope.kind, c.rope.factor),
+        "rotated": c.rope.dims / c.head_dim,
+        "sinks": c.attention_sinks,
+        "values": c.attention_value_scale,
+        "drafted": c.draft_vocab_size,
+        "scaled": c.takes_target_scale,
     }
-    assert (c.rope.dims, c.draft_vocab_size, c.sample_from_anchor) == (c.head_dim, None, False)
+    assert not c.sample_from_anchor
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors"), [(LAGUNA_XS, 58), (LAGUNA_S, 69), (NEMOTRON, 70), (MIMO, 63)]
+)
+def test_a_vendors_config_gives_the_published_number_of_tensors(name, tensors):
+    names = shapes_of(empty_network(published(name)))
+    parts_of_qkv_proj = ("k_proj.weight", "v_proj.weight") if "Laguna" in name else ()
+    assert sum(not each.endswith(parts_of_qkv_proj) for each in names) == tensors
+
+
+def test_a_vendors_config_gives_the_published_size():
+    def parameters(name):
+        return sum(map(math.prod, shapes_of(empty_network(published(name))).values()))
+
+    assert parameters(LAGUNA_XS) == 462_064_896
+    assert round(parameters(LAGUNA_S) / 1e9, 2) == 1.11
+    header = 1_666_731_848 - 2 * parameters(NEMOTRON)  # of its copy in bfloat16
+    assert 70 * 90 < header < 70 * 120
+    assert drafter_bytes(published(NEMOTRON), None) == 2 * parameters(NEMOTRON)
+    table = 131072 * 2688
+    packed = drafter_bytes(published(NEMOTRON), 4) - 2 * table
+    assert packed == pytest.approx((parameters(NEMOTRON) - table) * 4.5 / 8, rel=1e-3)
+
+
+def test_nemotrons_dspark_and_its_dflash_without_a_block_size():
+    c = published(NEMOTRON.replace("DFlash", "DSpark"))
+    assert (c.kind, c.markov_rank, c.block_size, c.sample_from_anchor) == ("DSpark", 512, 8, False)
+    assert (c.windows, c.causal) == ((1024,) * 6, (True,) * 6)
+    assert c.attention_sinks and c.has_embed_tokens
+    assert parse_config(raw_config(NEMOTRON) | {"block_size": None}, "") == published(NEMOTRON)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        (LAGUNA_XS, "gating", "per-element"),
+        (LAGUNA_XS, "num_experts", 8),
+        (LAGUNA_XS, "sliding_window_base", "fixed_anchor"),
+        (LAGUNA_S, "sliding_windows", [512] * 5 + [64]),
+        (NEMOTRON, "has_lm_head", True),
+        (MIMO, "v_head_dim", 64),
+        (MIMO, "use_aux_hidden_state", False),
+    ],
+)
+def test_a_vendors_variant_is_refused(name, key, value):
+    with pytest.raises(DFlashError, match=f"{key} is"):
+        parse_config(raw_config(name) | {key: value}, "")
+
+
+def test_domino_and_kimi_k3_are_refused_by_name():
+    with pytest.raises(DFlashError, match="projector_type is 'domino'"):
+        published("Huang2020--Qwen3-8B-Domino-b16")
+    model = tiny_target()
+    model.model_type = "kimi_k3"
+    with pytest.raises(DFlashError, match="Kimi K3"):
+        proposer_for(model, tiny_drafter())
 
 
 @pytest.mark.parametrize(
@@ -130,12 +213,11 @@ def shapes_of(network):
         ("markov_rank", 256),
         ("projector_type", "domino"),
         ("selected_prefix_len", 2),
-        ("attention_sink_bias", True),
+        ("shift_label", True),
         ("target_streams_per_layer", 4),
         ("attention_mode", "mla"),
         ("draft_ffn_type", "moe"),
         ("hidden_act", "gelu"),
-        ("rope_is_neox_style", False),
     ],
 )
 def test_a_key_that_is_not_implemented_is_refused_wherever_it_is(key, value):
@@ -156,6 +238,8 @@ def test_those_keys_pass_where_they_change_nothing():
     [
         (DRAFTER | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 9}}, "rope_type"),
         (DRAFTER | {"rope_parameters": None}, "rope_theta"),
+        (DRAFTER | {"partial_rotary_factor": 0.1}, "partial_rotary_factor .* even number"),
+        (DRAFTER | {"partial_rotary_factor": 2}, "partial_rotary_factor must be"),
         (DRAFTER | {"is_causal": "false"}, "is_causal must be true or false"),
         (DRAFTER | {"dflash2_mlx_format": 2}, "from a later release"),
         (speculators(DRAFTER, speculators_model_type="eagle3"), "speculators_model_type"),

@@ -113,10 +113,7 @@ def config_of(packaging, **changes):
         ("model_type", "gemma4"),
         ("enable_qwen35_gated_q_proj", True),
         ("log_snr_conditioning", True),
-        ("attention_sink_bias", True),
-        ("rope_is_neox_style", False),
-        ("dspark_bonus_anchor", True),
-        ("dflash_query_causal", True),
+        ("dspark_fixup_head_type", "gru"),
     ],
 )
 def test_a_variant_is_refused(packaging, key, value):

@@ -18,6 +18,7 @@ from tests.support.soak import combinations
 from tests.support.tiny import (
     VOCAB,
     as_dflash1,
+    as_laguna,
     save_drafter,
     target_config,
     tiny_drafter,
@@ -113,6 +114,7 @@ def test_every_variant_generates_the_targets_text(tmp_path, sampler, block_size)
     for drafter in (
         tiny_drafter(bits=4, **as_dflash1(attention_bias=True, is_causal=None)),
         tiny_drafter(sample_from_anchor=True),
+        tiny_drafter(bits=4, **as_laguna(attention_sink_bias=True, has_mask_embedding=True)),
         load_drafter(reduced(tmp_path / "reduced", mx.arange(0, VOCAB, 2)), bits=4),
     ):
         options = {"sampler": sampler, "block_size": block_size}

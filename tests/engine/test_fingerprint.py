@@ -17,6 +17,7 @@ from dflash2_mlx.target.options import CacheOptions
 from tests.server.assembled import served_with
 from tests.support import DATA
 from tests.support.tiny import (
+    as_laguna,
     random_prompt,
     save_drafter,
     save_target,
@@ -69,7 +70,14 @@ def test_whatever_changes_the_targets_caches_changes_its_fingerprint(monkeypatch
     assert len({of(), *others}) == len(others) + 1
 
 
-@pytest.mark.parametrize("make", [tiny_drafter, tiny_head])
+@pytest.mark.parametrize(
+    "make",
+    [
+        tiny_drafter,
+        tiny_head,
+        lambda: tiny_drafter(**as_laguna(attention_sink_bias=True, has_mask_embedding=True)),
+    ],
+)
 def test_a_drafters_weight_is_in_the_fingerprint_just_if_it_changes_the_context(make):
     decoder = Decoder(tiny_target("qwen3_5"), drafter := make())
     features = mx.random.normal((5, 64 * len(decoder.proposer.layer_ids)), key=mx.random.key(0))
@@ -92,6 +100,7 @@ def test_a_drafters_layout_is_in_the_fingerprint():
     rope = {"rope_theta": 500.0, "rope_type": "default"}
     changes = [{}, {"bits": 8}, {"target_layer_ids": [0, 1, 3]}, {"rope_parameters": rope}]
     changes += [{"sliding_window": 8}, {"rms_norm_eps": 0.1}]
+    changes += [{"partial_rotary_factor": 0.5}, {"is_neox_style": False}]
     decoders = [Decoder(tiny_target(), tiny_drafter(**each)) for each in changes]
     assert len({fingerprint(each, CacheOptions(), None) for each in decoders}) == len(changes)
 
@@ -156,6 +165,18 @@ def test_format_1_still_opens_and_then_only_for_the_model_that_adopted_it(tmp_pa
     assert len({migration._fingerprint(each, CacheOptions(), None) for each in twins}) == 1
     with running(lambda: fixture_decoder(negate), disk=disk) as engine:
         assert Recorded(random_prompt(530), max_tokens=1).on(engine).cached == 0
+
+
+def test_format_1_is_adopted_with_a_mask_row_but_not_with_a_rope_that_it_passed_over():
+    def found_by(decoder):
+        return migration._fingerprint(decoder, CacheOptions(), None)
+
+    usual, partial = (
+        Decoder(tiny_target(), tiny_drafter(partial_rotary_factor=share)) for share in (1, 0.5)
+    )
+    then = found_by(usual)
+    usual.drafter.mask_embedding = mx.ones(64)
+    assert found_by(usual) == then != found_by(partial)
 
 
 @pytest.mark.parametrize("format", ["1", "2"])

@@ -12,6 +12,9 @@ _GGUF_NAMES = [
     *((f"self_attn.{x}_proj", f"attn_{x}") for x in "qkv"),
     *((f"self_attn.{x}_norm", f"attn_{x}_norm") for x in "qk"),
     *((f"mlp.{x}_proj", f"ffn_{x}") for x in ("gate", "up", "down")),
+    ("self_attn.g_proj", "attn_gate"),
+    ("self_attn.attention_sink_bias", "attn_sinks.weight"),
+    ("embed_tokens", "token_embd"),
     ("input_layernorm", "attn_norm"),
     ("post_attention_layernorm", "ffn_norm"),
     ("attention_conv.", "attn_conv_"),
@@ -97,7 +100,8 @@ def meta(config, tensors):
     return flat, {names.get(name, name): array for name, array in tensors.items()}
 
 
-def write_gguf(path, config, tensors, kind="BF16"):
+def write_gguf(path, config, tensors, kind="BF16", fields=()):
+    """`fields` are further keys, by their names in the file."""
     own, writer = config["dflash_config"], gguf.GGUFWriter(path, "dflash")
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
@@ -107,7 +111,8 @@ def write_gguf(path, config, tensors, kind="BF16"):
     writer.add_key_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    writer.add_causal_attention(config["is_causal"])
+    if "is_causal" in config:
+        writer.add_causal_attention(config["is_causal"])
     writer.add_sliding_window(config["sliding_window"])
     writer.add_array(
         "dflash.attention.sliding_window_pattern", [True] * config["num_hidden_layers"]
@@ -122,6 +127,8 @@ def write_gguf(path, config, tensors, kind="BF16"):
     ):
         if own.get(key):
             writer.add_uint32(f"dflash.{key}", own[key])
+    for key, value in dict(fields).items():
+        writer.add_key_value(f"dflash.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.add_token_list([f"t{index}" for index in range(1100)])
     writer.add_token_types([1] * 1100)
     writer.add_mask_token_id(own["mask_token_id"])

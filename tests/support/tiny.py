@@ -160,6 +160,21 @@ def as_dspark(**changes):
     return as_dflash1(architectures=["DSparkDraftModel"], markov_rank=64) | changes
 
 
+def as_laguna(**changes):
+    """Changes for `save_drafter`."""
+    return as_dflash1(architectures=["DFlashLagunaForCausalLM"], is_causal=True) | changes
+
+
+def as_mimo(**changes):
+    """Changes for `save_drafter`."""
+    window = {"layer_types": None, "is_causal": None, "use_swa": True}
+    attention = {"attention_sink_bias": True, "attention_value_scale": 0.612}
+    return (
+        as_dflash1(**window, **attention, partial_rotary_factor=0.5, has_mask_embedding=True)
+        | changes
+    )
+
+
 def tiny_head(family="qwen3_5", bits=None, **changes):
     with tempfile.TemporaryDirectory() as folder:
         return load_drafter(save_head(Path(folder, "head"), family, **changes), bits)

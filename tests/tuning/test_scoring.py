@@ -15,7 +15,15 @@ from dflash2_mlx.tuning.examples import Example, Recorder
 from dflash2_mlx.tuning.lessons import Teacher
 from dflash2_mlx.tuning.scoring import hidden_rows, score
 from tests.support.scripted import plain_reply, tokens_of
-from tests.support.tiny import as_dflash1, as_dspark, random_prompt, tiny_drafter, tiny_target
+from tests.support.tiny import (
+    as_dflash1,
+    as_dspark,
+    as_laguna,
+    as_mimo,
+    random_prompt,
+    tiny_drafter,
+    tiny_target,
+)
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -29,6 +37,8 @@ KINDS = {
     "DFlash 1": as_dflash1(),
     "DSpark": as_dspark(),
     "DSpark with few tokens": as_dspark(draft_vocab_size=100),
+    "Laguna": as_laguna(),
+    "MiMo, with its own table": as_mimo(has_embed_tokens=True),
 }
 
 

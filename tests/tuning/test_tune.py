@@ -17,9 +17,11 @@ from dflash2_mlx.cli import quantize
 from dflash2_mlx.cli.main import main
 from dflash2_mlx.drafter.formats import adapter as adapter_file
 from dflash2_mlx.drafter.formats.adapter import FILE_NAME, Adapter
+from dflash2_mlx.drafter.formats.source import DrafterSource
 from dflash2_mlx.drafter.formats.tensors import Matrix, Packing
 from dflash2_mlx.engine.disk.fingerprint import fingerprint
-from dflash2_mlx.loading.tuned import remove_stored
+from dflash2_mlx.loading.target_files import TargetFiles
+from dflash2_mlx.loading.tuned import Pair, remove_stored, with_its_adapter
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.tuning.data import read_lines
 from dflash2_mlx.tuning.lessons import Lesson
@@ -27,7 +29,17 @@ from dflash2_mlx.tuning.shelf import Shelf
 from dflash2_mlx.tuning.student import Student
 from dflash2_mlx.tuning.tunable import Tunable, finished
 from dflash2_mlx.tuning.tune import Run
-from tests.support.tiny import as_dflash1, as_dspark, save_drafter, save_head, save_target
+from tests.support import layouts
+from tests.support.soak import sized
+from tests.support.tiny import (
+    as_dflash1,
+    as_dspark,
+    as_laguna,
+    as_mimo,
+    save_drafter,
+    save_head,
+    save_target,
+)
 
 from .counting import (
     TAPS,
@@ -107,11 +119,52 @@ def test_a_stored_tuning_is_used_listed_skipped_and_removed(dflash2, pair, data)
 
 
 @pytest.mark.parametrize(
-    ("changes", "flags"), [({}, ["--draft-bits", 4]), (as_dflash1(), []), (as_dspark(), [])]
+    ("changes", "flags"),
+    [
+        ({}, ["--draft-bits", 4]),
+        (as_dflash1(), []),
+        (as_dspark(), []),
+        *sized([], soak=[(as_laguna(), []), (as_mimo(), [])]),
+    ],
 )
 def test_each_kind_learns(dflash2, tmp_path, data, changes, flags):
     code, out, _ = dflash2("tune", *save_pair(tmp_path, **changes), *flags, *SHORT, "--data", data)
     assert (code, gain_in(out) > 1.3) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_outdated"),
+    [
+        ("gemma4", {}, True),
+        ("qwen3", {}, False),
+        ("qwen3", {"is_neox_style": False}, True),
+        ("qwen3", {"has_mask_embedding": True}, True),
+    ],
+)
+def test_a_tuning_that_made_up_for_our_mistake_is_not_used(tmp_path, family, changes, is_outdated):
+    config, tensors = layouts.read(save_drafter(tmp_path / "drafter", **changes))
+    source = DrafterSource(
+        layouts.write(tmp_path / "drafter", layouts.speculators(config), tensors)
+    )
+    files = TargetFiles(save_target(tmp_path / "target", family))
+    pair = Pair.of(source, files, None)
+
+    def used(source=source):
+        return with_its_adapter(source, files, None, lambda _: None).adapter
+
+    Adapter({}, *pair, "tune", 1.5).write(pair.folder)
+    assert used()
+
+    ties = {"drafter": pair.drafter._asdict(), "target": pair.target._asdict()}
+    earlier = json.dumps({"format": 1, "made_by": "tune", "gain": 1.5, **ties})
+    mx.save_safetensors(str(pair.folder / FILE_NAME), {}, {"dflash2_mlx_adapter": earlier})
+    if not is_outdated:
+        assert used()
+        return
+    with pytest.warns(RuntimeWarning, match="skipped.*computed this drafter wrongly"):
+        assert not used()
+    with pytest.raises(DFlashError, match="Tune it again"):
+        used(source.with_adapter(Adapter.read(pair.folder)))
 
 
 def test_the_default_model_says_that_it_is_tuned_too(dflash2, pair, stored, monkeypatch):

@@ -14,6 +14,8 @@ from ...system.files import check_safetensors, whole_file
 FILE_NAME = "drafter_adapter.safetensors"
 # Raised only for a change that older releases would misread; see docs/formats.md.
 FORMAT = 1
+# Raised when a change of ours alters what some drafter computes, since its tuning then misleads.
+ARITHMETIC = 2
 _KEY = "dflash2_mlx_adapter"
 
 # By a linear layer's path: `lora_a`, [inputs, rank], and `lora_b`, [rank, outputs].
@@ -35,6 +37,7 @@ class Adapter:
     target: Tie
     made_by: Maker
     gain: float  # tokens a cycle over the stock drafter's, on text that it was not trained on
+    arithmetic: int = ARITHMETIC  # under which it was trained
 
     def change_to(self, weight_name: str, dtype: mx.Dtype) -> mx.array | None:
         """What is added to that parameter."""
@@ -50,6 +53,7 @@ class Adapter:
         """Only its owner may read the file, as what a drafter has learned can reveal the text."""
         ties = {"drafter": self.drafter._asdict(), "target": self.target._asdict()}
         notes = {"format": FORMAT, "made_by": self.made_by, "gain": self.gain, **ties}
+        notes["arithmetic"] = self.arithmetic
         tensors = {f"{p}.{name}": x for p, own in self.factors.items() for name, x in own.items()}
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -78,12 +82,12 @@ class Adapter:
             )
             if notes["made_by"] not in get_args(Maker):
                 raise ValueError("it has no known maker")
-            return cls(
-                _factors(tensors), next(ties), next(ties), notes["made_by"], float(notes["gain"])
-            )
+            maker, gain = notes["made_by"], float(notes["gain"])
+            arithmetic = int(notes.get("arithmetic", 1))
+            return cls(_factors(tensors), next(ties), next(ties), maker, gain, arithmetic)
         except DFlashError:
             raise
-        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise DFlashError(f"{path} is damaged ({error}). Remove it, and tune again.") from None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ...checks import MAX_BLOCK_SIZE, flag, number, whole_number
 from ...errors import DFlashError
 from ..config import DrafterConfig, Rope
-from .keys import MAX_SIZE, Keys, size, switch
+from .keys import MAX_SIZE, Keys, refuse_other_values, size, switch
 
 _MAX_LAYERS = 256
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
@@ -16,18 +16,24 @@ _DSPARK_WINDOW = 4096
 
 
 def parse_block_drafter(keys: Keys) -> DrafterConfig:
-    windows = _windows(keys)
-    causal = keys.get("is_causal", keys.get("causal"))
+    listed_as_sliding = _listed_as_sliding(keys)
+    windows = _windows(keys, listed_as_sliding)
     from_anchor = switch(keys, "sample_from_anchor")
     return DrafterConfig(
         **_widths(keys),
         **_vocabulary_and_selector(keys),
+        norms_taps=keys["laguna"],
+        norms_context=keys["laguna"],
+        gates_heads=keys["laguna"],
         attention_bias=switch(keys, "attention_bias"),
+        attention_sinks=switch(keys, "attention_sink_bias"),
+        attention_value_scale=number(
+            "attention_value_scale", keys.get("attention_value_scale", 1), 1e-9
+        ),
         rms_norm_eps=number("rms_norm_eps", keys.get("rms_norm_eps"), 1e-30, 1),
         windows=tuple(w or _DSPARK_WINDOW for w in windows) if keys["dspark"] else windows,
-        causal=tuple(
-            w is not None if causal is None else flag("is_causal", causal) for w in windows
-        ),
+        # A layer that slides only by `use_swa` is not causal.
+        causal=tuple(switch(keys, "is_causal", listed) for listed in listed_as_sliding),
         block_size=size(keys, "block_size", high=MAX_BLOCK_SIZE - from_anchor) + from_anchor,
         sample_from_anchor=from_anchor,
         target_layer_ids=_layer_ids(keys),
@@ -53,6 +59,7 @@ def _widths(keys: Keys) -> dict[str, Any]:
             f"num_key_value_heads ({key_heads}) must divide num_attention_heads ({heads}), "
             f"and head_dim ({head_dim}) must be even."
         )
+    refuse_other_values(keys, {"v_head_dim": (head_dim,)})
     return {
         "hidden_size": hidden,
         "intermediate_size": size(keys, "intermediate_size"),
@@ -92,17 +99,22 @@ def _vocabulary_and_selector(keys: Keys) -> dict[str, Any]:
     }
 
 
-def _windows(keys: Keys) -> tuple[int | None, ...]:
+def _listed_as_sliding(keys: Keys) -> list[bool]:
     layers = size(keys, "num_hidden_layers", high=_MAX_LAYERS)
     known = ("full_attention", "sliding_attention")
     kinds = keys.get("layer_types", [known[0]] * layers)
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
         raise DFlashError(f"layer_types must list one of {known} for each of {layers} layers.")
-    sliding = [kind == "sliding_attention" for kind in kinds]
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _windows(keys: Keys, sliding: list[bool]) -> tuple[int | None, ...]:
     if switch(keys, "use_swa") and not any(sliding):
-        sliding = [True] * layers
+        sliding = [True] * len(sliding)
     key = "swa_window_size" if "swa_window_size" in keys else "sliding_window"
-    return tuple(size(keys, key, 2, 2**30) if slides else None for slides in sliding)
+    windows = tuple(size(keys, key, 2, 2**30) if slides else None for slides in sliding)
+    refuse_other_values(keys, {"sliding_windows": (list(windows),)})  # Laguna repeats them
+    return windows
 
 
 def _layer_ids(keys: Keys) -> tuple[int, ...]:
@@ -112,7 +124,7 @@ def _layer_ids(keys: Keys) -> tuple[int, ...]:
     return tuple(whole_number("target_layer_ids", index, 0, MAX_SIZE) for index in ids)
 
 
-def parse_rope(keys: dict[str, Any], dims: int) -> Rope:
+def parse_rope(keys: dict[str, Any], head_dim: int) -> Rope:
     """Reads `rope_parameters`, or `rope_theta` with `rope_scaling`."""
     block: dict[str, Any] = {}
     for name in ("rope_scaling", "rope_parameters"):
@@ -120,9 +132,11 @@ def parse_rope(keys: dict[str, Any], dims: int) -> Rope:
             raise DFlashError(f"{name} must be a JSON object.")
         block |= {key: value for key, value in keys.get(name, {}).items() if value is not None}
     theta = number("rope_theta", block.get("rope_theta", keys.get("rope_theta")), 2)
+    dims = head_dim if keys.get("rotates_whole_head") else _rotated(keys | block, head_dim)
+    interleaved = not switch(keys, "is_neox_style", True)
     kind = block.get("rope_type", block.get("type", "default"))
     if kind == "default":
-        return Rope(dims, theta)
+        return Rope(dims, theta, interleaved=interleaved)
     if kind not in ("yarn", "linear", "llama3"):
         raise DFlashError(f"rope_type is {kind!r:.40}; default, yarn, linear and llama3 work.")
 
@@ -143,6 +157,15 @@ def parse_rope(keys: dict[str, Any], dims: int) -> Rope:
 
     scale = gain("mscale", 1) / gain("mscale_all_dim", 0) if kind == "yarn" else 1.0
     truncate = flag("truncate", block.get("truncate", True))
-    return Rope(
-        dims, theta, kind, factor, length, fast, slow, truncate, positive("attention_factor", scale)
-    )
+    scale = positive("attention_factor", scale)
+    return Rope(dims, theta, kind, factor, length, fast, slow, truncate, scale, interleaved)
+
+
+def _rotated(keys: Keys, head_dim: int) -> int:
+    share = number("partial_rotary_factor", keys.get("partial_rotary_factor", 1), 0, 1)
+    if (dims := round(head_dim * share)) == 0 or dims % 2:
+        raise DFlashError(
+            f"partial_rotary_factor ({share}) must leave an even number of a head's {head_dim} "
+            "channels to rotate, and at least two."
+        )
+    return dims

@@ -12,11 +12,12 @@ from mlx.utils import tree_flatten, tree_unflatten
 from ...errors import DFlashError, warn
 from ...kernels.launch import on_metal
 from ...system.memory import trim_buffer_cache
-from ..config import Config, MtpConfig
+from ..config import Config, DrafterConfig, MtpConfig
 from ..model import Drafter
 from ..mtp_head import MtpHead
 from ..network import DraftNetwork, drafter_dtype
 from .adapter import Adapter
+from .joined import split_joined
 from .nvfp4 import with_gains
 from .source import DrafterSource
 from .tensors import NVFP4_WITH_GAINS, Matrix, Packing, match_tensors
@@ -52,6 +53,8 @@ class Checkpoint:
         _ = source.weight_paths  # a missing or damaged file has its own error
         try:
             self._files = source.tensors()
+            if isinstance(source.config, DrafterConfig):
+                self._files = split_joined(self._files, source.config)
             self.stored = match_tensors(self._files, expected, source.config.skipped_tensors)
         except DFlashError:
             _refuse_foreign_quantization(source)

@@ -45,17 +45,20 @@ _ROPE_KEYS = {
 _MODULES = {
     "enc.output_norm": "hidden_norm",
     "output_norm": "norm",
+    "token_embd": "embed_tokens",
     "selector_hidden": "candidate_selector.hidden_projection",
     "selector_predecessor": "candidate_selector.predecessor_codebook",
     "selector_successor": "candidate_selector.successor_codebook",
     "attn_conv_base": "attention_conv.base_kernel",
     "attn_conv_proj": "attention_conv.kernel_projection",
+    "attn_gate": "self_attn.g_proj",
     "attn_k": "self_attn.k_proj",
     "attn_k_norm": "self_attn.k_norm",
     "attn_norm": "input_layernorm",
     "attn_output": "self_attn.o_proj",
     "attn_q": "self_attn.q_proj",
     "attn_q_norm": "self_attn.q_norm",
+    "attn_sinks": "self_attn.attention_sink_bias",
     "attn_v": "self_attn.v_proj",
     "ffn_conv_base": "mlp_conv.base_kernel",
     "ffn_conv_proj": "mlp_conv.kernel_projection",
@@ -98,11 +101,24 @@ class GgufFile:
             keys["use_swa"] = True
         if codebook := self._tensors.get("candidate_selector.successor_codebook.weight"):
             keys["vocab_size"] = int(codebook.shape[-1])
+        keys["architectures"] = ["DFlash2DraftModel" if codebook else "DFlashDraftModel"]
+        if fields.get("decoder_arch") == "laguna":
+            keys = {"is_causal": True} | keys | {"architectures": ["DFlashLagunaForCausalLM"]}
+        if table := self._tensors.get("embed_tokens.weight"):
+            # llama.cpp takes these rows as they are. So does speculators, whose files have them.
+            keys |= {"has_embed_tokens": True, "takes_target_scale": False}
+            keys["vocab_size"] = int(table.shape[-1])
+        if "rope.dimension_count" in fields:
+            rotated, head = (
+                whole_number(f"{self._path}: {name}", fields.get(name), 1)
+                for name in ("rope.dimension_count", "attention.key_length")
+            )
+            keys["partial_rotary_factor"] = rotated / head
         taps = fields.get("target_layers")
         return keys | {
-            "architectures": ["DFlash2DraftModel" if codebook else "DFlashDraftModel"],
             "model_type": "qwen3",
             "attention_bias": "layers.0.self_attn.q_proj.bias" in self._tensors,
+            "attention_sink_bias": "layers.0.self_attn.attention_sink_bias.weight" in self._tensors,
             "dflash_config": {
                 "mask_token_id": fields.get("tokenizer.ggml.mask_token_id"),
                 # llama.cpp names the layer whose input is read.

@@ -43,7 +43,9 @@ def _awaits_adoption(folder: Folder, name: Name) -> bool:
 def _fingerprint(decoder: Decoder, options: CacheOptions, settings: Any) -> str:
     described = ["1", settings, *kv_layout(options), _sums(decoder.model.parameters())]
     if decoder.drafter:
-        described += [_layout(decoder.drafter.config), _sums(decoder.drafter.parameters())]
+        weights = decoder.drafter.parameters()
+        weights.pop("mask_embedding", None)  # it was not read then, and has no part in a context
+        described += [_layout(decoder.drafter.config), _sums(weights)]
     if decoder.vision:
         family = decoder.vision.family
         described.append(_sums(family.stored_tower()))
@@ -54,6 +56,8 @@ def _fingerprint(decoder: Decoder, options: CacheOptions, settings: Any) -> str:
 def _layout(config: Config) -> list[Any]:
     if isinstance(config, MtpConfig):
         return [config.kind, config.reads_normed, config.layer.rope_parameters]
+    if not config.has_usual_rope:
+        return []  # matches no point, since their keys were rotated in the usual way
     rope = config.rope
     return [config.target_layer_ids, config.windows, rope.kind, rope.theta, rope.factor]
 
