@@ -98,7 +98,7 @@ def choose_delta(shapes: DeltaShapes) -> DeltaKernels:
         )
         for name, calls in delta_examples(shapes).items()
     }
-    return DeltaKernels(**chosen)
+    return TWIN_DELTA._replace(**chosen)
 
 
 def choose_drafters_attention(shapes: AttentionShapes, rows: int) -> Way:

@@ -100,8 +100,9 @@ def top_k_examples(vocab: int, k: int, rows: int = 8) -> list[tuple[Any, ...]]:
 def delta_examples(
     shapes: DeltaShapes, forests: Sequence[Sequence[Sequence[int]]] = _FORESTS
 ) -> dict[str, list[tuple[Any, ...]]]:
-    """Argument lists by kernel name, with one for each forest."""
+    """Argument lists for each kernel that such a layer takes, by its name: one for each forest."""
     seeds, remembered = count(), shapes.taps - 1
+    of_beta = shapes.dtype if shapes.corrects else mx.float32  # Mamba2's time step
 
     def normal(*shape: int, dtype: mx.Dtype = shapes.dtype, scale: float = 1) -> mx.array:
         return (scale * mx.random.normal(shape, key=mx.random.key(next(seeds)))).astype(dtype)
@@ -111,12 +112,13 @@ def delta_examples(
         rows, sequences = forest.starts[-1], len(forest.rows)
         earlier = [normal(1, remembered, shapes.channels) for _ in range(sequences)]
         inputs, weight = normal(1, rows, shapes.channels), normal(shapes.channels, shapes.taps, 1)
-        # With a model's own scale, q would be too small for an error in it to show.
-        calls["delta_inputs"].append((shapes, inputs, earlier, weight, 0.75, forest))
+        if shapes.corrects:
+            # With a model's own scale, q would be too small for an error in it to show.
+            calls["delta_inputs"].append((shapes, inputs, earlier, weight, 0.75, forest))
 
         mixed = normal(rows, shapes.channels, scale=shapes.key_width**-0.5)
         g = mx.sigmoid(1 + normal(1, rows, shapes.heads, dtype=mx.float32))
-        by_row = shapes, mixed, g, mx.sigmoid(1 + normal(1, rows, shapes.heads))
+        by_row = shapes, mixed, g, mx.sigmoid(1 + normal(1, rows, shapes.heads, dtype=of_beta))
         states = [normal(*shapes.state, dtype=mx.float32) for _ in range(sequences)]
         calls["tree_delta"].append((*by_row, states, forest))
 

@@ -4,6 +4,8 @@
 its parent left, and writes no state. `path_delta` follows one path for each sequence, and also
 gives the layer's new caches. Each has a twin in plain ops.
 
+The last two also serve Mamba2, whose rule lacks only the correction by what the state recalls.
+
 inputs   [1, rows, channels], of the convolution
 earlier  for each sequence, its last inputs: [1, taps - 1, channels]
 joined   [1, sequences * (taps - 1) + rows, channels]: all the earlier inputs, and then the rows'
@@ -47,6 +49,19 @@ class DeltaShapes(NamedTuple):
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_width + self.heads * self.width
 
+    @property
+    def corrects(self) -> bool:
+        """Whether a write first takes away what the state already recalls for its key."""
+        return True
+
+
+class MambaShapes(DeltaShapes):
+    """The sizes of a Mamba2 layer. Its groups are the key heads, and its state size their width."""
+
+    @property
+    def corrects(self) -> bool:
+        return False
+
 
 class DeltaKernels(NamedTuple):
     delta_inputs: Callable[..., list[mx.array]]
@@ -86,7 +101,7 @@ def tree_delta(
     """Gives the answers."""
     (answers,) = metal_kernel("tree_delta", "mixed g beta table state*", "answers")(
         inputs=[mixed, g, beta, forest.table, *filled(states)],
-        template=_template(shapes),
+        template=_rule_template(shapes),
         **_threads(shapes, len(states)),
         output_shapes=[(1, len(mixed), shapes.heads, shapes.width)],
         output_dtypes=[shapes.dtype],
@@ -110,7 +125,7 @@ def path_delta(
     names = "mixed g beta joined table state*", "answers last_inputs* new_state*"
     answers, *caches = metal_kernel("path_delta", *names, slots)(
         inputs=[mixed, g, beta, joined, paths.table(remembered), *filled(states, slots)],
-        template=[*_template(shapes), ("REMEMBERED", remembered), ("SLOTS", slots)],
+        template=[*_rule_template(shapes), ("REMEMBERED", remembered), ("SLOTS", slots)],
         **_threads(shapes, count),
         output_shapes=[
             (1, paths.starts[-1], shapes.heads, shapes.width),
@@ -132,6 +147,10 @@ def _template(shapes: DeltaShapes) -> list[tuple[str, Any]]:
     ]
 
 
+def _rule_template(shapes: DeltaShapes) -> list[tuple[str, Any]]:
+    return [*_template(shapes), ("CORRECTS", int(shapes.corrects))]
+
+
 def _threads(shapes: DeltaShapes, sequences: int) -> dict[str, tuple[int, int, int]]:
     """A SIMD group for each row of each state."""
     return {
@@ -147,6 +166,16 @@ def _scales(inv_scale: float, dtype: mx.Dtype) -> mx.array:
     return mx.array([*rounded, _QK_EPSILON * inv_scale**2], mx.float32)  # type: ignore[misc]
 
 
+def convolved(
+    conv: Callable[[mx.array], mx.array], inputs: mx.array, earlier: list[mx.array], forest: Forest
+) -> tuple[mx.array, mx.array]:
+    """`conv` along each row's ancestors and then SiLU, as `[rows, channels]`; and `joined`."""
+    joined = mx.concatenate([*earlier, inputs], axis=1)
+    taps = earlier[0].shape[1] + 1
+    windows = joined.squeeze(0)[forest.windows(taps)]  # a batch, with one output each
+    return nn.silu(conv(windows)).squeeze(1), joined
+
+
 # The twins have another graph for each forest, so they are never compiled.
 
 
@@ -158,9 +187,11 @@ def delta_inputs_twin(
     inv_scale: float,
     forest: Forest,
 ) -> list[mx.array]:
-    joined = mx.concatenate([*earlier, inputs], axis=1)
-    windows = joined.squeeze(0)[forest.windows(shapes.taps)]  # a batch, with one output each
-    q, k, v = _split(shapes, nn.silu(mx.conv1d(windows, weight, groups=shapes.channels)))
+    def conv(windows: mx.array) -> mx.array:
+        return mx.conv1d(windows, weight, groups=shapes.channels)
+
+    outputs, joined = convolved(conv, inputs, earlier, forest)
+    q, k, v = _split(shapes, outputs)
     q, k = normalize_qk(q, k, inv_scale=inv_scale, eps=_QK_EPSILON)
     return [mx.concatenate([each.flatten(1) for each in (q, k, v)], axis=1), joined]
 
@@ -214,11 +245,33 @@ def _steps(
     state: mx.array,
     is_real: mx.array | None = None,
 ) -> tuple[mx.array, mx.array]:
-    """mlx-lm's rule over the rows `[batch, steps]`: their answers, and the last states."""
-    is_fused = on_metal() and shapes.key_width % SIMD_WIDTH == 0
-    rule = gated_delta_kernel if is_fused else gated_delta_ops
+    """The rule over the rows `[batch, steps]`: their answers, and the last states."""
+    rule: Callable[..., tuple[mx.array, mx.array]] = _mamba_rule
+    if shapes.corrects:
+        is_fused = on_metal() and shapes.key_width % SIMD_WIDTH == 0
+        rule = gated_delta_kernel if is_fused else gated_delta_ops
     q, k, v = _split(shapes, mixed[rows])
     return rule(q, k, v, g.squeeze(0)[rows], beta.squeeze(0)[rows], state, is_real)
+
+
+def _mamba_rule(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    g: mx.array,
+    beta: mx.array,
+    state: mx.array,
+    is_real: mx.array | None,
+) -> tuple[mx.array, mx.array]:
+    """Mamba2's rule in float32, with the arguments of mlx-lm's gated delta."""
+    if is_real is not None:
+        g, beta = mx.where(is_real[..., None], g, 1), mx.where(is_real[..., None], beta, 0)
+    q, k = (mx.repeat(x, v.shape[2] // x.shape[2], axis=2)[:, :, :, None] for x in (q, k))
+    decays, updates, answers = g[..., None, None], (beta[..., None] * v)[..., None], []
+    for step in range(v.shape[1]):
+        state = decays[:, step] * state + updates[:, step] * k[:, step]
+        answers.append((state * q[:, step]).sum(-1))
+    return mx.stack(answers, axis=1).astype(v.dtype), state
 
 
 def _split(shapes: DeltaShapes, mixed: mx.array) -> list[mx.array]:

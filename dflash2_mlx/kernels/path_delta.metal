@@ -9,6 +9,7 @@
 //   last_inputs_of(s)             [1, REMEMBERED, CHANNELS]
 //   answers                       [1, the paths' rows, HEADS, WIDTH]
 // In a slot that is not used, each output is one number.
+// Without CORRECTS it is Mamba2's rule.
 constexpr int KEYS = KEY_HEADS * KEY_WIDTH;
 constexpr int CHANNELS = 2 * KEYS + HEADS * WIDTH;
 constexpr int HELD = (KEY_WIDTH + 31) / 32;
@@ -41,7 +42,7 @@ for (int step = table[sequence]; step < table[sequence + 1]; step++) {
         recalled = metal::fma(current[i], key[i], recalled);
     }
     const float value = float(mixed[start + 2 * KEYS + head * WIDTH + channel]);
-    const float update = float(beta[gate]) * (value - simd_sum(recalled));
+    const float update = float(beta[gate]) * (CORRECTS ? value - simd_sum(recalled) : value);
 
     float answer = 0.0f;
     EACH_HELD(i) {

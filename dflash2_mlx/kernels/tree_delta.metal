@@ -7,6 +7,7 @@
 //   table        [9 + rows]: each sequence's first row and the last one's end, then the parents
 //   state_of(s)  [1, HEADS, WIDTH, KEY_WIDTH]
 //   answers      [1, rows, HEADS, WIDTH]
+// Without CORRECTS it is Mamba2's rule.
 constexpr int KEYS = KEY_HEADS * KEY_WIDTH;
 constexpr int CHANNELS = 2 * KEYS + HEADS * WIDTH;
 constexpr int HELD = (KEY_WIDTH + 31) / 32;
@@ -64,7 +65,7 @@ for (int row = 0; row < rows; row++) {
         recalled = metal::fma(current[i], key[i], recalled);
     }
     const float value = float(mixed[start + 2 * KEYS + head * WIDTH + channel]);
-    const float update = float(beta[gate]) * (value - simd_sum(recalled));
+    const float update = float(beta[gate]) * (CORRECTS ? value - simd_sum(recalled) : value);
     early_update = row == lane ? update : early_update;
     late_update = row == lane + 32 ? update : late_update;
 

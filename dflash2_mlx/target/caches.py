@@ -18,8 +18,10 @@ from mlx_lm.models.cache import (
 )
 
 from .attention import SequenceKV
-from .delta import DeltaBlock, caches_after, is_gated_delta
+from .delta import is_gated_delta
+from .mamba import is_mamba
 from .options import CacheOptions, check_cache
+from .recurrent import RecurrentBlock, caches_after
 from .rows import Kept, PassPart
 
 # A KV buffer has at most this many rows to spare.
@@ -183,8 +185,8 @@ class RotatingKV(CacheKind):
             cache._idx = cache.max_size
 
 
-class GatedDelta(CacheKind):
-    """A gated-delta layer's last inputs and its state."""
+class Recurrent(CacheKind):
+    """A gated-delta or Mamba2 layer's last inputs and its state."""
 
     drops_rows = True
 
@@ -195,7 +197,7 @@ class GatedDelta(CacheKind):
         cache.cache = list(saved)
 
     def for_pass(self, cache: Any, part: PassPart) -> Any:
-        return cache if part.is_lone_step else DeltaBlock(part.sight.forest, *cache.cache)
+        return cache if part.is_lone_step else RecurrentBlock(part.sight.forest, *cache.cache)
 
     def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:
         for cache, after in zip(caches, caches_after(given, kept), strict=True):
@@ -209,15 +211,10 @@ class Caches:
         """Makes fresh caches, or takes a caller's `prompt_cache` and updates it in place."""
         check_cache(model, options, entries)
         self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
-        # Layers that share another's keys have no entry, and come last.
-        layers = zip(self.entries, model.layers, strict=False)
-        self._kinds = [_kind_of(entry, layer) for entry, layer in layers]
-        self._kinds += [CacheKind()] * (len(self.entries) - len(self._kinds))
+        self._kinds = _kinds_of(self.entries, model)
         self.drops_rows = all(kind.drops_rows for kind in self._kinds)
         if not self.drops_rows:  # then a block is read again, and every layer must read it at once
-            self._kinds = [
-                CacheKind() if type(kind) is GatedDelta else kind for kind in self._kinds
-            ]
+            self._kinds = [CacheKind() if type(kind) is Recurrent else kind for kind in self._kinds]
 
         self.kinds = tuple(map(type, self._kinds))
         start, unquantized_rows = self.length, 0
@@ -236,7 +233,7 @@ class Caches:
 
     @property
     def recurrent_states(self) -> list[Any]:
-        return [entry.state for kind, entry in self._each() if type(kind) is GatedDelta]
+        return [entry.state for kind, entry in self._each() if type(kind) is Recurrent]
 
     def for_pass(self, part: PassPart) -> list[Any]:
         return [kind.for_pass(entry, part) for kind, entry in self._each()]
@@ -316,14 +313,23 @@ def _moved_rows(given: Sequence[Any], kept: Kept) -> list[list[mx.array]]:
     return [list(next(found)) if moved else [] for moved in kept.moved]
 
 
-def _kind_of(entry: Any, layer: nn.Module) -> CacheKind:
+def _kinds_of(entries: list[Any], model: nn.Module) -> list[CacheKind]:
+    # Some layers have no entry, so an entry's index does not tell its layer. But if there are as
+    # many lists of arrays as recurrent layers that we know, those lists are all theirs.
+    mixers = [child for layer in model.layers for child in layer.values()]
+    known = sum(is_gated_delta(each) or is_mamba(each) for each in mixers)
+    knows_arrays = known == sum(type(entry) is ArraysCache for entry in entries)
+    return [_kind_of(entry, knows_arrays) for entry in entries]
+
+
+def _kind_of(entry: Any, knows_arrays: bool) -> CacheKind:
     # Exact types: a subclass may hold state that we do not know of.
     if type(entry) in (KVCache, QuantizedKVCache):
         return FullKV()
     if type(entry) is RotatingKVCache:
         return RotatingKV()
-    if type(entry) is ArraysCache and is_gated_delta(layer.get("linear_attn")):
-        return GatedDelta()
+    if type(entry) is ArraysCache and knows_arrays:
+        return Recurrent()
     return CacheKind()
 
 

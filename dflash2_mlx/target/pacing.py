@@ -28,26 +28,34 @@ class Pacer:
         self.tape: dict[int, mx.array] = {}  # the outputs of the layers `recorded`
         self._recorded, self._meanwhile = recorded, meanwhile
         self._recurrent = [entry for entry in entries if isinstance(entry, ArraysCache)]
-        # Of the last layer with a cache, only the cache is needed, unless it gives a feature.
-        needed = max(len(entries) - 1, max(recorded, default=-1) + 1)
-        self._layers_left = 0 if is_lazy else needed
+        self._last_entry, self._last_recorded = entries[-1], max(recorded, default=-1)
+        self._is_lazy = is_lazy
+        self._has_caches_ahead = True
+        self._is_needed = False  # of the output of the layer that is being built
         self._running: mx.array | None = None
 
     def run_layer(self, index: int, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Some layers have no entry, so only its arguments tell the last layer that has one.
+        fills_last_cache = any(each is self._last_entry for each in (*args, *kwargs.values()))
+        if fills_last_cache:
+            self._has_caches_ahead = False
+        # Of that layer only the cache is needed, for which attention need not run. A scan must.
+        scans_last = fills_last_cache and isinstance(self._last_entry, ArraysCache)
+        self._is_needed = self._has_caches_ahead or scans_last or index <= self._last_recorded
+
         result = layer(*args, **kwargs)
         # Some layers return more than their hidden rows, which come first.
         output = result[0] if isinstance(result, tuple) else result
         if index in self._recorded:
             self.tape[index] = output
         self.start(output)
-        self._layers_left -= 1
         self._meanwhile()
         return result
 
     def start(self, output: mx.array) -> None:
         """Starts a layer or a part of one, if it is needed, and waits for the one before."""
         earlier, self._running = self._running, None
-        if self._layers_left > 0:
+        if self._is_needed and not self._is_lazy:
             # No KV buffer is named: the output needs it anyway, and a held one would be copied.
             mx.async_eval(output, [entry.state for entry in self._recurrent])
             self._running = output

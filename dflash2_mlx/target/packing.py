@@ -1,7 +1,8 @@
 """The general way to pass over several sequences at once, for a mixer that we do not know.
 
 A mixer is a layer's attention or recurrence, the one part in which rows meet. Everything else
-treats each row alone, so it runs once, unchanged. `attention` and `delta` serve the usual mixers.
+treats each row alone, so it runs once, unchanged. `attention`, `delta` and `mamba` serve the usual
+mixers.
 """
 
 import copy

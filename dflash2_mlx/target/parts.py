@@ -25,7 +25,7 @@ class TargetParts:
     embed: Callable[[mx.array], mx.array]  # raw rows, without the scale
     embedding_scale: float
     head: Callable[[mx.array], mx.array]  # bare: no multiplier, no soft cap
-    final_norm: Callable[[mx.array], mx.array] | None  # before the head, if it has the usual name
+    final_norm: Callable[[mx.array], mx.array] | None  # before the head, if it has a usual name
     head_tile: int  # the head is fastest on a multiple of this many rows
     dtype: mx.Dtype
     logits_dtype: mx.Dtype
@@ -66,7 +66,7 @@ def find_parts(model: nn.Module) -> TargetParts:
         embed=embed,
         embedding_scale=float(getattr(owner, "embed_scale", 1.0)),
         head=head,
-        final_norm=owner.get("norm"),
+        final_norm=owner.get("norm", owner.get("norm_f")),
         head_tile=_BLAS_TILE if _runs_on_blas(heads[0][1] if heads else embed) else 1,
         dtype=row.dtype,
         logits_dtype=logits.dtype,

@@ -17,6 +17,7 @@ from ..kernels.examples import AttentionShapes
 from ..kernels.gated_delta import DeltaShapes
 from .delta import is_gated_delta
 from .image_rows import ImageRows
+from .mamba import is_mamba, paced
 from .pacing import Pacer
 from .parts import view_of
 from .stand_ins import makes_call, rebound, standing_in
@@ -68,6 +69,8 @@ class Reader:
                 return _calling(module, _ATTENTION, attend)
             if is_gated_delta(module) and makes_call(type(module), _DELTA, gated_delta_update):
                 return _calling(module, _DELTA, self._update_delta)
+            if is_mamba(module):
+                return paced(module, pacer)
             if chunk.may_unpack and (packing := self._unpackable.get(id(module))):
                 least = self._rows_to_unpack(packing)
                 if least and len(tokens) >= least:

@@ -11,6 +11,7 @@ from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache, make_prompt
 
 from ..system.memory import array_bytes
 from .caches import SPARE_ROWS
+from .mamba import ScanSize, is_mamba
 from .options import CacheOptions
 from .parts import find_parts, view_of
 from .reading import (
@@ -68,6 +69,7 @@ class PassSize(NamedTuple):
     limits_scores: bool = False  # whether this model's attention keeps to a chunk's `score_bytes`
     unpacked: int = 0  # the weights that are unpacked at one time, if any are
     paused_per_row: int = 1  # the part of `per_row` that a chunk holds between two layers
+    scan: ScanSize = ScanSize()  # of a Mamba2 layer
 
     def bytes_for(self, rows: int, tokens: int) -> int:
         """The least for a chunk of `rows` that ends at `tokens`, or for a cycle of fewer rows."""
@@ -81,7 +83,8 @@ class PassSize(NamedTuple):
         scores = rows * for_a_row
         if self.limits_scores:
             scores = min(scores, max(chunk.score_bytes, LEAST_SCORE_ROWS * for_a_row))
-        return rows * self.per_row + _AT_ONCE * scores + (self.unpacked if chunk.may_unpack else 0)
+        unpacked = self.unpacked if chunk.may_unpack else 0
+        return self._rows_bytes(rows) + _AT_ONCE * scores + unpacked
 
     def chunk_within(self, budget: int, done: int, most: int, end: int) -> Chunk:
         """The best chunk of up to `most` rows after `done` tokens of at most `end`. The memory goes
@@ -93,9 +96,12 @@ class PassSize(NamedTuple):
         most = min(most, end)
         fit = bisect(range(1, most + 1), budget, key=lambda rows: needed(frugal_chunk(rows)))
         rows = most if fit == most else max(fit - fit % ROW_TILE, 1)
-        scores = (budget - rows * self.per_row) // _AT_ONCE
+        scores = (budget - self._rows_bytes(rows)) // _AT_ONCE
         chunk = Chunk(rows, min(max(scores, LEAST_SCORE_BYTES), MOST_SCORE_BYTES))
         return chunk._replace(may_unpack=needed(chunk) <= budget)
+
+    def _rows_bytes(self, rows: int) -> int:
+        return rows * self.per_row + _AT_ONCE * self.scan.bytes_for(rows)
 
     def _keys(self, rows: int, tokens: int) -> int:
         return tokens if self.window is None else min(tokens, self.window + rows)
@@ -127,6 +133,7 @@ def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
         limits_scores=any(map(calls_attention, model.modules())),
         unpacked=_AT_ONCE * _unpacked_bytes(model),
         paused_per_row=_PAUSED_WIDTHS * width + overhang,
+        scan=max(map(ScanSize.of, filter(is_mamba, model.modules())), default=ScanSize()),
     )
 
 

@@ -11,6 +11,7 @@ from ..kernels.choice import TargetKernels
 from ..kernels.row_rope import RowRope
 from .attention import AttentionLayers, rotates_by_position
 from .delta import DeltaLayer, is_gated_delta
+from .mamba import MambaLayer, is_mamba
 from .packing import packed
 from .parts import Adapt, view_of
 
@@ -104,9 +105,7 @@ class Views:
         return RecordingView(self._model, {*self._layer_ids, *self.starts}, adapt)
 
     def _for_a_chain(self, module: Any) -> Any:
-        if is_gated_delta(module):
-            return DeltaLayer(module, self._kernels)
-        return self._attention.for_one(module)
+        return self._recurrent(module) or self._attention.for_one(module)
 
     def _for_a_tree(self, module: Any) -> Any:
         return RowRope(module) if rotates_by_position(module) else self._for_a_chain(module)
@@ -116,6 +115,10 @@ class Views:
         return self._by_replicas(module) if stand_in is module else stand_in
 
     def _by_replicas(self, module: Any) -> Any:
+        return self._recurrent(module) or packed(module, self._for_a_chain, self._for_a_tree)
+
+    def _recurrent(self, module: Any) -> DeltaLayer | MambaLayer | None:
+        """A recurrent layer's stand-in, which serves every kind of pass."""
         if is_gated_delta(module):
             return DeltaLayer(module, self._kernels)
-        return packed(module, self._for_a_chain, self._for_a_tree)
+        return MambaLayer(module, self._kernels) if is_mamba(module) else None

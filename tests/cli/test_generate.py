@@ -12,7 +12,7 @@ from mlx_lm.sample_utils import make_logits_processors
 
 from dflash2_mlx.cli import generate as command
 from dflash2_mlx.cli.parser import parse
-from dflash2_mlx.target.caches import GatedDelta
+from dflash2_mlx.target.caches import Recurrent
 from dflash2_mlx.target.probe import probe
 from tests.support import CHECKPOINTS, edit_json
 from tests.support.soak import sized
@@ -139,7 +139,7 @@ def test_with_no_drafter_drafts_are_copied(dflash2, pair_flags, received, monkey
     assert run("--block-size", 5) == (0, "copy", 5, True)
     assert run("--proposal", "copy") == (0, "copy", "auto", False)
     assert run("--no-draft") == (0, None, 1, False)
-    monkeypatch.setattr(GatedDelta, "keep", lambda *_: None)  # the model fails the probe
+    monkeypatch.setattr(Recurrent, "keep", lambda *_: None)  # the model fails the probe
     monkeypatch.setattr("dflash2_mlx.target.target.probe", probe)
     assert run() == (0, None, 1, False)
     assert run("--proposal", "copy")[0] == 1

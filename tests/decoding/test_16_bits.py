@@ -35,7 +35,7 @@ def mlx_lms_logits(model, prompt, reply, rows):
 def compared(family, precision, **changes):
     """For each token of two replies: how far it is below mlx-lm's pick, and how far its logits are
     from mlx-lm's steps. Then the same distance for mlx-lm's own blocks, which only round."""
-    if SOAK or "layer_types" in FAMILIES[family]:
+    if SOAK or {"layer_types", "hybrid_override_pattern"} & FAMILIES[family].keys():
         model, drafter = tiny_target(family, **changes), tiny_drafter()
     else:
         model, drafter = shallow_pair(family, **changes)

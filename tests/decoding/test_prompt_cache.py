@@ -46,7 +46,7 @@ class Case:
         np.testing.assert_allclose(got, self.model(mx.array([[*tokens, 9]]))[0, -1], atol=2e-4)
 
 
-@pytest.fixture(scope="module", params=[*CACHE_KINDS, "gemma4"])
+@pytest.fixture(scope="module", params=[*CACHE_KINDS, "gemma4", "nemotron_h"])
 def case(request):
     return Case(request.param)
 

@@ -9,7 +9,13 @@ from hypothesis import strategies as st
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.examples import delta_examples
 from dflash2_mlx.kernels.forest import Paths, chain_of
-from dflash2_mlx.kernels.gated_delta import METAL_DELTA, TWIN_DELTA, DeltaKernels, DeltaShapes
+from dflash2_mlx.kernels.gated_delta import (
+    METAL_DELTA,
+    TWIN_DELTA,
+    DeltaKernels,
+    DeltaShapes,
+    MambaShapes,
+)
 from dflash2_mlx.kernels.trials import fault_of
 from dflash2_mlx.target import probe
 from dflash2_mlx.target.target import Target
@@ -57,7 +63,9 @@ def along(shapes, mixed, g, beta, state, rows):
     answers = []
     for row in rows:
         state = state * g[row, :, None, None]
-        surprise = v[row] - np.einsum("hvk,hk->hv", state, k[row])
+        surprise = v[row]
+        if not isinstance(shapes, MambaShapes):
+            surprise = surprise - np.einsum("hvk,hk->hv", state, k[row])
         state = state + np.einsum("h,hv,hk->hvk", beta[row], surprise, k[row])
         answers.append(np.einsum("hvk,hk->hv", state, q[row]))
     return answers, state[None]
@@ -109,7 +117,12 @@ def assert_are_the_formulas(kernels, shapes, *forests):
 @pytest.mark.parametrize("kernels", [METAL_DELTA, TWIN_DELTA], ids=["kernels", "twins"])
 @pytest.mark.parametrize(
     "shapes",
-    [RAGGED, DeltaShapes(1, 3, 1, 1, mx.float16), DeltaShapes(1, 192, 3, 2, mx.bfloat16)],
+    [
+        RAGGED,
+        MambaShapes(*RAGGED),
+        DeltaShapes(1, 3, 1, 1, mx.float16),
+        DeltaShapes(1, 192, 3, 2, mx.bfloat16),
+    ],
     ids=str,
 )
 def test_at_ragged_shapes(launched, kernels, shapes):
@@ -140,8 +153,9 @@ def test_the_convolution_rounds_as_mlx_lm_does(launched):
     assert (ours == theirs).mean() > 0.5  # a GPU's own sigmoid may differ in the last place
 
 
-def test_a_row_of_a_tree_has_the_bits_of_its_path(launched):
-    calls = delta_examples(RAGGED, [[BUSHY]])
+@pytest.mark.parametrize("shapes", [RAGGED, MambaShapes(*RAGGED)], ids=str)
+def test_a_row_of_a_tree_has_the_bits_of_its_path(launched, shapes):
+    calls = delta_examples(shapes, [[BUSHY]])
     (tree,), (path,) = calls["tree_delta"], calls["path_delta"]
     rows = path_to(7, BUSHY)
     alone, *_ = METAL_DELTA.path_delta(*path[:-1], Paths(tree[-1], {0: rows}))
@@ -201,6 +215,15 @@ def test_the_kernels_are_checked_at_load_and_a_pass_only_launches_them(on_a_gpu,
     assert_trees_equal_steps(model, 5, [(BUSHY, 7)], kernels=target.kernels)
     order = ["delta_inputs", "tree_delta"] * 2 + ["path_delta"] * 2
     assert launched == [f"dflash2_{name}" for name in order]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_mamba2_layers_take_the_kernels_too(on_a_gpu, launched):
+    model = tiny_target("nemotron_h", mamba_num_heads=2, ssm_state_size=40)
+    kernels = Target(model).kernels
+    assert_trees_equal_steps(model, 5, [(BUSHY, 7)], kernels=kernels)
+    assert launched[-3:] == ["dflash2_tree_delta", *["dflash2_path_delta"] * 2]
+    assert "dflash2_delta_inputs" not in launched
 
 
 def test_with_stored_verdicts_the_kernels_are_still_checked_at_load(on_a_gpu, monkeypatch):

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.models import qwen3, qwen3_5, qwen3_next
+from mlx_lm.models import nemotron_h, qwen3, qwen3_5, qwen3_next
 
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.decoding.prefix import close_blocks
@@ -23,7 +23,7 @@ from dflash2_mlx.kernels.gated_delta import METAL_DELTA
 from dflash2_mlx.kernels.tree_attention import one_call, tree_attention
 from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.sampling import noise
-from dflash2_mlx.target import delta, target
+from dflash2_mlx.target import delta, mamba, target
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.probe import Verdicts
 from tests.support import CHECKPOINTS, read_config
@@ -84,6 +84,11 @@ def as_on_metal():
         answers = fused(v, q, k, *gates, state)
         return answers, mx.depends(state, answers)
 
+    def ssm_update(x, A_log, B, C, D, dt, dt_bias, state, *_):
+        state = mx.zeros((1, *x.shape[2:], B.shape[3])) if state is None else state
+        answers = fused(x, A_log, B, C, D, fused(dt, dt_bias), state)
+        return answers, mx.depends(state, answers)
+
     def gumbel(tokens, *keys):
         by_row = mx.broadcast_to(tokens, (len(keys[0]), tokens.shape[1]))
         return mx.depends(by_row.astype(mx.float32), list(keys))
@@ -91,11 +96,14 @@ def as_on_metal():
     stand_ins = [
         (noise, "choose_gumbel", lambda: gumbel),
         *((mx.fast, name, fused) for name in ("rms_norm", "rope", "scaled_dot_product_attention")),
-        *((module, "swiglu", fused) for module in (qwen3, qwen3_next, backbone)),
+        *((module, "swiglu", fused) for module in (qwen3, qwen3_next, nemotron_h, backbone)),
         (qwen3_next, "precise_swiglu", fused),
         (nn, "silu", fused),
         (qwen3_5, "gated_delta_update", update),
         (delta, "compute_g", lambda A_log, a, dt_bias: fused(a, A_log, dt_bias)),
+        (nemotron_h, "ssm_update", ssm_update),
+        *((mamba, name, fused) for name in ("compute_dt", "_with_skip")),
+        (mamba, "_decay", lambda A_log, step: fused(step, A_log)),
         (choice, "choose_top_ks", lambda _: dict.fromkeys(choice.SAMPLER_TOP_KS, METAL.top_k)),
     ]
     with ExitStack() as stack:

@@ -48,6 +48,13 @@ _EXPERTS = {
     "mlp_only_layers": [],
     "norm_topk_prob": True,
 }
+MAMBA = {
+    "ssm_state_size": 24,
+    "conv_kernel": 4,
+    "n_groups": 2,
+    "layer_norm_epsilon": 1e-5,
+    "use_conv_bias": True,
+} | dict.fromkeys(["attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"], False)
 FAMILIES = {
     "qwen3": {},
     "qwen3_5": _GATED_DELTA,
@@ -63,6 +70,22 @@ FAMILIES = {
         "global_head_dim": 64,
         "hidden_size_per_layer_input": 64,
         "vocab_size_per_layer_input": VOCAB,
+    },
+    "nemotron_h": MAMBA
+    | {
+        # Mamba2, experts, attention, Mamba2. So the cache's entry 1 is layer 2's.
+        "hybrid_override_pattern": "ME*M",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 64,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
     },
 }
 # One for each kind of cache.

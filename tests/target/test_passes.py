@@ -8,7 +8,7 @@ from mlx_lm.models import cache as caches
 
 from dflash2_mlx import DFlashError, generate
 from dflash2_mlx.target.block import Rows
-from dflash2_mlx.target.caches import GatedDelta
+from dflash2_mlx.target.caches import Recurrent
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.rows import Kept
 from dflash2_mlx.target.target import Target
@@ -64,13 +64,13 @@ def test_an_unknown_kind_of_cache_gets_a_second_pass(monkeypatch):
 
 
 def test_the_probe_refuses_a_model_that_remembers_refused_rows(monkeypatch):
-    real = GatedDelta.keep
+    real = Recurrent.keep
 
     def keep_all(kind, caches, given, kept):
         whole = {place: range(kept.forest.rows[place]) for place in kept.by_place}
         real(kind, caches, given, Kept(kept.forest, whole))
 
-    monkeypatch.setattr(GatedDelta, "keep", keep_all)
+    monkeypatch.setattr(Recurrent, "keep", keep_all)
     with pytest.raises(DFlashError, match=r"qwen3_5 model .* refused drafts leave a trace"):
         generate(tiny_target("qwen3_5"), tiny_tokenizer(), [1], draft_model=tiny_drafter())
 

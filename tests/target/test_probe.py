@@ -120,7 +120,7 @@ def test_a_recurrence_that_restarts_is_refused(monkeypatch):
     def forgetting(x, shape, dtype):
         return mx.zeros(shape, dtype) if x is None or x.ndim == 4 else x  # the state alone
 
-    monkeypatch.setattr("dflash2_mlx.target.delta._or_zeros", forgetting)
+    monkeypatch.setattr("dflash2_mlx.target.recurrent._or_zeros", forgetting)
     with rounding_by_rows():
         assert "layers.0.linear_attn.out_proj" in Target(model).verdicts.fault
 
