@@ -158,6 +158,7 @@ DFLASH2, DSPARK, MTP = (
 
 
 def real_config(name):
+    name = name.removesuffix("/dflash")
     folder = CHECKPOINTS / name.replace("incoai/Qwen3.8", "z-lab/Qwen3.8").replace("/", "--")
     return next(folder.glob("config*.json"), None)
 
