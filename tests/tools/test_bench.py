@@ -9,12 +9,13 @@ from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.tools.bench import anatomy, passes
 from dflash2_mlx.tools.bench.arms import GREEDY, Arm
 from dflash2_mlx.tools.bench.measure import Run, measure
+from dflash2_mlx.tools.bench.official import is_in_their_port
 from dflash2_mlx.tools.bench.prompts import Workload, encode_cases, read_texts
 from dflash2_mlx.tools.bench.summary import Row, summarise
 from dflash2_mlx.tools.bench.vlm_batch import vlm_batch_arm
 from tests.support import SMALL_DRAFTER
 from tests.support.soak import sized
-from tests.support.tiny import save_target, tiny_tokenizer
+from tests.support.tiny import as_dflash1, save_target, tiny_drafter, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("probed_once")
 
@@ -184,3 +185,10 @@ def test_acceptance_by_position_adds_up(dflash2, small_target_folder, tmp_path):
 def test_the_official_arm_drafts_as_we_do(dflash2, small_target_folder, tmp_path):
     ours, official = bench_small_pair(dflash2, tmp_path / "out.json", "walk", "official")["runs"]
     assert (official["tokens"], official["cycles"]) == (ours["tokens"], ours["cycles"])
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"has_mask_embedding": True}, as_dflash1(architectures=["DFlashLaguna"])]
+)
+def test_the_official_arm_is_left_out_for_a_vendors_drafter(change):
+    assert is_in_their_port(tiny_drafter(**change)) == (not change)

@@ -19,10 +19,7 @@ from .arms import Arm, Prompts, Sampling, Yielded, is_dflash
 def official_arm(decoder: Decoder, tokenizer: TokenizerWrapper, block_size: int) -> Arm | None:
     if find_spec("dflash") is None or not is_dflash(decoder.drafter) or block_size < 2:
         return None
-    config = decoder.drafter.config
-    if config.attention_bias or config.draft_vocab_size or config.sample_from_anchor:
-        return None  # their MLX port has none of these
-    if config.rope.kind != "default":
+    if not is_in_their_port(decoder.drafter):
         return None
     from dflash import model_mlx
 
@@ -39,6 +36,24 @@ def official_arm(decoder: Decoder, tokenizer: TokenizerWrapper, block_size: int)
         )
 
     return Arm(f"official {block_size}", run)
+
+
+def is_in_their_port(drafter: Drafter) -> bool:
+    """Whether their MLX port has a place for all its weights, and attends as it does."""
+    config = drafter.config
+    return not (
+        config.attention_bias
+        or config.draft_vocab_size
+        or config.sample_from_anchor
+        or config.rope.kind != "default"
+        or not config.has_usual_rope
+        or config.has_embed_tokens
+        or config.has_mask_embedding
+        or config.attention_sinks
+        or config.attention_value_scale != 1
+        or config.gates_heads
+        or any("gains" in module for module in drafter.modules())
+    )
 
 
 def with_our_weights(model_mlx: Any, ours: Drafter) -> nn.Module:
