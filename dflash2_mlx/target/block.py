@@ -23,6 +23,8 @@ class Rows(NamedTuple):
     parents: Sequence[int] | None = None
     shift: int = 0  # a row's position minus its index, after the prompt's images
     may_undo: bool = False  # allows `Target.undo`, for which a rotating cache pays a copy
+    # Whether each row must have the bits of an exact plain step. The whole pass then has them.
+    exact: bool = False
 
 
 class Verified(NamedTuple):

@@ -38,6 +38,8 @@ class Chunk(NamedTuple):
     rows: int
     score_bytes: int = sys.maxsize  # of attention, in one call
     may_unpack: bool = True  # whether two layers' weights fit in memory unpacked
+    # Whether its bits must depend on its tokens and position alone, so on neither limit above.
+    exact: bool = False
 
 
 class Reader:

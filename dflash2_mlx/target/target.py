@@ -66,6 +66,10 @@ class Target:
     def verdicts(self) -> Verdicts:
         return probe(self, self._layer_ids)
 
+    def exact_fault(self, options: CacheOptions) -> str | None:
+        """Why passes on such caches cannot be exact on this device, or None if they can."""
+        return self.verdicts.fault
+
     @cached_property
     def reader(self) -> Reader:
         """Making it checks and times the ways to read a prompt."""
@@ -217,7 +221,7 @@ class Target:
         return handle
 
     def _parts_of(self, blocks: Sequence[Rows]) -> Iterator[PassPart]:
-        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1
+        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1 and not blocks[0].exact
         for together in in_forests(blocks):
             forest = Forest([rows.parents or chain_of(len(rows.tokens)) for rows in together])
             sight = Sight(forest, [self._caches[rows.cache].length for rows in together])
