@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -10,13 +10,25 @@ import numpy as np
 from .forest import Forest, built_once, on_path
 
 
+class Quantization(NamedTuple):
+    """Of mlx-lm's quantized cache. An entry is its bits times its group's scale, plus a bias."""
+
+    group_size: int
+    bits: int
+
+
 class Stored(NamedTuple):
     """One sequence's keys and values in one layer: its context's, and then its block's."""
 
-    keys: mx.array  # [1, KV heads, context + rows, width]
-    values: mx.array
-    buffers: Sequence[mx.array]  # of which those two are slices, for a kernel to read in place
+    keys: Any  # [1, KV heads, context + rows, width]; if quantized, words, scales and biases
+    values: Any
+    buffers: Sequence[Any] = ()  # of which those two are slices, for a kernel to read in place
     first: int = 0  # the buffers' row at which the slices begin
+    quantization: Quantization | None = None
+
+    @property
+    def length(self) -> int:
+        return (self.keys[0] if self.quantization else self.keys).shape[2]
 
 
 class Sight:

@@ -6,6 +6,7 @@ its RoPE, and its call of mlx-lm's attention, which becomes `AttentionLayers.att
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -15,9 +16,10 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
 from ..kernels.examples import AttentionShapes
-from ..kernels.forest import in_forests
+from ..kernels.forest import chain_of, in_forests, paths_of
+from ..kernels.row_attention import Reach, row_by_row
 from ..kernels.row_rope import RowRope
-from ..kernels.sight import Sight, Stored
+from ..kernels.sight import Quantization, Sight, Stored
 from ..kernels.tree_attention import Way, joined_by_rows
 from .rows import ForEach, PackedCache, PassPart
 from .stand_ins import makes_call, rebound
@@ -28,6 +30,18 @@ _FUNCTION = "scaled_dot_product_attention"
 _ROPES_BY_POSITION = (nn.RoPE, Llama3RoPE, ProportionalRoPE, YarnRoPE)
 
 
+@dataclass(frozen=True)
+class ExactMask:
+    """A sequence's mask in an exact pass, in which the order of a row's keys matters too.
+
+    Only `attend` can read it. So a model that does anything else with its mask raises an error,
+    where it would be inexact in silence.
+    """
+
+    paths: list[list[int]]  # for each row, the rows from the root down to it
+    reach: Reach
+
+
 class SequenceKV:
     """One sequence's KV cache, with the positions and the mask of a block.
 
@@ -36,6 +50,7 @@ class SequenceKV:
 
     def __init__(self, cache: Any, part: PassPart) -> None:
         self.cache, self.sight, self.place, self._tree = cache, part.sight, part.place, part.tree
+        self._is_exact = part.exact
         self._context, self._window, self._pinned = cache.offset, 0, 0
         if type(cache) is RotatingKVCache:  # any other has no window of its own
             self._context = min(cache.offset, cache.max_size - 1)
@@ -54,8 +69,10 @@ class SequenceKV:
         return getattr(self.cache, name)
 
     def make_mask(self, rows: int, **options: Any) -> Any:
+        window = min(filter(None, (options.get("window_size"), self._window)), default=None)
+        if self._is_exact:
+            return ExactMask(self.sight.forest.paths[self.place], Reach(window, self._pinned))
         if self._tree:
-            window = min(filter(None, (options.get("window_size"), self._window)), default=None)
             return self._tree.mask(self._context, window, self._pinned)
         if rows == 1 or not self._pinned or self.cache.offset + rows <= self.cache.max_size:
             return self.cache.make_mask(rows, **options)
@@ -65,7 +82,10 @@ class SequenceKV:
         return (distance >= 0) & ((key < self._pinned) | (distance < self._window))
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
-        self.written, self._fetched = (keys, values), self.cache.update_and_fetch(keys, values)
+        update = self.cache.update_and_fetch
+        if self._is_exact and type(self.cache) is RotatingKVCache:
+            update = self.cache._update_concat  # which keeps the order of time, even for one row
+        self.written, self._fetched = (keys, values), update(keys, values)
         return self._fetched
 
     def is_plain_and_gave(self, keys: Any, values: Any) -> bool:
@@ -75,6 +95,8 @@ class SequenceKV:
     def hides_no_context(self, mask: Any, rows: int) -> bool:
         if self.cache.offset - rows != self.sight.contexts[self.place]:
             return False  # this layer counts rows in a way of its own
+        if self._is_exact:
+            return False
         if self._tree:
             return mask is self._tree.mask(self._context, None, 0)
         return isinstance(mask, str) or (mask is None and rows == 1)
@@ -130,8 +152,9 @@ class _Asked(NamedTuple):
 class AttentionLayers:
     """Makes the stand-ins for one model's attention layers, and attends for them."""
 
-    def __init__(self, choose_way: Callable[[AttentionShapes], Way]) -> None:
-        self._choose_way = choose_way
+    def __init__(self, choose_way: Callable[[AttentionShapes], Way], exact: bool = False) -> None:
+        """With `exact`, a row's bits depend on nothing else in its pass."""
+        self._choose_way, self._is_exact = choose_way, exact
         self._subclasses: dict[type, type | None] = {}
 
     def for_one(self, module: Any) -> Any:
@@ -189,6 +212,11 @@ class AttentionLayers:
         keys, values, cache, mask = asked
         if sinks is None and (stored := asked.stored(queries.shape[2], queries.dtype)):
             return self._our_way(queries, [stored], scale, cache.sight.each[cache.place])
+        if self._is_exact and (mask is None or isinstance(mask, str)):  # of an unknown cache
+            mask = ExactMask(paths_of(chain_of(queries.shape[2])), Reach())
+        if isinstance(mask, ExactMask):
+            own = Stored(keys, values, quantization=_quantization_of(cache))
+            return row_by_row(queries, own, scale, mask.paths, mask.reach, sinks)
         return scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
 
     def _our_way(
@@ -197,6 +225,10 @@ class AttentionLayers:
         _, heads, _, width = queries.shape
         shapes = AttentionShapes(heads, stored[0].keys.shape[1], width, queries.dtype)
         return self._choose_way(shapes)(queries, stored, scale, sight)
+
+
+def _quantization_of(cache: Any) -> Quantization | None:
+    return Quantization(cache.group_size, cache.bits) if hasattr(cache, "bits") else None
 
 
 def _calling(layer: type, attend: Callable[..., mx.array]) -> type | None:

@@ -160,7 +160,7 @@ class RotatingKV(CacheKind):
     drops_rows = True
 
     def for_pass(self, cache: Any, part: PassPart) -> Any:
-        differs = part.tree or part.shift or cache.keep
+        differs = part.tree or part.shift or part.exact or cache.keep
         return SequenceKV(cache, part) if differs else cache
 
     def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:

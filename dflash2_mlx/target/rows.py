@@ -56,6 +56,7 @@ class PassPart(NamedTuple):
     tree: Tree | None  # None for a chain
     shift: int  # a row's position minus its index, after the prompt's images
     is_lone_step: bool  # the pass has this one row alone, which mlx-lm's own layers then take
+    exact: bool = False  # whether the pass gives each row the bits of an exact plain step
 
     def has_path(self, rows: Sequence[int]) -> bool:
         """Whether these rows lead from the root down to the last of them."""

@@ -221,12 +221,13 @@ class Target:
         return handle
 
     def _parts_of(self, blocks: Sequence[Rows]) -> Iterator[PassPart]:
-        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1 and not blocks[0].exact
+        exact = any(rows.exact for rows in blocks)
+        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1 and not exact
         for together in in_forests(blocks):
             forest = Forest([rows.parents or chain_of(len(rows.tokens)) for rows in together])
             sight = Sight(forest, [self._caches[rows.cache].length for rows in together])
             for place, rows in enumerate(together):
-                yield PassPart(sight, place, _tree_of(rows), rows.shift, is_lone_step)
+                yield PassPart(sight, place, _tree_of(rows), rows.shift, is_lone_step, exact)
 
     def _opened(self, rows: Rows, part: PassPart) -> _OpenPass:
         caches = self._caches[rows.cache]
