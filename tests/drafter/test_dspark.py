@@ -134,3 +134,10 @@ def test_taps_and_the_anchors_row():
 def test_keys_that_are_copies_of_a_qwen3_5_targets_change_nothing():
     copied = {"partial_rotary_factor": 0.25, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
     assert config_of("deepspec", **copied) == config_of("deepspec")
+
+
+@pytest.mark.parametrize("layout", ["deepspec", "speculators"])
+def test_a_config_can_say_that_it_was_trained_with_its_partial_rope(layout):
+    assert config_of(layout, partial_rotary_factor=0.5).has_usual_rope
+    config = config_of(layout, partial_rotary_factor=0.5, rotates_whole_head=False)
+    assert config.rope.dims == config.head_dim // 2

@@ -132,7 +132,7 @@ def parse_rope(keys: dict[str, Any], head_dim: int) -> Rope:
             raise DFlashError(f"{name} must be a JSON object.")
         block |= {key: value for key, value in keys.get(name, {}).items() if value is not None}
     theta = number("rope_theta", block.get("rope_theta", keys.get("rope_theta")), 2)
-    dims = head_dim if keys.get("rotates_whole_head") else _rotated(keys | block, head_dim)
+    dims = head_dim if switch(keys, "rotates_whole_head") else _rotated(keys | block, head_dim)
     interleaved = not switch(keys, "is_neox_style", True)
     kind = block.get("rope_type", block.get("type", "default"))
     if kind == "default":

@@ -87,7 +87,7 @@ def flatten(raw: Keys) -> Keys:
     keys |= {"dflash2": "DFlash2" in architectures, "dspark": dspark, "laguna": laguna}
     # These two trainers copy the target's `partial_rotary_factor`, and then train without it.
     is_deepspec = dspark and not {"dflash_config", "dspark_config"} & raw.keys()
-    keys["rotates_whole_head"] = is_deepspec or "speculators_model_type" in raw
+    keys.setdefault("rotates_whole_head", is_deepspec or "speculators_model_type" in raw)
     keys["skipped_tensors"] = ()
 
     if "speculators_model_type" in raw:
