@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..drafter.config import Config, DrafterConfig
+from ..drafter.config import DrafterConfig
 from ..drafter.formats.adapter import FILE_NAME, Adapter, Tie
+from ..drafter.formats.block_dialects import flatten
 from ..drafter.formats.checkpoint import Checkpoint
 from ..drafter.formats.source import DrafterSource
 from ..errors import DFlashError, warn
@@ -59,7 +60,7 @@ def with_its_adapter(
         return source
     pair = Pair.of(source, files, lora_folder)
     if source.adapter:
-        _refuse_outdated(source.adapter, source.config, files)
+        _refuse_outdated(source.adapter, source, files)
         if source.adapter.target.mark != pair.target.mark:
             warn(
                 f"The drafter was tuned for {source.adapter.target.name}, which had other weights "
@@ -71,7 +72,7 @@ def with_its_adapter(
     try:
         tuned = source.with_adapter(adapter := Adapter.read(pair.folder))
         Checkpoint(tuned)  # checks that it fits
-        _refuse_outdated(adapter, source.config, files)
+        _refuse_outdated(adapter, source, files)
     except DFlashError as error:
         warn(f"The stored tuning is skipped. {error}")
         return source
@@ -82,14 +83,17 @@ def with_its_adapter(
     return tuned
 
 
-def _refuse_outdated(adapter: Adapter, config: Config, files: TargetFiles) -> None:
-    """Arithmetic 1 gave every drafter its target's scale, and knew no mask row and no other RoPE.
-    An adapter of then has learned to make up for that."""
+def _refuse_outdated(adapter: Adapter, source: DrafterSource, files: TargetFiles) -> None:
+    """Arithmetic 1 gave every drafter its target's scale, knew no mask row and no other RoPE, and
+    took `use_swa` as causal. An adapter of then has learned to make up for that."""
+    config = source.config
     if adapter.arithmetic > 1 or not isinstance(config, DrafterConfig):
         return
     model = None if config.takes_target_scale else files.empty_model()
     was_scaled = model is not None and find_parts(model).embedding_scale != 1
-    if was_scaled or config.has_mask_embedding or not config.has_usual_rope:
+    keys = flatten(source.raw_config)
+    was_causal = keys.get("use_swa") and "is_causal" not in keys and not any(config.causal)
+    if was_scaled or was_causal or config.has_mask_embedding or not config.has_usual_rope:
         raise DFlashError(
             "The adapter is from a release that computed this drafter wrongly. Tune it again."
         )

@@ -132,6 +132,9 @@ def test_each_kind_learns(dflash2, tmp_path, data, changes, flags):
     assert (code, gain_in(out) > 1.3) == (0, True)
 
 
+SLIDES_BY_SWITCH = {"use_swa": True, "sliding_window": 8, "layer_types": None}
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "is_outdated"),
     [
@@ -139,12 +142,14 @@ def test_each_kind_learns(dflash2, tmp_path, data, changes, flags):
         ("qwen3", {}, False),
         ("qwen3", {"is_neox_style": False}, True),
         ("qwen3", {"has_mask_embedding": True}, True),
+        ("qwen3", SLIDES_BY_SWITCH | {"sliding_window_non_causal": False}, True),
+        ("qwen3", SLIDES_BY_SWITCH | {"sliding_window_non_causal": True}, False),
     ],
 )
 def test_a_tuning_that_made_up_for_our_mistake_is_not_used(tmp_path, family, changes, is_outdated):
     config, tensors = layouts.read(save_drafter(tmp_path / "drafter", **changes))
     source = DrafterSource(
-        layouts.write(tmp_path / "drafter", layouts.speculators(config), tensors)
+        layouts.write(tmp_path / "drafter", layouts.speculators(config, **changes), tensors)
     )
     files = TargetFiles(save_target(tmp_path / "target", family))
     pair = Pair.of(source, files, None)
