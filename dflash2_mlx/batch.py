@@ -60,6 +60,7 @@ def batch_generate(
     draft_model: DraftNetwork | None = None,
     block_size: BlockSize | None = "auto",
     proposal: ProposalKind | None = None,
+    exact: bool | None = None,
     sampler: SamplerFunction | None = None,
     logits_processors: Iterable[Processor] | None = None,
     completion_batch_size: int = 32,
@@ -70,9 +71,9 @@ def batch_generate(
 ) -> BatchResponse:
     """Replies to several prompts at once, as `mlx_lm.batch_generate` does.
 
-    The drafts of all replies are verified in one pass. `draft_model`, `block_size` and `proposal`
-    are as in `stream_generate`. The other arguments are mlx-lm's; `prefill_batch_size` is only a
-    hint, as each prompt is read in passes of its own.
+    The drafts of all replies are verified in one pass. `draft_model`, `block_size`, `proposal` and
+    `exact` are as in `stream_generate`. The other arguments are mlx-lm's; `prefill_batch_size` is
+    only a hint, as each prompt is read in passes of its own.
     """
     use_openblas()
     tokenizer, decoder = wrapped(tokenizer), decoder_for(model, draft_model)
@@ -93,6 +94,7 @@ def batch_generate(
     shared = settings_from(
         block_size=block_size,
         proposal=proposal,
+        exact=exact,
         sampler=sampler,
         logits_processors=logits_processors,
         prefill_step_size=prefill_step_size,

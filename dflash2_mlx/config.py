@@ -62,6 +62,8 @@ class ModelConfig:
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
     seed: int | None = None
+    exact: bool | None = None
+    no_exact: bool = False
     repetition_penalty: float | None = None
     repetition_context_size: int | None = None
     presence_penalty: float | None = None
@@ -106,7 +108,8 @@ class ModelConfig:
     @property
     def values(self) -> dict[str, Any]:
         """The fields that are not left open."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+        values = {name: value for name, value in vars(self).items() if value is not None}
+        return values | {"exact": False} if self.no_exact else values
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -37,6 +37,7 @@ def stream_generate(
     block_size: BlockSize | None = "auto",
     proposal: ProposalKind | None = None,
     num_draft_tokens: int | None = None,
+    exact: bool | None = None,
     sampler: SamplerFunction | None = None,
     logits_processors: Iterable[Processor] | None = None,
     prompt_cache: list[Any] | None = None,
@@ -61,6 +62,8 @@ def stream_generate(
             pays, or "copy" for drafts from the context alone, which needs no drafter.
             By default "auto" if the block size is, and else "walk".
         num_draft_tokens: mlx-lm's way to say `block_size - 1`.
+        exact: Whether tokens and log-probabilities must be the same to the bit, however they are
+            drafted. By default they are if the sampler has a seed.
         prompt_cache: Updated in place. When the generator finishes or is closed, it holds
             exactly the prompt and the tokens yielded.
         images: Paths or Pillow images, one for each of the prompt's image placeholders. They
@@ -81,6 +84,7 @@ def stream_generate(
         block_size=block_size,
         num_draft_tokens=num_draft_tokens,
         proposal=proposal,
+        exact=exact,
         max_tokens=max_tokens,
         sampler=sampler,
         logits_processors=logits_processors,

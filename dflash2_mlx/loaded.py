@@ -37,7 +37,7 @@ from .target.parts import find_parts
 
 _BITS: dict[str | None, Bits] = {None: "auto", "4": 4, "8": 8, "none": None}
 _NEEDED_BY = {
-    "temp": ["top_p", "top_k", "min_p", "xtc_probability", "seed"],
+    "temp": ["top_p", "top_k", "min_p", "xtc_probability"],
     "min_p": ["min_tokens_to_keep"],
     "xtc_probability": ["xtc_threshold"],
     "repetition_penalty": ["repetition_context_size"],
@@ -73,6 +73,10 @@ class LoadedModel:
         settings = settings_from(**self.values)
         settings = settings.for_model(self.tokenizer, bool(self.decoder.proposer))
         self.decoder.check(settings)
+        if settings.exact and (fault := self.decoder.exactness(cache_options(self.config)).fault):
+            self.config.refuse(["exact"], f"cannot be honoured: {fault}")
+            warn(f"This model goes without --exact: {fault}.")
+            return replace(settings, exact=None)
         return settings
 
     def chunk_plan(self, tokens: int) -> ChunkPlan:

@@ -36,6 +36,7 @@ class Tuning(BaseModel):
     xtc_threshold: float | None = Field(None, ge=0, le=0.5)
     logit_bias: _Bias | None = None
     seed: int | None = None
+    exact: bool | None = Field(None, description="The same bits each time; by default with a seed")
     block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)] | Literal["auto"] | None = None
 
 

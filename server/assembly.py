@@ -188,6 +188,7 @@ def _defaults(model: LoadedModel) -> Defaults:
         cast(Sampler, settings.sampler),
         template_variables=model.config.template_variables,
         reasoning=model.reasoning,
+        exactness=model.decoder.exactness(cache_options(model.config)),
         **{name: model.values[name] for name in _PENALTIES if name in model.values},
     )
 

@@ -14,6 +14,7 @@ from dflash2_mlx.chat.reading.call_format import CallFormat
 from dflash2_mlx.chat.reading.format import reply_format
 from dflash2_mlx.chat.reasoning import ReasoningRules
 from dflash2_mlx.chat.template import ChatTemplate
+from dflash2_mlx.decoding.exactness import Exactness
 from dflash2_mlx.decoding.settings import Settings
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.images.reader import ImageReader
@@ -37,6 +38,7 @@ class Defaults:
     frequency_penalty: float | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)  # the effort too
     reasoning: ReasoningRules = field(default_factory=ReasoningRules)
+    exactness: Exactness = field(default_factory=Exactness)
 
     def reasoning_for(self, budget: int | None) -> ReasoningRules:
         if budget is None:
@@ -47,14 +49,16 @@ class Defaults:
         self, tuning: Tuning, max_tokens: int | None, prompt_length: int, choice: int
     ) -> Settings:
         block_size = tuning.block_size or self.settings.block_size
-        return replace(
+        settings = replace(
             self.settings,
             block_size=block_size,
             proposal=None if block_size == 1 else self.settings.proposal,
             max_tokens=_first(max_tokens, self.settings.max_tokens),
             sampler=self._sampler(tuning, choice),
             processors=self._processors(tuning, prompt_length),
+            exact=_first(tuning.exact, self.settings.exact),
         )
+        return self.exactness.granted(settings)
 
     def _sampler(self, tuning: Tuning, choice: int) -> Sampler:
         values = asdict(self.sampler) | tuning.model_dump(

@@ -125,6 +125,7 @@ def _add_generation_flags(parser: Parser) -> None:
     _add_model_flags(parser)
     _add_drafting_flags(parser)
     add = _add_reply_flags(parser)
+    _add_exact_flags(parser)
     add("--system-prompt", metavar="TEXT", help="the system message")
     add(
         "--verbose",
@@ -150,6 +151,7 @@ def _add_serve_flags(parser: Parser) -> None:
     _add_model_flags(parser)
     _add_drafting_flags(parser)
     add = _add_reply_flags(parser, "--chat-template-args")
+    _add_exact_flags(parser)
     add("--chat-template", metavar="JINJA", help="a template, or its file, for the model's own")
     add("--use-default-chat-template", action="store_true", help="insist on the model's template")
     _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES | _REPLY_PENALTIES, ["repetition"])
@@ -301,6 +303,14 @@ def _add_sampling_flags(parser: Parser) -> AddFlag:
     return add
 
 
+def _add_exact_flags(parser: Parser) -> None:
+    description = "The same bits for any drafts, batch and cache. A reply with a seed is exact."
+    group = parser.add_argument_group("exact replies", description)
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--exact", action="store_true", default=None, help="one without a seed too")
+    add("--no-exact", action="store_true", help="not even one with a seed, which can be faster")
+
+
 def _add_penalty_flags(add: AddFlag, meanings: dict[str, str], windowed: Container[str]) -> None:
     for name, meaning in meanings.items():
         add(f"--{name}-penalty", type=float, metavar="X", help=meaning)
@@ -346,6 +356,7 @@ def _add_bench_flags(parser: Parser) -> None:
         metavar="N",
         help="time batches of N prompts instead: one at a time, mlx-lm's, mlx-vlm's and ours",
     )
+    add("--exact", action="store_true", help="make our loops' replies exact, to see the price")
     add("--server", action="store_true", help="time the server instead of the loops")
     add(
         "--passes",

@@ -22,6 +22,7 @@ from ..target.parts import model_name
 from ..target.reading import Chunk
 from ..target.target import Target
 from .drafting import Drafting, proposer_for
+from .exactness import Exactness
 from .prefix import Prefix, close_blocks
 from .prompt import Prompt
 from .sequence import Batch, Sequence, pick
@@ -59,6 +60,7 @@ class Decoder:
         self.drafting = Drafting(self.target, self.proposer, self.drafter, placeholder, clock)
         self._lock = threading.RLock()
         self._cycles = 0
+        self._exactness: dict[CacheOptions, Exactness] = {}
         # The prefixes of replies that a caller may abandon. Were one only its generator's, the
         # garbage collector could free its caches before it closed that generator.
         self.streaming: set[Prefix] = set()
@@ -73,6 +75,17 @@ class Decoder:
                 "This model's caches or positions cannot verify a tree. Use the walk."
             )
 
+    def exactness(self, options: CacheOptions) -> Exactness:
+        """Whether replies on such caches can be exact. The first call finds that out."""
+        with self._lock:
+            if options not in self._exactness:
+                self._exactness[options] = Exactness(self.target.exact_fault(options))
+            return self._exactness[options]
+
+    def granted(self, settings: Settings, options: CacheOptions) -> Settings:
+        """As `Exactness.granted`, but it checks nothing for a reply that need not be exact."""
+        return self.exactness(options).granted(settings) if settings.is_exact else settings
+
     def new_prefix(
         self,
         options: CacheOptions,
@@ -86,9 +99,10 @@ class Decoder:
 
     def start(self, prefix: Prefix, prompt: Prompt, settings: Settings) -> Sequence:
         self.check(settings)
+        settings = self.granted(settings, prefix.facts.options)
         with self._lock:
             planner = self.drafting.planners.of(prefix.facts.options)
-            return Sequence(prefix, prompt, settings, planner)
+            return Sequence(prefix, prompt.cut_for(settings), settings, planner)
 
     def reserve(self, sequence: Sequence) -> None:
         """Gives the sequence's KV its own buffers, for the whole prompt."""
@@ -104,7 +118,8 @@ class Decoder:
     ) -> None:
         """Reads the prompt's next chunk, in a pass of its own, and saves a point if one is due.
 
-        The chunk keeps to `limits`, by default those of the sequence's settings.
+        The chunk keeps to `limits`, by default those of the sequence's settings. An exact
+        prompt keeps to its own cuts instead.
         While an image in it is still being decoded, nothing is read, so that others get a turn.
         `meanwhile` is called between the chunk's layers, and may advance other sequences.
         """
@@ -112,6 +127,8 @@ class Decoder:
         with self._lock, explaining_gpu_errors():
             prefix.close_block()
             start, stop = len(prefix.tokens), sequence.next_stop
+            if prefix.cuts:
+                limits = prefix.cuts.chunk_after(start)
             limits = limits or sequence.settings.chunk_after(prefix.facts.start + start)
             end = min(start + limits.rows, stop)
             if chunk := sequence.tokens[start:end]:
@@ -129,7 +146,7 @@ class Decoder:
 
     def read_together(self, batch: Batch) -> None:
         """Reads each prompt to its next stop, in one pass. It is for a few tokens each, which
-        follow any images, and for a model that packs."""
+        follow any images and have no fixed cuts, and for a model that packs."""
         with self._lock, explaining_gpu_errors():
             chunks, rows = [], []
             for sequence in batch:
@@ -231,7 +248,7 @@ class Decoder:
     def _build_pass(self, blocks: dict[Sequence, Block]) -> None:
         if not blocks:
             return
-        rows = [sequence.prefix.rows_for(block) for sequence, block in blocks.items()]
+        rows = [each.prefix.rows_for(b, each.settings.is_exact) for each, b in blocks.items()]
         has_drafts = any(block.rows > 1 for block in blocks.values())  # plain steps are pipelined
         with uninterrupted():  # a cache must not hold rows that its prefix does not know of
             passed = self.target.verify(rows, starts_early=has_drafts)

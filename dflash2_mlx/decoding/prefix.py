@@ -6,12 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..images.layout import Span, keyed
+from ..images.layout import Span
 from ..proposers.protocol import Proposer, ProposerState
 from ..system.interrupts import uninterrupted
 from ..system.memory import array_bytes
 from ..target.block import Block, CacheId, Rows
 from ..target.target import Target
+from .cuts import Cuts
+from .prompt import key_of
 
 States = dict[Proposer[Any], ProposerState]
 
@@ -46,6 +48,7 @@ class Prefix:
         self.target, self.cache, self.states = target, cache, states
         self.facts = target.facts(cache)
         self.spans: tuple[Span, ...] = ()  # of its latest prompt's images, read or not
+        self.cuts: Cuts | None = None  # of that prompt
         self._block: Block | None = None
         self._is_observed = False  # whether the proposers have the open block's kept rows
         self._may_undo = False
@@ -55,7 +58,7 @@ class Prefix:
     @property
     def key(self) -> list[int]:
         """As `Prompt.key`, for the tokens that have been read."""
-        return keyed(self.tokens, self.spans)
+        return key_of(self.tokens, self.spans, self.cuts)
 
     @property
     def nbytes(self) -> int:
@@ -68,13 +71,13 @@ class Prefix:
             state.observe(tokens, features)
         self.settle(upcoming)
 
-    def rows_for(self, block: Block) -> Rows:
+    def rows_for(self, block: Block, exact: bool = False) -> Rows:
         """What the target must be told to verify `block` after this prefix."""
         # A step that starts before its anchor is known may never be wanted. Only a caller's cache
         # must then end exactly before it.
         may_undo = block.is_started_early and self.facts.is_callers
         shift = sum(span.shift for span in self.spans)
-        return Rows(self.cache, block.tokens, block.parents, shift, may_undo)
+        return Rows(self.cache, block.tokens, block.parents, shift, may_undo, exact)
 
     def open(self, block: Block, may_undo: bool = False) -> None:
         """Takes in a verified block, of which no row counts yet.
@@ -127,7 +130,7 @@ class Prefix:
         """Another prefix that stands at `point`. This one stays as it is, even inside a block."""
         cache = self.target.fork(self.cache, point.snapshot)
         other = Prefix(self.target, cache, _copied(point.states))
-        other.tokens, other.spans = self.tokens[: point.length], self.spans
+        other.tokens, other.spans, other.cuts = self.tokens[: point.length], self.spans, self.cuts
         return other
 
     def dump(self, point: SavedPoint) -> list[Any]:

@@ -1,11 +1,14 @@
 """What a sequence starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..images.layout import PlacedImage, Span, keyed
+from .cuts import EXACT_CHUNK, Cuts
+from .settings import Settings
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,14 @@ class Prompt:
     tokens: list[int]  # with a placeholder in each of an image's rows
     save_points: tuple[int, ...] = ()  # lengths at which later prompts may part from it, rising
     images: tuple[PlacedImage, ...] = ()
+    cuts: Cuts | None = None  # of an exact prompt; any other is cut as memory and company allow
+
+    def cut_for(self, settings: Settings) -> Self:
+        """This prompt, with fixed cuts if its reply is to be exact."""
+        if not settings.is_exact:
+            return self
+        grid = min(settings.prefill_step_size, EXACT_CHUNK)
+        return replace(self, cuts=Cuts(grid, len(self.tokens) - 1))
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -22,9 +33,14 @@ class Prompt:
     def key(self) -> list[int]:
         """What the prefix cache matches: one signed 64-bit number for each token.
 
-        It is the token, or in an image's rows that image's own number.
+        It is the token, or in an image's rows that image's own number. Fixed cuts change it too.
         """
-        return keyed(self.tokens, self.spans)
+        return key_of(self.tokens, self.spans, self.cuts)
+
+
+def key_of(tokens: list[int], spans: tuple[Span, ...], cuts: Cuts | None) -> list[int]:
+    key = keyed(tokens, spans)
+    return cuts.marked(key) if cuts else key
 
 
 def encode_raw(tokenizer: TokenizerWrapper, text: str, continues: bool = False) -> list[int]:

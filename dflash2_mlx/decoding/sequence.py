@@ -27,7 +27,7 @@ class Sequence:
         self.tokens = list(prompt.tokens)  # then the reply; between cycles the last is the anchor
         self.prompt_length = len(prompt.tokens)
         self.images = prompt.images
-        prefix.spans = prompt.spans
+        prefix.spans, prefix.cuts = prompt.spans, prompt.cuts
         # The token of an image's rows, which is never drafted.
         self.placeholder = prompt.tokens[prompt.spans[0].start] if prompt.images else None
         self.cycles = 0
@@ -36,7 +36,8 @@ class Sequence:
         self.error: Exception | None = None  # from its own grammar, sampler or processors
         self.saved: list[SavedPoint] = []
         ahead = range(len(prefix.tokens), self.prompt_length)
-        self.to_save = sorted({length for length in prompt.save_points if length in ahead})
+        points = prompt.cuts.points_for(prompt.save_points) if prompt.cuts else prompt.save_points
+        self.to_save = sorted({length for length in points if length in ahead})
         self.started_block: Block | None = None  # the anchor's plain step, if it is already running
 
         self._steering = settings.steering() if settings.steering else None
@@ -44,8 +45,9 @@ class Sequence:
         if settings.grammar:
             is_end_caught = self._steering is not None and self._steering.catches_end_token
             self._guide = Guide(settings.grammar, settings.end_tokens, is_end_caught)
-        as_drawn = settings.is_fixed_walk and not self._guide
-        self.rule = choose_rule(settings.sampler, settings.processors, as_drawn, prefix.facts.start)
+        may_reject = settings.is_fixed_walk and not (self._guide or settings.is_exact)
+        start = prefix.facts.start
+        self.rule = choose_rule(settings.sampler, settings.processors, may_reject, start)
         temperature = self.rule.temperature
         self.bidder = planner.new_bidder(
             settings.block_size,

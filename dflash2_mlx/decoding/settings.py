@@ -36,6 +36,7 @@ class Settings:
     grammar: Grammar | None = None
     steering: Callable[[], Steering] | None = None  # makes each sequence its own
     chunk_plan: ChunkPlan | None = None  # None to take memory as it comes
+    exact: bool | None = None  # None for exact if the sampler has a seed
 
     def __post_init__(self) -> None:
         if self.proposal not in (None, *get_args(ProposalKind)):
@@ -53,6 +54,15 @@ class Settings:
             raise DFlashError("sampler must be callable, like the result of `make_sampler`.")
         if not all(map(callable, self.processors)):
             raise DFlashError("logits_processors must be a list of callables.")
+        if not isinstance(self.exact, bool | None):
+            raise BadValue("exact", f"must be True, False or None, not {self.exact!r:.60}.")
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the reply must have the same bits, however it is drafted and in any company."""
+        if self.exact is None:
+            return isinstance(self.sampler, Sampler) and self.sampler.seed is not None
+        return self.exact
 
     @property
     def proposal_kind(self) -> ProposalKind:
@@ -120,7 +130,7 @@ def settings_from(**values: Any) -> Settings:
         requested_block_size(values.get("block_size"), values.get("num_draft_tokens")),
         sampler=given_or_made("sampler", make_sampler),
         processors=tuple(processors or ()),
-        **among(["proposal", "max_tokens", "prefill_step_size"]),
+        **among(["proposal", "max_tokens", "prefill_step_size", "exact"]),
     )
 
 

@@ -71,7 +71,8 @@ class Conversation:
         self.messages = opening_messages(system_prompt)
         self._decoder, self._template = decoder, template
         self._format = reply_format(template.tokenizer)
-        self._settings, self._context_limit = settings, context_limit
+        self._settings = decoder.granted(settings, cache_options)
+        self._context_limit = context_limit
         self._cache = PrefixCache(
             lambda: decoder.new_prefix(cache_options, only_for=settings), most_entries=1
         )
@@ -87,7 +88,8 @@ class Conversation:
         """
         content = [*self._images, text] if self._images else text
         messages = [*self.messages, {"role": "user", "content": content}]
-        prompt, tokenizer = self._template.prompt(messages), self._template.tokenizer
+        prompt = self._template.prompt(messages).cut_for(self._settings)
+        tokenizer = self._template.tokenizer
         settings = self._settings.within(self._context_limit, len(prompt.tokens))
         settings = self._reasoning.applied_to(settings, self._format, prompt.text)
         if self._chunk_plan:

@@ -37,6 +37,8 @@ class Entry:
         and the one at `fork`."""
         # A bare prompt names no point, and is saved whole: for other choices, or a second try.
         self.named = prompt.save_points or (len(prompt.tokens) - 1,)
+        if prompt.cuts:
+            self.named = tuple(map(prompt.cuts.on_grid, self.named))
         read, points = len(self.prefix.tokens), (*self.named, fork) if fork else self.named
         for start, end in pairwise((0, *self.named)) if saves_inside_turns else ():
             points += _inside(max(start, read), end)
@@ -48,6 +50,25 @@ class Entry:
         self.points = [by_length[length] for length in sorted(by_length)]
         while len(self.points) > _MOST_POINTS:
             self.drop_point()
+
+    @property
+    def usable_points(self) -> list[SavedPoint]:
+        """For an exact prompt, none whose KV has been quantized since: a cold reading would find
+        those rows as they were."""
+        due = self.prefix.facts.unquantized_rows
+        if self.prefix.cuts and len(self.prefix.tokens) >= due:
+            return [point for point in self.points if point.length >= due]
+        return self.points
+
+    def drop_exact_reply(self) -> bool:
+        """Goes back to the prompt's last point, as no cold reading would give the rows of a reply.
+        False if there is none."""
+        cuts, self.points = self.prefix.cuts, self.usable_points
+        if cuts and len(self.prefix.tokens) > cuts.end:
+            if not self.points:
+                return False
+            self.prefix.restore(self.points[-1])
+        return True
 
     @property
     def has_spare_point(self) -> bool:

@@ -111,6 +111,9 @@ class Job:
     only_reads: bool = False  # it fills the prefix cache, and ends with no token
     made_at: float = field(default_factory=monotonic)
 
+    def __post_init__(self) -> None:
+        self.prompt = self.prompt.cut_for(self.settings)  # before its key is looked up
+
     def cancel(self) -> None:
         """Stops the job after the running cycle or chunk. Any thread may call it."""
         self.cancelled = True

@@ -26,7 +26,8 @@ class LiveJob:
     @property
     def points(self) -> int:
         """How many points it has saved, or still must."""
-        coming = set(self.entry.named).intersection(self.sequence.to_save)
+        named, cuts = self.entry.named, self.sequence.prefix.cuts
+        coming = (cuts.points_for(named) if cuts else set(named)) & set(self.sequence.to_save)
         return len(coming.union(point.length for point in self.entry.points) - {0})
 
     @property

@@ -365,7 +365,10 @@ class Engine:
         return [self.fetch.job] if self.fetch else []
 
     def _bytes_for(self, job: Job) -> int:
-        return self.capacity.bytes_for(len(job.prompt.tokens), len(job.prompt.save_points) or 1)
+        points = len(job.prompt.save_points) or 1
+        if job.prompt.cuts:
+            points += 1  # its end
+        return self.capacity.bytes_for(len(job.prompt.tokens), points)
 
     def _abandon_jobs(self) -> list[Entry]:
         """Fails every job, and gives the entries of those that were live."""

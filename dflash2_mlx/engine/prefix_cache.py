@@ -55,7 +55,7 @@ class PrefixCache:
                 continue
             # The prompt's last token is always read, for its logits.
             shared = min(common_length(entry.prefix.key, prompt), len(prompt) - 1)
-            reach = max((p.length for p in entry.points if p.length <= shared), default=0)
+            reach = max((p.length for p in entry.usable_points if p.length <= shared), default=0)
             furthest = max(furthest, shared)
             if reach > length or (0 < reach == length and self._gives_way(entry, reach)):
                 best, length = entry, reach
@@ -75,7 +75,7 @@ class PrefixCache:
         return Entry(source.prefix, points)
 
     def give_back(self, entry: Entry) -> None:
-        if len(entry.prefix.tokens) > entry.borrowed:
+        if entry.drop_exact_reply() and len(entry.prefix.tokens) > entry.borrowed:
             entry.add([end := entry.prefix.save()])
             self._requests += 1
             self._idle[entry] = _Idle(entry.prefix.nbytes - end.nbytes, self._requests)

@@ -70,6 +70,8 @@ def _is_past_its_images(live: LiveJob) -> bool:
 
 def _has_few_tokens_next(live: LiveJob) -> bool:
     sequence = live.sequence
+    if sequence.prefix.cuts:  # a shared pass would give its rows other bits
+        return False
     start = len(sequence.prefix.tokens)
     most = min(_FEW_TOKENS, sequence.settings.prefill_step_size)
     return _is_past_its_images(live) and 0 < sequence.next_stop - start <= most

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..decoding.cuts import EXACT_CHUNK
 from ..decoding.settings import MAX_TREE_ROWS, Settings
 from ..drafter.config import Config
 from ..drafter.context import SPARE_ROWS
@@ -25,7 +26,7 @@ from .target_files import TargetFiles
 
 AGENT_CONTEXT = 32_768
 # Where memory is short, chunks shrink as far as this. Each reads all the weights, however small.
-SHRUNK_CHUNK = 256
+SHRUNK_CHUNK = EXACT_CHUNK
 # Other passes run between a chunk's layers. It may hold this much then, or what a shrunk one does.
 _PAUSED_BYTES = 2**28
 # A live conversation's two, and those of the points that its prompt names.

@@ -116,11 +116,12 @@ class MatchInTurn(Rule):
 def choose_rule(
     sampler: SamplerFunction | None,
     processors: Sequence[Processor],
-    fixed_walk: bool,
+    may_reject: bool,
     start: int = 0,
 ) -> Match | MatchInTurn:
-    """The rule that accepts the most and is still exact. `fixed_walk` says that the drafts reach
-    the target as they were drawn; `start` is the position of the prompt's first token."""
+    """The rule that accepts the most and keeps the distribution. `may_reject` says that the drafts
+    reach the target as they were drawn, and that the text may depend on them. `start` is the
+    position of the prompt's first token."""
     sampler = sampler or greedy_sampler
     sampling = sampler if isinstance(sampler, Sampler) and sampler.temp > 0 else None
     # Only our own sampling draws from the noise; the others leave MLX's random state alone.
@@ -130,7 +131,7 @@ def choose_rule(
         return MatchInTurn(sampler, processors, noise)
     # Rejection accepts a little more of one walk. But it ties the text to the drafts, and is
     # exact only if the number of rows was chosen without looking at them.
-    if sampling and sampling.seed is None and fixed_walk:
+    if sampling and sampling.seed is None and may_reject:
         return Rejection(sampling, processors, noise)
     return Match(sampler, processors, noise)
 

@@ -100,4 +100,16 @@ def exact_gumbel(tokens: mx.array, first_key: mx.array, second_key: mx.array) ->
 @cache
 def choose_gumbel() -> Callable[..., mx.array]:
     """`hashed_gumbel`, as one kernel where there is Metal and that gives the same."""
-    return compiled_if_sound(hashed_gumbel, gumbel_examples()) if on_metal() else hashed_gumbel
+    if not on_metal():
+        return hashed_gumbel
+    compiled = compiled_if_sound(hashed_gumbel, gumbel_examples())
+    return compiled if _is_alike_in_each_build(compiled) else hashed_gumbel
+
+
+def _is_alike_in_each_build(gumbel: Callable[..., mx.array]) -> bool:
+    """A lone row takes a build of its own, and an exact reply needs the same bits from it."""
+    for tokens, first, second in gumbel_examples():
+        alone = [gumbel(tokens[:1], first[:1], key[None]) for key in second]
+        if not mx.array_equal(mx.concatenate(alone), gumbel(tokens, first, second)):
+            return False
+    return True

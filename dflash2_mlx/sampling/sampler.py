@@ -169,8 +169,9 @@ def make_sampler(
 ) -> Sampler:
     """A sampler with the arguments and the distribution of `mlx_lm.sample_utils.make_sampler`.
 
-    It accepts more drafts than mlx-lm's, which hides its distribution. With a `seed`, the text
-    depends on the seed alone, however it is drafted; without one, on `mx.random`'s state.
+    It accepts more drafts than mlx-lm's, which hides its distribution. With a `seed`, the reply is
+    exact: it depends on the seed alone, however it is drafted. Without one, it draws from
+    `mx.random`.
     """
     temp = number("temp", temp, 0)
     return Sampler(

@@ -72,7 +72,8 @@ class Run:
             raise DFlashError("--max-tokens leaves no room in the model's context. Lower it.")
         lessons = [Lesson(line, template, int(min(room, MOST_TOKENS))) for line in lines]
         longest = max(len(lesson.tokens) for lesson in lessons) + settings.max_tokens
-        self._settings = replace(settings, chunk_plan=model.chunk_plan(longest))
+        # Its seed only makes two measurements alike, which is not worth the price of exact replies.
+        self._settings = replace(settings, chunk_plan=model.chunk_plan(longest), exact=False)
         held_back = min(_MOST_HELD_BACK, len(lessons) // _HOLD_BACK_ONE_IN)
         self._questions = [lesson.question for lesson in lessons[:held_back]]
         self._lessons = lessons[held_back:]

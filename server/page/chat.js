@@ -6,8 +6,9 @@ const NEAR_END_PIXELS = 40;
 
 const chat = $("#chat");
 
-// A turn is { question, pictures, reply, rerun }. The last two are runs, and only the reply is
-// history. While a rerun is written, `earlierRerun` holds the one that it may replace.
+// A turn is { question, pictures, seed, reply, rerun }. The last two are runs, and only the reply
+// is history. While a rerun is written, `earlierRerun` holds the one that it may replace.
+// The seed makes both runs exact, so they have the same text even if it is sampled.
 // A picture is a data URL, or null if a reload has lost it.
 let turns = [];
 let attached = []; // the pictures of the message being written
@@ -139,9 +140,10 @@ function connectLater(ms) {
   retry = setTimeout(connect, ms, { retryMs: Math.min(2 * ms, LONGEST_RETRY_MS) });
 }
 
-function bodyFor(messages, isDrafted) {
+function bodyFor(turn, isDrafted) {
   const stream_options = { include_drafts: true, include_usage: true };
-  const body = { model: card.id, messages, stream: true, stream_options };
+  const messages = messagesFor(turn);
+  const body = { model: card.id, messages, seed: turn.seed, stream: true, stream_options };
   // Where the server's default will do, it stays: it may be a fixed block size.
   if (!isDrafted) body.block_size = 1;
   else if (!card.drafts) body.block_size = "auto";
@@ -152,7 +154,7 @@ function bodyFor(messages, isDrafted) {
 async function stream(turn, run, signal, enough = Infinity) {
   const { id, max_context } = card;
   run.model = id;
-  const options = { method: "POST", body: bodyFor(messagesFor(turn), run.isDrafted), signal };
+  const options = { method: "POST", body: bodyFor(turn, run.isDrafted), signal };
   const response = await request("v1/chat/completions", options);
   run.picturesLeftOut = Number(response.headers.get("X-Dflash2-Images-Left-Out"));
   drawSoon(turn);
@@ -584,7 +586,8 @@ async function perform(turn, run, work) {
 }
 
 async function send(question, pictures) {
-  const turn = { question, pictures, reply: newRun(), rerun: null };
+  const [seed] = crypto.getRandomValues(new Uint32Array(1));
+  const turn = { question, pictures, seed, reply: newRun(), rerun: null };
   addTurn(turn);
   scrollToEnd();
   await perform(turn, turn.reply, async (signal) => {

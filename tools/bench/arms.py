@@ -72,9 +72,12 @@ def our_arm(
     tokenizer: TokenizerWrapper,
     block_size: BlockSize,
     proposal: ProposalKind | None = None,
+    exact: bool = False,
 ) -> Arm:
     def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
-        (sequence,) = start(decoder, tokenizer, prompts, max_tokens, sampling, block_size, proposal)
+        (sequence,) = start(
+            decoder, tokenizer, prompts, max_tokens, sampling, block_size, proposal, exact
+        )
         for response in stream_reply(decoder, sequence, tokenizer):
             yield Yielded({0: [response.token]}, response.cycles)
 
@@ -104,13 +107,17 @@ def plain_batch_arm(model: nn.Module, tokenizer: TokenizerWrapper) -> Arm:
 
 
 def our_batch_arm(
-    decoder: Decoder, tokenizer: TokenizerWrapper, together: bool, drafts: bool = True
+    decoder: Decoder,
+    tokenizer: TokenizerWrapper,
+    together: bool,
+    drafts: bool = True,
+    exact: bool = False,
 ) -> Arm:
     """On `auto` or plainly, with all replies in each cycle, or else with one after another."""
 
     def run(prompts: Prompts, max_tokens: int, sampling: Sampling) -> Iterator[Yielded]:
         sequences = start(
-            decoder, tokenizer, prompts, max_tokens, sampling, "auto" if drafts else 1
+            decoder, tokenizer, prompts, max_tokens, sampling, "auto" if drafts else 1, exact=exact
         )
         first = islice(cycles(decoder, sequences, len(sequences)), 1)
         unfinished = (sequence for sequence in sequences if not sequence.finish_reason)
@@ -130,8 +137,9 @@ def start(
     sampling: Sampling,
     block_size: BlockSize = "auto",
     proposal: ProposalKind | None = None,
+    exact: bool = False,
 ) -> list[Sequence]:
     sampler = make_sampler(sampling.temp, top_k=sampling.top_k)
-    settings = Settings(block_size, proposal, max_tokens, sampler)
+    settings = Settings(block_size, proposal, max_tokens, sampler, exact=exact)
     settings = settings.for_model(tokenizer, bool(decoder.proposer))
     return [start_alone(decoder, prompt, settings, CacheOptions()) for prompt in prompts]

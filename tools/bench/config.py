@@ -13,7 +13,7 @@ from .prompts import Texts, bundled_texts, read_texts
 
 _LONGEST_CONTEXT = 2**21
 _MOST_CLIENTS = 256
-_NOT_FOR_SERVER = ["loops", "block_size", "sampling", "turn", "clients"]
+_NOT_FOR_SERVER = ["loops", "block_size", "sampling", "turn", "clients", "exact"]
 _NOT_FOR_PASSES = ["server", *_NOT_FOR_SERVER, "tasks", "prompts", "limit", "context"]
 
 
@@ -33,6 +33,7 @@ class BenchConfig:
     sampling: Sequence[str] | None = None
     context: int | None = None
     turn: float | None = None
+    exact: bool = False
 
     def __post_init__(self) -> None:
         self._check_modes()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -99,16 +100,17 @@ class Loops:
     def in_crowds(self, sizes: Sequence[int], folder: Path) -> Report:
         """`folder` is the model's."""
         decoder = self.entrants[0].decoder
+        ours = partial(our_batch_arm, decoder, self.tokenizer, exact=self.config.exact)
         arms = [
-            our_batch_arm(decoder, self.tokenizer, together=False),
+            ours(together=False),
             plain_batch_arm(decoder.model, self.tokenizer),
-            our_batch_arm(decoder, self.tokenizer, together=True, drafts=False),
+            ours(together=True, drafts=False),
         ]
         try:
             arms.append(vlm_batch_arm(decoder, self.tokenizer, folder))
         except DFlashError as error:
             self.say(f"mlx-vlm's drafted batch is left out. {error}")
-        arms.append(our_batch_arm(decoder, self.tokenizer, together=True))
+        arms.append(ours(together=True))
         crowds = [crowd for size in dict.fromkeys(sizes) for crowd in in_crowds(self.cases, size)]
         rows, _, results = self._measure(arms, crowds)
         return Report([crowd_table(rows)], results)
@@ -150,7 +152,9 @@ class Loops:
             if loop == "plain":
                 arms.append(plain_arm(model, self.tokenizer))
             elif loop == "copy":
-                arms.append(our_arm(Decoder(model), self.tokenizer, "auto", "copy"))
+                arms.append(
+                    our_arm(Decoder(model), self.tokenizer, "auto", "copy", self.config.exact)
+                )
             elif loop == "official" and find_spec("dflash") is None:
                 if self.config.loops:
                     raise DFlashError(_NO_OFFICIAL)
@@ -167,11 +171,11 @@ class Loops:
     def _own_arms(self, entrant: Entrant, loop: str) -> list[Arm]:
         if loop == "official":
             return self._official_arms(entrant)
+        ours = partial(our_arm, entrant.decoder, self.tokenizer, exact=self.config.exact)
         if loop == "auto":
-            return [our_arm(entrant.decoder, self.tokenizer, "auto")]
+            return [ours("auto")]
         proposal: ProposalKind = "tree" if loop == "tree" else "walk"
-        sizes = self._block_sizes(entrant)
-        return [our_arm(entrant.decoder, self.tokenizer, size, proposal) for size in sizes]
+        return [ours(size, proposal) for size in self._block_sizes(entrant)]
 
     def _official_arms(self, entrant: Entrant) -> list[Arm]:
         """The installed package's arms. Without any, the drafter needs other loops to run in."""
