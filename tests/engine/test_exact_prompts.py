@@ -98,10 +98,12 @@ def test_the_cuts_heed_neither_memory_nor_company():
     long = exact(random_prompt(600), (300, 590), prefill_step_size=2048)
     short = [exact(random_prompt(5, n), (), exact=n < 2) for n in range(4)]
     reading = patch.object(Target, "read", autospec=True, side_effect=Target.read)
-    with started("qwen3", **tight) as engine, reading as reads:
-        engine.submit([each.job for each in [long, *short]])
-        for each in [long, *short]:
-            each.wait()
+    with started("qwen3", **tight) as engine:
+        exact([1], ()).on(engine)  # so that the model's checks are over
+        with reading as reads:
+            engine.submit([each.job for each in [long, *short]])
+            for each in [long, *short]:
+                each.wait()
     # The two short prompts that are not exact share a pass.
     assert sorted(len(call.args[2]) for call in reads.call_args_list) == [4, 4, 87, 256, 256]
     assert all(call.args[4].exact for call in reads.call_args_list)

@@ -138,6 +138,16 @@ def test_a_twin_that_fails_to_compile_serves_uncompiled(choose, monkeypatch):
     assert noise.choose_gumbel.__wrapped__() is noise.hashed_gumbel
 
 
+@pytest.mark.parametrize("for_a_lone_row", [1, 1 + 2**-22])
+def test_compiled_noise_must_give_a_lone_row_the_same_bits(monkeypatch, for_a_lone_row):
+    def compiled(tokens, *keys):
+        return noise.hashed_gumbel(tokens, *keys) * (for_a_lone_row if len(keys[0]) == 1 else 1)
+
+    monkeypatch.setattr(mx, "compile", lambda _: compiled)
+    monkeypatch.setattr(noise, "on_metal", lambda: True)
+    assert (noise.choose_gumbel.__wrapped__() is compiled) == (for_a_lone_row == 1)
+
+
 def test_the_check_leaves_the_random_state_alone(choose):
     mx.random.seed(7)
     expected = mx.random.uniform().item()
