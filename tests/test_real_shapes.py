@@ -220,7 +220,9 @@ def test_the_dispatches_of_a_cycle(decoder, monkeypatch, temp):
 
     def count(sequences, **options):
         samplers = [make_sampler(temp, top_k=20, top_p=0.8, seed=seed) for seed in range(sequences)]
-        batch = [sequence_at_context(decoder, sampler=each, **options) for each in samplers]
+        batch = [
+            sequence_at_context(decoder, sampler=each, exact=False, **options) for each in samplers
+        ]
         return dispatches(traced_cycle(decoder, batch, look_ahead=False))
 
     monkeypatch.setattr(decoder.target, "keep", keep_last_rows)

@@ -124,7 +124,8 @@ def test_a_model_with_an_adapter_packs():
         assert_same_tokens(tokens, plain_reply(model, prompt, 5))
 
 
-def test_a_reply_is_the_same_alone_and_in_company_whatever_its_options():
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_reply_is_the_same_alone_and_in_company_whatever_its_options(exact):
     grammar = GrammarCompiler(tiny_tokenizer([257]), VOCAB).compile(Constraint("start: /[a-f]+/"))
     kinds = [
         {"sampler": make_sampler(1.0, top_k=20, seed=1), "block_size": "auto"},
@@ -136,7 +137,8 @@ def test_a_reply_is_the_same_alone_and_in_company_whatever_its_options():
         {"block_size": "auto", "proposal": "copy"},
     ]
     requests = [
-        (random_prompt(3 + n, n), each | {"max_tokens": 12}) for n, each in enumerate(kinds)
+        (random_prompt(3 + n, n), each | {"max_tokens": 12, "exact": exact})
+        for n, each in enumerate(kinds)
     ]
     scripted = Scripted(tiny_target("qwen3_5"))
     scripted.follow()

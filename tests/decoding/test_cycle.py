@@ -194,7 +194,7 @@ def test_memory_does_not_grow_with_the_reply(request):
     model, drafter = tiny_target("qwen3_5", vocab_size=18), tiny_drafter(vocab_size=18)
     cache = make_prompt_cache(model)
     options = {"sampler": make_sampler(50.0, seed=0), "prompt_cache": cache, "block_size": 8}
-    stream = stream_generate(model, tiny_tokenizer(), [1, 2], -1, drafter, **options)
+    stream = stream_generate(model, tiny_tokenizer(), [1, 2], -1, drafter, exact=False, **options)
 
     def bytes_after(count):
         for _ in islice(stream, count):

@@ -35,7 +35,10 @@ def test_each_of_several_gives_the_text_it_gives_alone(family):
         {"processors": make_logits_processors({5: 3.0}, 1.5)},  # made on another thread
         {"block_size": 6, "proposal": "tree"},
     ]
-    jobs = [Recorded(PROMPT + random_prompt(n * 9, n), **each) for n, each in enumerate(options)]
+    jobs = [
+        Recorded(PROMPT + random_prompt(n * 9, n), exact=False, **each)
+        for n, each in enumerate(options)
+    ]
     with running(family) as engine:
         engine.submit([each.job for each in jobs])
         for each in jobs:

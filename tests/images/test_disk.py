@@ -18,6 +18,7 @@ from dflash2_mlx.target.options import CacheOptions
 from tests.engine.running import Recorded, running
 from tests.engine.test_prefix_cache import with_lattices
 from tests.support import edit_json
+from tests.support.rounding import rounding_by_rows
 from tests.support.tiny import tiny_drafter
 
 from .seeing import FILES, REFERENCE, VOCAB, noise
@@ -32,7 +33,7 @@ def decoder_of(folder=REFERENCE / "model", vocab_size=128):
 
 def job_for(prompt, *save_points, **settings):
     recorded = Recorded([], top_logprobs=0, **settings)
-    recorded.job.prompt = replace(prompt, save_points=save_points)
+    recorded.job.prompt = replace(prompt, save_points=save_points).cut_for(recorded.job.settings)
     return recorded
 
 
@@ -77,6 +78,21 @@ def test_a_restored_point_gives_the_recorded_reply(
     assert (warm.cached, warm.tokens, encodings) == (length, cases["reply"].tolist(), encoded)
     expected = normalised(cases["logits"][-REPLY - 1 : -1]).max(axis=-1)
     np.testing.assert_allclose(logprobs(warm), expected, rtol=0, atol=1e-4)
+
+
+def test_an_exact_prompt_that_goes_on_inside_an_image_has_a_cold_readings_bits(start, reference):
+    def decoder():
+        return Decoder(load(REFERENCE / "model", False, dtype="bfloat16")[0])
+
+    prompt, exact = prompt_of(reference), {"exact": True, "prefill_step_size": 8, "block_size": 1}
+    inside = prompt.spans[0].stop - 1
+    cold, warm = (job_for(prompt, inside, max_tokens=3, **exact) for _ in range(2))
+    with rounding_by_rows():
+        for each in (cold, warm):
+            with start(decoder) as engine:
+                each.on(engine)
+    assert prompt.spans[0].start < warm.cached == inside - inside % 8
+    assert warm.emitted == cold.emitted
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "muse_glimmer"])

@@ -105,7 +105,7 @@ class Server:
     def _start(self, request: Request) -> Sequence:
         reply, block_size, proposal, context = request
         sampler = make_sampler(temp=1.0, seed=0) if reply.is_sampled else None
-        settings = Settings(block_size, proposal, len(reply.tokens), sampler)
+        settings = Settings(block_size, proposal, len(reply.tokens), sampler, exact=False)
         prefix = self._decoder.new_prefix(CacheOptions(), Cache(reply, context), settings)
         sequence = self._decoder.start(prefix, Prompt(reply.prompt), settings)
         sequence.rule = ReplayedPicks(reply, self.clock)

@@ -179,7 +179,7 @@ def test_with_a_seed_the_text_is_the_same_however_it_is_drafted(family, filters)
     model, sampler = tiny_target(family), make_sampler(0.9, **filters, seed=3)
 
     def reply(**options):
-        options |= {"sampler": sampler}
+        options |= {"sampler": sampler, "exact": False}  # in float32 the seed alone sees to it
         return tokens_of(
             stream_generate(model, tiny_tokenizer(), PROMPT, sized(16, soak=30), **options)
         )

@@ -57,6 +57,20 @@ def test_short_turns_interleave_replies_and_each_has_its_own_clock(monkeypatch):
     assert [(run.first_token_seconds, run.decode_seconds) for run in runs] == [(1, 3), (3, 9)]
 
 
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+def test_our_replies_are_exact_only_if_that_is_asked(dflash2, pair_flags, monkeypatch, flags):
+    real, kinds = Decoder.start, set()
+
+    def start(decoder, prefix, prompt, settings):
+        kinds.add(settings.is_exact)
+        return real(decoder, prefix, prompt, settings)
+
+    monkeypatch.setattr(Decoder, "start", start)
+    brief = ["--tasks", "chat", "--limit", 1, "--sampling", "sampled", "-m", 2, "--repeats", 1]
+    assert dflash2("bench", *pair_flags, *brief, "--clients", 1, *flags)[0] == 0
+    assert kinds == {bool(flags)}
+
+
 def test_the_summarys_arithmetic():
     runs = [
         Run("plain", "code", "greedy", 0, [1] * 11, 10, 10, 0.5, 2.0, 7),

@@ -29,6 +29,7 @@ def test_a_rerun_has_the_earlier_history_and_stays_out_of_the_later(page):
     answer_with(page, MARKUP, speed=12)
     turn = page.locator("article").nth(1)
     assert rerun(page, turn, "Rerun without drafts") == bodies[1] | {"block_size": 1}
+    assert len({body["seed"] for body in bodies}) == 3
     page.reload()
     expect(turn.locator(".speeds > div")).to_have_text(
         [re.compile(r"Drafted\s*30.0"), re.compile(r"Plain\s*12.0")]
@@ -46,6 +47,15 @@ def test_a_plain_reply_is_rerun_with_drafts(page):
     assert "block_size" not in rerun(page, page, "Rerun with drafts")
     expect(page.locator(".verdict")).to_contain_text("the plain speed")
     assert page.locator(".rerun .draft").count() > 0 == page.locator(".reply .draft").count()
+
+
+def test_a_sampled_reply_is_the_same_as_its_rerun_after_a_reload(page):
+    add_to_requests(page, temperature=1)
+    ask(page, "hi")
+    page.reload()
+    add_to_requests(page, temperature=1)
+    rerun(page, page, "Rerun")
+    expect(page.locator(".verdict")).to_contain_text("wrote the same text")
 
 
 def test_a_stopped_rerun_gives_no_ratio(page):
