@@ -21,7 +21,7 @@ from .forest import MAX_TREE_ROWS
 from .gated_delta import METAL_DELTA, TWIN_DELTA, DeltaKernels, DeltaShapes
 from .launch import on_metal
 from .pair_scores import pair_scores, pair_scores_twin
-from .sight import Sight, Stored
+from .sight import Quantization, Sight, Stored
 from .top_k import top_k, top_k_twin
 from .tree_attention import WIDTHS, Way, apart, folded, one_call, tiles_for, tree_attention
 from .trials import Calls, best_seconds, compiled_if_sound, fault_of, warn_of
@@ -48,7 +48,9 @@ class Kernels:
 class TargetKernels:
     """What a target's layers compute with, by their shapes."""
 
-    attention: Callable[[AttentionShapes], Way]
+    attention: Callable[
+        [AttentionShapes, Quantization | None, bool], Way
+    ]  # the last: whether exact
     delta: Callable[[DeltaShapes], DeltaKernels]
 
     @classmethod

@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 
 from .forest import Forest, Paths, chain_of
 from .gated_delta import DeltaShapes
 from .launch import SLOTS
 from .pair_scores import NO_ANCHOR
-from .sight import Sight, Stored
+from .sight import Quantization, Sight, Stored
 
 # The codebooks' height is no part of the compiled kernel, so short ones check as much.
 _CODEBOOK_ROWS = 512
@@ -134,7 +136,9 @@ def binary_tree(rows: int) -> list[int]:
     return [(row - 1) // 2 for row in range(rows)]
 
 
-def attention_examples(shapes: AttentionShapes, sights: Sequence[Sight]) -> list[tuple[Any, ...]]:
+def attention_examples(
+    shapes: AttentionShapes, sights: Sequence[Sight], quantization: Quantization | None = None
+) -> list[tuple[Any, ...]]:
     """A call for each sight. All their sequences are slices of one cache, each from another row."""
     heads, kv_heads, width, dtype = shapes
 
@@ -143,13 +147,17 @@ def attention_examples(shapes: AttentionShapes, sights: Sequence[Sight]) -> list
 
     capacity = max(max(sight.contexts) + max(sight.forest.rows) for sight in sights) + SLOTS
     buffers, calls = [normal(seed, 1, kv_heads, capacity, width) for seed in (0, 1)], []
+    held = [mx.quantize(each, *quantization) for each in buffers] if quantization else buffers
     for sight in sights:
         stored, queries = [], []
         for first, (context, rows) in enumerate(
             zip(sight.contexts, sight.forest.rows, strict=True)
         ):
-            keys, values = (buffer[:, :, first : first + context + rows] for buffer in buffers)
-            stored.append(Stored(keys, values, buffers, first))
+            own = itemgetter(np.s_[:, :, first : first + context + rows])
+            keys = own(buffers[0])
+            stored.append(
+                Stored(tree_map(own, held[0]), tree_map(own, held[1]), held, first, quantization)
+            )
             # Each query leans to a key that a mask may hide, or the rest would drown a wrong mask.
             favourites = mx.arange(heads * rows).reshape(kv_heads, -1, 1) * 7 // 3 % rows + context
             if sight.window and context >= sight.window:

@@ -17,9 +17,9 @@ from .sight import Quantization, Sight, Stored
 from .tree_attention import apart, joined_by_rows
 
 # A row's keys are out of order only among its last ones, as no tree is deeper than this.
-TAIL = MAX_TREE_ROWS
+_TAIL = MAX_TREE_ROWS
 # A row of a tree copies the keys that it sees, if they are this few or lie in a window.
-_MOST_COPIED = 4 * TAIL
+_MOST_COPIED = 4 * _TAIL
 
 
 class Reach(NamedTuple):
@@ -55,9 +55,9 @@ def row_by_row(
             stretches = [(0, reach.pinned), (seen - reach.window, seen)]
         else:
             stretches = [(0, seen)]
-        take = partial(_along, stored, context, path)
+        take = partial(along, stored, context, path)
         if not reach.window and seen > _MOST_COPIED:
-            parts = [take([(0, seen - TAIL)]), take([(seen - TAIL, seen)])]
+            parts = [take([(0, seen - _TAIL)]), take([(seen - _TAIL, seen)])]
         else:
             parts = [take(stretches)]
         if len(parts) == 1 and not stored.quantization:
@@ -70,7 +70,7 @@ def row_by_row(
     return joined_by_rows(results)
 
 
-def _along(
+def along(
     stored: Stored, context: int, path: Sequence[int], stretches: list[tuple[int, int]]
 ) -> tuple[Any, Any]:
     """The keys and values at those stretches of positions, in a sequence that takes this path.

@@ -1,7 +1,7 @@
 """Which keys the rows of a pass see, and where each sequence keeps them."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -49,13 +49,19 @@ class Sight:
         self.forest, self.contexts = forest, contexts
         self.window, self.sees_whole_block = window, sees_whole_block
 
-    @cached_property
+    @property
     def each(self) -> list["Sight"]:
         """Each sequence's own."""
-        return [
-            Sight(Forest([parents]), [context], self.window, self.sees_whole_block)
-            for parents, context in zip(self.forest.parents, self.contexts, strict=True)
-        ]
+        return [self.part(place, place + 1) for place in range(len(self.contexts))]
+
+    def part(self, start: int, stop: int) -> "Sight":
+        """That of the sequences at these places."""
+        return self if stop - start == len(self.contexts) else self._part(start, stop)
+
+    @built_once
+    def _part(self, start: int, stop: int) -> "Sight":
+        forest = Forest(self.forest.parents[start:stop])
+        return Sight(forest, self.contexts[start:stop], self.window, self.sees_whole_block)
 
     @built_once
     def mask(self, place: int) -> mx.array | str | None:
@@ -77,8 +83,7 @@ class Sight:
 
     def forget(self) -> None:
         """Lets go of what it has built, which grows with the context, once the pass has that."""
-        for name in ("_built", "each"):
-            vars(self).pop(name, None)
+        vars(self).pop("_built", None)
 
     def _on_path(self, place: int) -> mx.array:
         return on_path(self.forest.paths[place], self.contexts[place])

@@ -2,13 +2,20 @@
 // A query is one row of one head. One threadgroup of 8 SIMD groups per (span of a sequence, KV head,
 // batch of 8 * TILES queries). It takes 64 keys at a time: each SIMD group scores 8 of them, and
 // then weighs an eighth of the values' width. So one thread alone loads any entry of a key or a
-// value, and uses it for all the queries.
+// value, and uses it for all the queries. The spans take these steps in turn.
+//
+// With EXACT, a row's sums go by its position alone. The number of spans is fixed once each has a
+// step, and a step or a span of which a row sees nothing adds zeros. The row's last 64 keys, which
+// hold all of a tree's path, are left to a threadgroup of its own: its tail, which takes them in the
+// path's order as one more span.
 //   queries                   [1, all rows, HEADS, WIDTH]
 //   forest                    each sequence's first row and the last one's end (9), then the parents
 //   table                     the window or 0; whether a row sees its whole block; and for each
-//                             sequence its first span, its spans, its first row in `sums`, its
-//                             number of keys, their first row in the buffers, and the capacity
-//   keys_of(s), values_of(s)  [1, KV_HEADS, capacity, WIDTH]
+//                             sequence the end of its threadgroups, its spans, its first row in
+//                             `sums`, its number of keys, their first row in the buffers, and the
+//                             capacity
+//   keys_of(s), values_of(s)  [1, KV_HEADS, capacity, WIDTH]; if quantized, words of BITS an entry
+//   key_scales_of(s) and so on  if quantized: a scale and a bias for each GROUP_SIZE entries
 //   sums                      [a block's rows for each span, HEADS, WIDTH], weighted, not yet divided
 //   norms                     [the same, HEADS, 2], the highest score and the weights' total
 constexpr int GROUP = HEADS / KV_HEADS;
@@ -18,6 +25,7 @@ constexpr int PITCH = KEYS + 4;  // so that neighbouring queries lie in other me
 constexpr int COLUMNS = WIDTH / 64;  // tiles in a SIMD group's share of the width
 threadgroup float weights[QUERIES * PITCH];
 threadgroup float fades[QUERIES];
+threadgroup int tail_keys[KEYS];
 
 const int member = thread_position_in_threadgroup.x;
 const int team = simdgroup_index_in_threadgroup;
@@ -27,26 +35,29 @@ const int down = (lane >> 1 & 3) + (lane >> 2 & 4);
 const int across = (lane << 1 & 2) + (lane >> 1 & 4);
 
 int sequence = 0;
-while (int(threadgroup_position_in_grid.x) >= table[2 + 6 * sequence] + table[3 + 6 * sequence]) {
+while (int(threadgroup_position_in_grid.x) >= table[2 + 6 * sequence]) {
     sequence++;
 }
 const auto place = table + 2 + 6 * sequence;
 const int root = forest[sequence];
 const int rows = forest[sequence + 1] - root;
-const int span = int(threadgroup_position_in_grid.x) - place[0];
-const int spans = place[1];
+const int spans = place[1] - EXACT;  // without the tail
+const int turn = int(threadgroup_position_in_grid.x) - place[0] + spans + EXACT * rows;
+const bool is_tail = EXACT && turn >= spans;
+const int span = is_tail ? spans : turn;
+const int tail_row = turn - spans;
 const int last_key = place[3] - 1;
 const int context = place[3] - rows;
-const int steps = last_key / KEYS + 1;
+const int steps = is_tail ? spans + 1 : last_key / KEYS + 1 - EXACT;
 const int kv_head = threadgroup_position_in_grid.y;
-const int first_query = int(threadgroup_position_in_grid.z) * QUERIES;
-if (first_query >= rows * GROUP) {
+const int first_query =
+    (is_tail ? tail_row * GROUP : 0) + int(threadgroup_position_in_grid.z) * QUERIES;
+const int end_query = (is_tail ? tail_row + 1 : rows) * GROUP;
+if (first_query >= end_query) {
     return;  // the grid is for the largest block
 }
-const int tiles = metal::min(TILES, (rows * GROUP - first_query + 7) / 8);
+const int tiles = metal::min(TILES, (end_query - first_query + 7) / 8);
 const int64_t head_start = (int64_t(kv_head) * place[5] + place[4]) * WIDTH;
-const auto own_keys = keys_of(sequence) + head_start;
-const auto own_values = values_of(sequence) + head_start + (team * 8 + across) * COLUMNS;
 
 // Arrays stay in registers only while every index is a constant.
 #define EACH(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
@@ -55,6 +66,38 @@ const auto own_values = values_of(sequence) + head_start + (team * 8 + across) *
 #define ROW_OF(query) metal::min((query) / GROUP, rows - 1)
 #define HEAD_OF(query) (kv_head * GROUP + (query) % GROUP)
 #define SLOT_OF(query) ((place[2] + span * rows + ROW_OF(query)) * HEADS + HEAD_OF(query))
+#define KEY_AT(index) (is_tail ? tail_keys[index] : metal::min(first_key + (index), last_key))
+
+// READ fills an array with a head's entries from `at` on, which is a multiple of their number.
+#ifdef key_scales_of
+constexpr uint PER_WORD = 32 / BITS;
+const auto key_words = keys_of(sequence) + head_start / PER_WORD;
+const auto key_scales = key_scales_of(sequence) + head_start / GROUP_SIZE;
+const auto key_biases = key_biases_of(sequence) + head_start / GROUP_SIZE;
+const auto value_words = values_of(sequence) + head_start / PER_WORD;
+const auto value_scales = value_scales_of(sequence) + head_start / GROUP_SIZE;
+const auto value_biases = value_biases_of(sequence) + head_start / GROUP_SIZE;
+#define READ(into, count, kind, at) { \
+    const uint from = uint(at); \
+    const float factor = float(kind##_scales[from / GROUP_SIZE]); \
+    const float bias = float(kind##_biases[from / GROUP_SIZE]); \
+    uint word = 0; \
+    EACH(i, count) { \
+        if (i % PER_WORD == 0) { \
+            word = kind##_words[(from + i) / PER_WORD] >> (from % PER_WORD * BITS); \
+        } \
+        into[i] = metal::fma(factor, float(word & ((1u << BITS) - 1)), bias); \
+        word >>= BITS; \
+    } \
+}
+#else
+const auto key_entries = keys_of(sequence) + head_start;
+const auto value_entries = values_of(sequence) + head_start;
+#define READ(into, count, kind, at) { \
+    const auto from = kind##_entries + (at); \
+    EACH(i, count) { into[i] = float(from[i]); } \
+}
+#endif
 
 int query_start[TILES];
 simdgroup_float8x8 mixed[TILES][COLUMNS];
@@ -72,25 +115,40 @@ float total = 0.0f;
 uint64_t seen_rows = table[1] != 0 ? ~uint64_t(0) : uint64_t(0);
 int position = context - 1;
 for (int above = ROW_OF(first_query + watched); above >= 0; above = forest[9 + root + above]) {
-    seen_rows |= uint64_t(1) << above;
+    seen_rows |= EXACT ? uint64_t(0) : uint64_t(1) << above;
     position++;
 }
 const int first_seen = table[0] != 0 ? position + 1 - table[0] : 0;
 
-for (int step = span * steps / spans; step < (span + 1) * steps / spans; step++) {
+if (is_tail) {
+    if (member < KEYS) {
+        int above = tail_row;
+        int behind = KEYS - 1 - member;
+        for (; behind > 0 && above > 0; behind--) {
+            above = forest[9 + root + above];
+        }
+        tail_keys[member] = metal::max(context + above - behind, 0);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+for (int step = span; step < steps; step += metal::max(spans, 1)) {
     const int first_key = step * KEYS;
 
     simdgroup_float8x8 scores[TILES];
     EACH(tile, TILES) { scores[tile] = make_filled_simdgroup_matrix<float, 8>(0.0f); }
-    const int scored = first_key + team * 8 + across;
-    const auto left_key = own_keys + metal::min(scored, last_key) * WIDTH;
-    const auto right_key = own_keys + metal::min(scored + 1, last_key) * WIDTH;
+    const int left_key = KEY_AT(team * 8 + across) * WIDTH + 4 * down;
+    const int right_key = KEY_AT(team * 8 + across + 1) * WIDTH + 4 * down;
     // A dot product may take its terms in any order. In this one a lane's loads are adjacent.
     for (int start = 0; start < WIDTH; start += 32) {
+        float left[4];
+        float right[4];
+        READ(left, 4, key, left_key + start)
+        READ(right, 4, key, right_key + start)
         simdgroup_float8x8 key_parts[4];
         EACH(part, 4) {
-            key_parts[part].thread_elements()[0] = float(left_key[start + 4 * down + part]);
-            key_parts[part].thread_elements()[1] = float(right_key[start + 4 * down + part]);
+            key_parts[part].thread_elements()[0] = left[part];
+            key_parts[part].thread_elements()[1] = right[part];
         }
         EACH_TILE(tile) {
             const auto entries = queries + query_start[tile] + start + 4 * across;
@@ -115,9 +173,14 @@ for (int step = span * steps / spans; step < (span + 1) * steps / spans; step++)
         float peak = highest;
         EACH(i, KEYS / 4) {
             const int key = first_key + 4 * i + member % 4;
-            const bool is_seen = key < context
-                ? key >= first_seen
-                : key <= last_key && (seen_rows >> (key - context) & 1) != 0;
+            bool is_seen;
+            if (EXACT) {
+                is_seen = is_tail ? key - first_key >= KEYS - 1 - position : key <= position - KEYS;
+            } else if (key < context) {
+                is_seen = key >= first_seen;
+            } else {
+                is_seen = key <= last_key && (seen_rows >> (key - context) & 1) != 0;
+            }
             own[i] = is_seen ? weights[watched * PITCH + key - first_key] * scale[0] : -INFINITY;
             peak = metal::max(peak, own[i]);
         }
@@ -146,12 +209,13 @@ for (int step = span * steps / spans; step < (span + 1) * steps / spans; step++)
     }
     // Column n of tile c is entry n * COLUMNS + c of the share, again for adjacent loads.
     for (int start = 0; start < KEYS; start += 8) {
-        const int key = metal::min(first_key + start + down, last_key);
-        const auto entries = own_values + key * WIDTH;
+        float entries[2 * COLUMNS];
+        const int share = KEY_AT(start + down) * WIDTH + (team * 8 + across) * COLUMNS;
+        READ(entries, 2 * COLUMNS, value, share)
         simdgroup_float8x8 value_parts[COLUMNS];
         EACH(column, COLUMNS) {
-            value_parts[column].thread_elements()[0] = float(entries[column]);
-            value_parts[column].thread_elements()[1] = float(entries[column + COLUMNS]);
+            value_parts[column].thread_elements()[0] = entries[column];
+            value_parts[column].thread_elements()[1] = entries[column + COLUMNS];
         }
         EACH_TILE(tile) {
             const int at = (tile * 8 + down) * PITCH + start + across;
@@ -168,7 +232,7 @@ for (int step = span * steps / spans; step < (span + 1) * steps / spans; step++)
 
 EACH(tile, TILES) {
     const int query = first_query + tile * 8 + down;
-    if (query < rows * GROUP) {
+    if (query < end_query) {
         const int at = SLOT_OF(query) * WIDTH + (team * 8 + across) * COLUMNS;
         EACH(column, COLUMNS) {
             sums[at + column] = mixed[tile][column].thread_elements()[0];
@@ -179,7 +243,7 @@ EACH(tile, TILES) {
 total += simd_shuffle_xor(total, ushort(1));
 total += simd_shuffle_xor(total, ushort(2));
 const int query = first_query + watched;
-if (member % 4 == 0 && watched < QUERIES && query < rows * GROUP) {
+if (member % 4 == 0 && watched < QUERIES && query < end_query) {
     norms[2 * SLOT_OF(query)] = highest;
     norms[2 * SLOT_OF(query) + 1] = total;
 }
@@ -190,3 +254,5 @@ if (member % 4 == 0 && watched < QUERIES && query < rows * GROUP) {
 #undef ROW_OF
 #undef HEAD_OF
 #undef SLOT_OF
+#undef KEY_AT
+#undef READ

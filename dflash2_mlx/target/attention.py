@@ -7,19 +7,20 @@ its RoPE, and its call of mlx-lm's attention, which becomes `AttentionLayers.att
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.base import scaled_dot_product_attention
-from mlx_lm.models.cache import KVCache, RotatingKVCache
+from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
 from ..kernels.examples import AttentionShapes
-from ..kernels.forest import chain_of, in_forests, paths_of
+from ..kernels.forest import chain_of, paths_of
 from ..kernels.row_attention import Reach, row_by_row
 from ..kernels.row_rope import RowRope
-from ..kernels.sight import Quantization, Sight, Stored
+from ..kernels.sight import Quantization, Stored
 from ..kernels.tree_attention import Way, joined_by_rows
 from .rows import ForEach, PackedCache, PassPart
 from .stand_ins import makes_call, rebound
@@ -88,15 +89,16 @@ class SequenceKV:
         self.written, self._fetched = (keys, values), update(keys, values)
         return self._fetched
 
-    def is_plain_and_gave(self, keys: Any, values: Any) -> bool:
+    def is_whole_and_gave(self, keys: Any, values: Any) -> bool:
         own_keys, own_values = self._fetched
-        return type(self.cache) is KVCache and keys is own_keys and values is own_values
+        keeps_all = type(self.cache) in (KVCache, QuantizedKVCache)
+        return keeps_all and keys is own_keys and values is own_values
 
     def hides_no_context(self, mask: Any, rows: int) -> bool:
         if self.cache.offset - rows != self.sight.contexts[self.place]:
             return False  # this layer counts rows in a way of its own
-        if self._is_exact:
-            return False
+        if isinstance(mask, ExactMask):
+            return mask.reach.window is None
         if self._tree:
             return mask is self._tree.mask(self._context, None, 0)
         return isinstance(mask, str) or (mask is None and rows == 1)
@@ -136,23 +138,30 @@ class _Asked(NamedTuple):
     values: Any
     cache: Any
     mask: Any
+    sinks: mx.array | None
 
     def stored(self, rows: int, dtype: mx.Dtype) -> Stored | None:
-        """What our own ways need, if they cover this: a plain KV cache as it is, with keys like its
-        values, and no window or other mask of the model's."""
-        keys, values, cache, mask = self
-        if not isinstance(cache, SequenceKV) or not cache.is_plain_and_gave(keys, values):
+        """What our own ways need, if they cover this: a plain or quantized KV cache as it is, with
+        keys like its values, and no sinks, window or other mask of the model's."""
+        keys, values, cache, mask, sinks = self
+        if not isinstance(cache, SequenceKV) or not cache.is_whole_and_gave(keys, values):
             return None
-        is_even = keys.shape == values.shape and keys.dtype == values.dtype == dtype
-        if is_even and cache.hides_no_context(mask, rows):
-            return Stored(keys, values, (cache.keys, cache.values))
+        quantization = _quantization_of(cache)
+        k, v = (keys[1], values[1]) if quantization else (keys, values)  # scales have the type
+        is_even = k.shape == v.shape and k.dtype == v.dtype == dtype
+        if is_even and sinks is None and cache.hides_no_context(mask, rows):
+            return Stored(keys, values, (cache.keys, cache.values), 0, quantization)
         return None
 
 
 class AttentionLayers:
     """Makes the stand-ins for one model's attention layers, and attends for them."""
 
-    def __init__(self, choose_way: Callable[[AttentionShapes], Way], exact: bool = False) -> None:
+    def __init__(
+        self,
+        choose_way: Callable[[AttentionShapes, Quantization | None, bool], Way],
+        exact: bool = False,
+    ) -> None:
         """With `exact`, a row's bits depend on nothing else in its pass."""
         self._choose_way, self._is_exact = choose_way, exact
         self._subclasses: dict[type, type | None] = {}
@@ -189,42 +198,47 @@ class AttentionLayers:
     ) -> mx.array:
         """One layer's attention, for every sequence of the pass: `[1, heads, all rows, width]`."""
         if not isinstance(keys, ForEach):
-            return self._attend_one(_Asked(keys, values, cache, mask), queries, scale, sinks)
-        layout, count = keys.layout, len(keys.items)
-        # A layer that borrows another's keys has no cache.
-        caches: list[Any] = cache.entries if cache else [None] * count
-        masks = mask.items if mask else [None] * count
-        asked = list(map(_Asked, keys.items, values.items, caches, masks))
-        stored = [
-            own.stored(rows, queries.dtype) for own, rows in zip(asked, layout.rows, strict=True)
-        ]
-        if sinks is None and all(stored):
-            forests = zip(in_forests(caches), layout.by_forest(stored, queries), strict=True)
-            mixed = [self._our_way(q, own, scale, each[0].sight) for each, (own, q) in forests]
+            asked, rows = [_Asked(keys, values, cache, mask, sinks)], [queries.shape[2]]
         else:
-            shares = zip(asked, layout.split(queries), strict=True)
-            mixed = [self._attend_one(own, q, scale, sinks) for own, q in shares]
+            count, rows = len(keys.items), keys.layout.rows
+            # A layer that borrows another's keys has no cache.
+            caches: list[Any] = cache.entries if cache else [None] * count
+            masks = mask.items if mask else [None] * count
+            asked = list(map(_Asked, keys.items, values.items, caches, masks, [sinks] * count))
+        stored = [own.stored(size, queries.dtype) for own, size in zip(asked, rows, strict=True)]
+
+        def company(index: int) -> object:
+            """The same for neighbours that one call can serve."""
+            own = stored[index]
+            return (asked[index].cache.sight, own.quantization) if own else index
+
+        runs = [list(run) for _, run in groupby(range(len(asked)), company)]
+        bounds = [sum(rows[: run[0]]) for run in runs[1:]]
+        shares, mixed = mx.split(queries, bounds, axis=2) if bounds else [queries], []
+        for run, share in zip(runs, shares, strict=True):
+            first = asked[run[0]]
+            if covered := [own for index in run if (own := stored[index])]:
+                mixed.append(self._our_way(share, covered, scale, first.cache))
+            else:
+                mixed.append(self._general_way(share, first, scale))
         return joined_by_rows(mixed)
 
-    def _attend_one(
-        self, asked: _Asked, queries: mx.array, scale: float, sinks: mx.array | None
+    def _our_way(
+        self, queries: mx.array, stored: list[Stored], scale: float, first: SequenceKV
     ) -> mx.array:
-        keys, values, cache, mask = asked
-        if sinks is None and (stored := asked.stored(queries.shape[2], queries.dtype)):
-            return self._our_way(queries, [stored], scale, cache.sight.each[cache.place])
+        _, heads, _, width = queries.shape
+        shapes = AttentionShapes(heads, first.written[0].shape[1], width, queries.dtype)
+        way = self._choose_way(shapes, stored[0].quantization, self._is_exact)
+        return way(queries, stored, scale, first.sight.part(first.place, first.place + len(stored)))
+
+    def _general_way(self, queries: mx.array, asked: _Asked, scale: float) -> mx.array:
+        keys, values, cache, mask, sinks = asked
         if self._is_exact and (mask is None or isinstance(mask, str)):  # of an unknown cache
             mask = ExactMask(paths_of(chain_of(queries.shape[2])), Reach())
         if isinstance(mask, ExactMask):
             own = Stored(keys, values, quantization=_quantization_of(cache))
             return row_by_row(queries, own, scale, mask.paths, mask.reach, sinks)
         return scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
-
-    def _our_way(
-        self, queries: mx.array, stored: list[Stored], scale: float, sight: Sight
-    ) -> mx.array:
-        _, heads, _, width = queries.shape
-        shapes = AttentionShapes(heads, stored[0].keys.shape[1], width, queries.dtype)
-        return self._choose_way(shapes)(queries, stored, scale, sight)
 
 
 def _quantization_of(cache: Any) -> Quantization | None:

@@ -123,7 +123,8 @@ class FullKV(CacheKind):
         return super().load(QuantizedKVCache() if is_quantized else cache, dump)
 
     def for_pass(self, cache: Any, part: PassPart) -> Any:
-        return cache if part.is_lone_step and not part.shift else SequenceKV(cache, part)
+        is_for_mlx_lm = part.is_lone_step and not part.shift and type(cache) is KVCache
+        return cache if is_for_mlx_lm else SequenceKV(cache, part)
 
     def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:
         each = zip(caches, kept.taken_out, _moved_rows(given, kept), strict=True)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -18,7 +19,7 @@ from dflash2_mlx.kernels.examples import (
 )
 from dflash2_mlx.kernels.forest import Forest
 from dflash2_mlx.kernels.gated_delta import METAL_DELTA, DeltaShapes
-from dflash2_mlx.kernels.sight import Sight
+from dflash2_mlx.kernels.sight import Quantization, Sight
 from dflash2_mlx.kernels.tree_attention import tree_attention
 from tests.metal_on_cpu.build import SOURCES
 from tests.metal_on_cpu.trace import Launch, primitives
@@ -72,6 +73,14 @@ def test_clang_has_no_complaint_about_attention(shapes, context, rows):
     (call,) = attention_examples(shapes, [Sight(Forest([binary_tree(rows)]), [context])])
     kernels = primitives(tree_attention, *call)[1:3]
     assert [complaints(Launch.of(each)) for each in kernels] == ["", ""]
+
+
+def test_clang_has_no_complaint_about_exact_attention_in_8_bits():
+    sight = Sight(Forest([binary_tree(8)]), [300])
+    (call,) = attention_examples(QWEN_ATTENTION, [sight], Quantization(64, 8))
+    launch = Launch.of(primitives(partial(tree_attention, exact=True), *call)[1])
+    assert complaints(launch) == ""
+    assert launch.source.count("[[buffer(") <= 31
 
 
 def test_a_pointer_into_the_wrong_space_is_caught():

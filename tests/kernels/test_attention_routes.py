@@ -110,7 +110,7 @@ def by_twin(monkeypatch):
         return fused_calls(*call)
 
     monkeypatch.setitem(WAYS, "twin", twin)
-    monkeypatch.setattr(choice, "choose_attention", lambda _: all_by("twin"))
+    monkeypatch.setattr(choice, "choose_attention", lambda *_: all_by("twin"))
     return contexts
 
 
