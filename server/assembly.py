@@ -140,6 +140,7 @@ def assemble(
     if model.images.fault and config.max_image_pixels:
         warn(f"--max-image-pixels has no effect. {model.images.fault}")
     _ = decoder.target.reader  # now, and not in the first request
+    decoder.target.prepare_for(cache_options(config))
     learner = _learner(model, say) if config.learn else None
     capacity = _capacity(model, say, learner.most_bytes if learner else 0)
     model.images.limit_detail(capacity.spare_bytes)

@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 from dflash2_mlx import make_sampler
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.choice import METAL
+from dflash2_mlx.kernels.forest import paths_of
 from dflash2_mlx.planning.bidders import Claim
 from dflash2_mlx.proposers.lattice import walk
 from dflash2_mlx.proposers.protocol import DraftRequest
@@ -121,7 +122,7 @@ def fused_on_metal(queries, keys, mask):
 
 @pytest.mark.parametrize("way", ["kernel", "twin", "mlx"])
 def test_attention_at_32k_is_never_left_unfused(decoder, monkeypatch, way):
-    choice.choose_attention.return_value = all_by(way)
+    choice.choose_attention.side_effect = lambda *_: all_by(way)
     sequence = sequence_at_context(decoder, 32_768, block_size=1)
     cache, real, calls = sequence.prefix.cache, mx.fast.scaled_dot_product_attention, {}
     sizes = sized([2, 5, 6, 8, 9, 16, 32], soak=range(2, 33))
@@ -143,6 +144,42 @@ def test_attention_at_32k_is_never_left_unfused(decoder, monkeypatch, way):
     unfused = {size for size, is_fused in calls.items() if not is_fused}
     assert unfused == (by_mlx if way == "mlx" else set())
     assert bool(calls) == (way != "kernel")
+
+
+@pytest.mark.parametrize(
+    ("blocks", "exact"),
+    [([[-1]], False), ([[-1, 0, 0, 1, 2], [-1]], False), ([[-1, 0, 1, 2]], True)],
+    ids=str,
+)
+def test_an_8_bit_kv_at_32k_is_read_by_the_kernel_alone(decoder, blocks, exact):
+    def kv_bytes_read():
+        batch = [sequence_at_context(decoder, 32_768, kv_bits=8, block_size=1) for _ in blocks]
+        rows = [
+            Rows(sequence.prefix.cache, mx.array([1] * len(parents)), parents, exact=exact)
+            for sequence, parents in zip(batch, blocks, strict=True)
+        ]
+
+        def cycle():
+            logits = [each.logits for each in decoder.target.verify(rows)]
+            decoder.target.keep({each.cache: paths_of(each.parents)[-1] for each in rows})
+            return logits, [caches_of(sequence.prefix).arrays for sequence in batch]
+
+        with as_on_metal():
+            graph = trace_from_memory(cycle, *owners(decoder, batch))
+        readers = Counter()
+        for event in graph:
+            if event["name"] not in VIEWS:
+                for _, shape, dtype in {each for each in event["inputs"] if is_kv(each[1])}:
+                    readers[event["name"]] += math.prod(shape) * dtype.size
+        return readers
+
+    def is_kv(shape):
+        return any(32_768 <= size <= 32_768 + 96 for size in shape)
+
+    packed, in_16_bits = kv_bytes_read(), len(blocks) * 16 * 2 * 4 * 32_768 * 256 * 2
+    print(f"{packed.total() / in_16_bits:.3f} of the bytes")
+    assert set(packed) == {"CustomKernel"}  # so there is no copy, and no score is written
+    assert 0.5 < packed.total() / in_16_bits <= 0.55
 
 
 @pytest.mark.parametrize(("parents", "path"), [(None, [0, 1, 2]), ([-1, 0, 0, 1, 2], [0, 2, 4])])

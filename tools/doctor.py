@@ -35,6 +35,7 @@ from dflash2_mlx.kernels.examples import (
 )
 from dflash2_mlx.kernels.gated_delta import METAL_DELTA, TWIN_DELTA, DeltaShapes
 from dflash2_mlx.kernels.launch import on_metal
+from dflash2_mlx.kernels.sight import Quantization
 from dflash2_mlx.kernels.trials import best_seconds, compiled_if_sound, fault_of
 from dflash2_mlx.sampling.noise import choose_gumbel, exact_gumbel, gumbel_examples
 
@@ -42,6 +43,7 @@ from dflash2_mlx.sampling.noise import choose_gumbel, exact_gumbel, gumbel_examp
 _DRAFTER_SHAPES = Shapes(8, 5120, 2, 16, 248_320, 16, 256, mx.bfloat16, mx.bfloat16)
 _DELTA_SHAPES = DeltaShapes(16, 128, 48, 128, mx.bfloat16)
 _ATTENTION_SHAPES = AttentionShapes(24, 4, 256, mx.bfloat16)
+_EIGHT_BITS = Quantization(group_size=64, bits=8)
 
 # So few tokens that random drafts are often right, and rows are kept as well as dropped.
 _VOCAB = 8
@@ -121,13 +123,14 @@ def kernel_checks() -> Iterator[Check]:
     for name, case in cases.items():
         yield _attempt(name, _check_kernel, *case)
     if on_metal():
-        yield _attempt("tree_attention", _check_attention)
+        yield _attempt("tree_attention", _check_attention, None)
+        yield _attempt("8-bit attention", _check_attention, _EIGHT_BITS)
     yield _attempt("noise", _check_noise)
 
 
 def attention_table(with_kernel: bool) -> Iterator[str]:
     """What each way of attention takes at a long context, by rows, as lines of text."""
-    names = [name for name in attention_routes.WAYS if with_kernel or name != "kernel"]
+    names = attention_routes.ways_for(None, with_kernel)
     context = attention_routes.timed_context(_ATTENTION_SHAPES)
     yield f"Milliseconds for one layer at {context:,} tokens. The fastest way serves each size."
     yield f"{'block':12}" + "".join(f"{name:>9}" for name in names) + "  fastest"
@@ -178,10 +181,11 @@ def _milliseconds(function: Callable, calls: list[tuple]) -> float:
     return 1000 * best_seconds([function], calls, rounds=3)[0]
 
 
-def _check_attention() -> tuple[bool, str]:
-    if fault := attention_routes.kernel_fault(_ATTENTION_SHAPES):
-        return False, f"the kernel {fault}"
-    return True, "the kernel agrees with its twin, on chains and trees of each size"
+def _check_attention(quantization: Quantization | None) -> tuple[bool, str]:
+    for exact, name in [(False, "the kernel"), (True, "the kernel for exact replies")]:
+        if fault := attention_routes.kernel_fault(_ATTENTION_SHAPES, quantization, exact):
+            return False, f"{name} {fault}"
+    return True, "the kernel agrees with its twin at each size, and its exact form with plain steps"
 
 
 def _check_noise() -> tuple[bool, str]:

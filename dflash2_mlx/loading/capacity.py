@@ -302,7 +302,7 @@ def advice(
     quantized = replace(caching, kv_bits=8)
     if caching.kv_bits is None and _can_use(model, quantized):
         gives = gain(cache_options=quantized) or "gains little until more memory is free"
-        yield f"  - --kv-bits 8 {gives}. It costs speed, as MLX has no fused attention for it."
+        yield f"  - --kv-bits 8 {gives}. It rounds the cache, so replies can differ a little."
     if gives := gain(image_bytes=0):
         yield f"  - --max-image-pixels 0 {gives}. The server then takes no images."
     yield "  - A smaller model, or one in fewer bits, leaves more memory for the context."

@@ -123,7 +123,9 @@ class FullKV(CacheKind):
         return super().load(QuantizedKVCache() if is_quantized else cache, dump)
 
     def for_pass(self, cache: Any, part: PassPart) -> Any:
-        is_for_mlx_lm = part.is_lone_step and not part.shift and type(cache) is KVCache
+        is_for_mlx_lm = (
+            part.is_lone_step and type(cache) is KVCache and not (part.shift or part.exact)
+        )
         return cache if is_for_mlx_lm else SequenceKV(cache, part)
 
     def keep(self, caches: Sequence[Any], given: Sequence[Any], kept: Kept) -> None:

@@ -70,11 +70,14 @@ class PassSize(NamedTuple):
     unpacked: int = 0  # the weights that are unpacked at one time, if any are
     paused_per_row: int = 1  # the part of `per_row` that a chunk holds between two layers
     scan: ScanSize = ScanSize()  # of a Mamba2 layer
+    per_quantized_key: int = 0  # what `per_key` falls to once the KV has `plain_keys`
+    plain_keys: int = sys.maxsize
 
     def bytes_for(self, rows: int, tokens: int) -> int:
         """The least for a chunk of `rows` that ends at `tokens`, or for a cycle of fewer rows."""
-        growing = _AT_ONCE * self.per_key * self._keys(rows, tokens)
-        return self.chunk_bytes(frugal_chunk(rows), tokens) + growing
+        keys = self._keys(rows, tokens)
+        layer = max(self.per_key * min(keys, self.plain_keys + rows), self.per_quantized_key * keys)
+        return self.chunk_bytes(frugal_chunk(rows), tokens) + _AT_ONCE * layer
 
     def chunk_bytes(self, chunk: Chunk, tokens: int) -> int:
         """Of a chunk that ends at `tokens`. The scores count even where MLX fuses attention."""
@@ -114,11 +117,12 @@ def frugal_chunk(rows: int) -> Chunk:
 def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
     parts, entries = find_parts(model), _shaped_entries(model, options)
     size = cache_size(model, options)
-    key_bytes = [
-        entry.nbytes // entry.keys.shape[2]
-        for entry, _ in _members(entries)
+    with_keys = [
+        (entry, is_listed)
+        for entry, is_listed in _members(entries)
         if isinstance(entry, KVCache | RotatingKVCache) and entry.keys is not None
     ]
+    at_last = [_row_bytes(entry, None if is_listed else options) for entry, is_listed in with_keys]
     heads = _query_heads(model) or parts.hidden_size // _NARROW_HEAD
     # A sliding layer holds a whole chunk beyond its window, until the chunk ends.
     overhang = sum(window.row_bytes for window in size.windows)
@@ -127,13 +131,15 @@ def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
     layers = int(_AT_ONCE * _ARRAYS_PER_OUTPUT * _output_bytes(model))
     return PassSize(
         per_score=bytes_per_score(heads, parts.dtype),
-        per_key=max(key_bytes, default=0),
+        per_key=max((_row_bytes(entry) for entry, _ in with_keys), default=0),
         per_row=layers + _FEATURE_WIDTHS * width + overhang,
         window=max(window.rows for window in size.windows) if is_bounded else None,
         limits_scores=any(map(calls_attention, model.modules())),
         unpacked=_AT_ONCE * _unpacked_bytes(model),
         paused_per_row=_PAUSED_WIDTHS * width + overhang,
         scan=max(map(ScanSize.of, filter(is_mamba, model.modules())), default=ScanSize()),
+        per_quantized_key=max(at_last, default=0),
+        plain_keys=options.quantized_kv_start,
     )
 
 
@@ -142,17 +148,22 @@ def cache_size(model: nn.Module, options: CacheOptions) -> CacheSize:
     for entry, is_listed in _members(_shaped_entries(model, options)):
         if isinstance(entry, KVCache) and entry.keys is not None and is_listed:
             # Each saved point copies all of a `CacheList`, so its KV is an endless window here.
-            windows.append(Window(entry.nbytes // entry.keys.shape[2], sys.maxsize))
+            windows.append(Window(_row_bytes(entry), sys.maxsize))
         elif isinstance(entry, KVCache) and entry.keys is not None:
-            rows = entry.keys.shape[2]
-            if options.kv_bits:
-                entry = entry.to_quantized(options.kv_group_size, options.kv_bits)
-            per_token += entry.nbytes // rows
+            per_token += _row_bytes(entry, options)
         elif isinstance(entry, RotatingKVCache) and entry.keys is not None:
-            windows.append(Window(entry.nbytes // entry.keys.shape[2], entry.max_size))
+            windows.append(Window(_row_bytes(entry), entry.max_size))
         else:
             fixed += array_bytes(entry.state)
     return CacheSize(per_token, fixed, tuple(windows))
+
+
+def _row_bytes(entry: Any, options: CacheOptions | None = None) -> int:
+    """Of one layer's KV; with `options`, once it is quantized, if they ask for that."""
+    rows = entry.keys.shape[2]
+    if options and options.kv_bits and isinstance(entry, KVCache):
+        entry = entry.to_quantized(options.kv_group_size, options.kv_bits)
+    return entry.nbytes // rows
 
 
 def _shaped_entries(model: nn.Module, options: CacheOptions) -> list[Any]:

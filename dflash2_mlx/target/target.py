@@ -7,6 +7,7 @@ package can reach into a cache, and another process could replay the calls.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, count
 from typing import Any, NamedTuple, NewType
@@ -61,6 +62,7 @@ class Target:
         self._caches: dict[CacheId, Caches] = {}
         self._snapshots: dict[SnapshotId, list[Any]] = {}
         self._open: dict[CacheId, _OpenPass] = {}
+        self._prepared_for: set[CacheOptions] = set()
 
     @cached_property
     def verdicts(self) -> Verdicts:
@@ -79,7 +81,22 @@ class Target:
 
     def new(self, options: CacheOptions, prompt_cache: list | None = None) -> CacheId:
         """Empty caches, or a caller's own, which are then updated in place."""
-        return self._hold(Caches(self.model, options, prompt_cache))
+        caches = Caches(self.model, options, prompt_cache)
+        self.prepare_for(options)
+        return self._hold(caches)
+
+    def prepare_for(self, options: CacheOptions) -> None:
+        """Checks and times attention over a quantized KV, so that no reply stops for that midway.
+
+        The layers ask for their ways while a pass is built, and this one never runs.
+        """
+        if not options.kv_bits or options in self._prepared_for:
+            return
+        caches = Caches(self.model, replace(options, quantized_kv_start=0), None)
+        caches.quantize_when_due()
+        self.verify([Rows(cache := self._hold(caches), mx.array([0]))])
+        self.free(cache)
+        self._prepared_for.add(options)
 
     def facts(self, cache: CacheId) -> CacheFacts:
         return self._caches[cache].facts

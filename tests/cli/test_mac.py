@@ -123,7 +123,7 @@ def test_each_remedy_gives_the_context_that_it_promises(advice, qwen):
     assert (megabytes, nothing) == (20 * 1024, "")
     assert f"gives about {raised:,} tokens, once" in text and "leaves 4 GB" in text
     quantized, rest = advice(qwen, 17 * GIB, kv_bits=8)
-    assert f"--kv-bits 8 gives about {quantized:,} tokens. It costs speed" in text
+    assert f"--kv-bits 8 gives about {quantized:,} tokens. It rounds the cache" in text
     assert "wired_limit_mb" in rest and "--kv-bits" not in rest
 
 

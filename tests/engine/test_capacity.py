@@ -85,6 +85,13 @@ def test_a_cache_is_counted_whole_until_it_is_quantized(qwen):
     assert late.max_context == on_a_mac(18 * GB, qwen).max_context
 
 
+def test_a_growing_layer_is_counted_in_the_bits_that_it_has(qwen):
+    plain, packed = (pass_size(qwen[0], CacheOptions(kv_bits=bits)) for bits in (None, 8))
+    assert packed.bytes_for(256, 5000) == plain.bytes_for(256, 5000)
+    saved = plain.bytes_for(256, 100_000) - packed.bytes_for(256, 100_000)
+    assert saved == 2 * 100_000 * 2 * 4 * 256 * (16 - 8.5) / 8
+
+
 def test_asking_for_more(qwen):
     with pytest.warns(RuntimeWarning, match="fit in memory"):
         assert on_a_mac(24 * GB, qwen, 200_000).max_context == 200_000

@@ -1,21 +1,36 @@
 """The choice among the ways of attention, and whole replies through each of them."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import pytest
 
 from dflash2_mlx import batch_generate, stream_generate
 from dflash2_mlx.kernels import attention_routes, choice
-from dflash2_mlx.kernels.attention_routes import LEAST_CONTEXT, WAYS, Routes, checked_routes
+from dflash2_mlx.kernels.attention_routes import (
+    LEAST_CONTEXT,
+    WAYS,
+    Routes,
+    checked_routes,
+    choose_attention,
+)
+from dflash2_mlx.kernels.choice import TargetKernels
 from dflash2_mlx.kernels.examples import AttentionShapes, attention_examples, binary_tree
 from dflash2_mlx.kernels.forest import Forest, chain_of
-from dflash2_mlx.kernels.sight import Sight
+from dflash2_mlx.kernels.row_attention import exact_twin
+from dflash2_mlx.kernels.sight import Quantization, Sight
 from dflash2_mlx.kernels.tree_attention import fused_calls, one_call, tiles_for, tree_attention
+from dflash2_mlx.target.block import Rows
+from dflash2_mlx.target.options import CacheOptions
+from dflash2_mlx.target.probe import Verdicts
+from dflash2_mlx.target.target import Target
 from tests.support.routes import all_by
 from tests.support.scripted import Scripted, assert_same_reply, plain_reply, tokens_of
 from tests.support.soak import sized
 from tests.support.tiny import FAMILIES, random_prompt, tiny_target, tiny_tokenizer
 
 SHAPES = AttentionShapes(2, 1, 64, mx.float32)
+EIGHT_BITS = Quantization(group_size=64, bits=8)
 PROMPT = random_prompt(LEAST_CONTEXT + 5)
 TREE = {"block_size": 12, "proposal": "tree"}
 
@@ -134,10 +149,59 @@ def test_the_text_stays_mlx_lms_and_windows_and_sinks_keep_mlxs_way(by_twin, fam
     assert all(context >= len(PROMPT) for context in by_twin)
 
 
-@pytest.mark.parametrize("options", [{"kv_bits": 8, "quantized_kv_start": 0}, {"max_kv_size": 258}])
-def test_quantized_and_bounded_caches_keep_mlxs_way(by_twin, options):
-    assert_exact(tiny_target("qwen3", head_dim=64), [TREE], tolerance=0.05, **options)
+def test_a_bounded_cache_keeps_mlxs_way(by_twin):
+    assert_exact(tiny_target("qwen3", head_dim=64), [TREE], max_kv_size=258)
     assert by_twin == []
+
+
+def test_a_quantized_cache_is_timed_apart_and_for_a_single_row_too(timed, monkeypatch):
+    monkeypatch.setattr(attention_routes, "best_seconds", lambda ways, *_: [1, 1, 0][-len(ways) :])
+    plain, packed = checked_routes(SHAPES), checked_routes(SHAPES, EIGHT_BITS)
+    assert (way_of(plain, [-1]), way_of(packed, [-1])) == (one_call, tree_attention)
+    assert checked_routes(SHAPES, Quantization(64, 6)) == Routes(["mlx"] * 2, ["mlx"] * 2)
+
+
+def test_a_quantized_caches_way_is_chosen_before_the_first_row(monkeypatch):
+    asked = []
+    monkeypatch.setattr(choice, "choose_attention", lambda _, *how: asked.append(how) or one_call)
+    Target(tiny_target("qwen3_5", head_dim=64)).new(CacheOptions(kv_bits=8))
+    assert asked == [(EIGHT_BITS, False)]
+
+
+def test_an_exact_way_is_never_timed_and_one_that_rounds_by_rows_is_dropped(timed, monkeypatch):
+    kernel = choose_attention(SHAPES, exact=True)
+    assert (kernel.func, timed) == (tree_attention, [])
+
+    def by_rows(queries, *call, **options):
+        return kernel(queries, *call, **options) * (1 + 1e-6 * queries.shape[2])
+
+    monkeypatch.setattr(attention_routes, "_exact_kernel", by_rows)
+    with pytest.warns(RuntimeWarning, match="other bits in a block"):
+        assert choose_attention(SHAPES, exact=True) is exact_twin
+
+
+def test_a_saved_point_in_8_bits_and_plain_caches_share_a_pass(launched):
+    model, launches = tiny_target("qwen3", head_dim=64, num_hidden_layers=1), []
+    options, verdicts = CacheOptions(kv_bits=8, quantized_kv_start=20), Verdicts(None, *[True] * 3)
+
+    def kernel(queries, stored, *rest):
+        launches.append([own.quantization for own in stored])
+        return tree_attention(queries, stored, *rest)
+
+    def logits(choose):
+        target = Target(model, (), replace(TargetKernels.chosen_at_first_use(), attention=choose))
+        caches, found = [target.new(options) for _ in range(3)], []
+        for cache, length in zip(caches, (30, 18, 4), strict=True):
+            target.read(cache, mx.array(PROMPT[:length]))
+        caches.insert(0, target.fork(caches[0], target.save(caches[0])))
+        for _ in range(2):  # the third is quantized between the two
+            rows = [Rows(cache, mx.arange(3) + cache, [-1, 0, 0]) for cache in caches]
+            found += [each.logits for each in target.verify(rows, verdicts=verdicts)]
+            target.keep({cache: [0, 2] for cache in caches})
+        return mx.concatenate(found)
+
+    assert mx.allclose(logits(lambda *_: kernel), logits(choose_attention), atol=1e-3)
+    assert launches[1:] == [[EIGHT_BITS] * 2, [None] * 2, [EIGHT_BITS] * 3, [None]]
 
 
 def test_each_sequence_of_a_batch_is_routed_by_its_own_context(by_twin):

@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
+from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models import nemotron_h, qwen3, qwen3_5, qwen3_next
 
 from dflash2_mlx.decoding.decoder import Decoder
@@ -29,7 +30,7 @@ from dflash2_mlx.target.probe import Verdicts
 from tests.support import CHECKPOINTS, read_config
 from tests.support.caches import caches_of
 from tests.support.graphs import primitives, traced
-from tests.support.routes import all_by
+from tests.support.routes import by_the_kernel
 
 CONTEXT, KEPT = 4000, 5
 DFLASH = "z-lab--Qwen3.8-27B-DFlash2"
@@ -48,7 +49,7 @@ def real_decoder(drafter_folder=DFLASH):
         patch.object(dflash, "choose_drafters_attention", return_value=_drafters_attention),
         patch.object(mtp, "choose_kernels", return_value=METAL),
         patch.object(choice, "choose_delta", return_value=METAL_DELTA),
-        patch.object(choice, "choose_attention", return_value=all_by("kernel")),
+        patch.object(choice, "choose_attention", side_effect=by_the_kernel),
     ):
         model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
         drafter = empty_network(
@@ -150,7 +151,7 @@ def trace_from_memory(function, *owners):
     return traced(with_inputs, *(mx.zeros(array.shape, array.dtype) for array in held.values()))
 
 
-def sequence_at_context(decoder, context=CONTEXT, **options):
+def sequence_at_context(decoder, context=CONTEXT, kv_bits=None, **options):
     """One token into its reply."""
     settings = Settings(**options)
     prefix = decoder.new_prefix(CacheOptions(), only_for=settings)
@@ -161,6 +162,7 @@ def sequence_at_context(decoder, context=CONTEXT, **options):
                 *(mx.zeros((1, 4, context + 96, 256), mx.bfloat16) for _ in "kv"),
                 context,
             )
+    maybe_quantize_kv_cache(caches_of(prefix).entries, 0, 64, kv_bits)
     for proposer, state in prefix.states.items():
         for rows in (CONTEXT, KEPT):
             state.catch_up()

@@ -16,6 +16,7 @@ from dflash2_mlx.tools import doctor
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support.soak import SOAK, sized
 
+ATTENTION = ["tree_attention", "8-bit attention"]
 KERNELS = ["top_k", "walk", "convolve", "pair_scores", *METAL_DELTA._fields]
 KERNELS += ["top_k of 20", "top_k of 64"]
 
@@ -50,7 +51,7 @@ def test_the_report(dflash2, request):
         request.getfixturevalue("small_shapes")
     code, out, err = dflash2("doctor")
     assert (code, err) == (0, "")
-    kernels = [*KERNELS, "tree_attention"] if on_metal() else KERNELS
+    kernels = [*KERNELS, *ATTENTION] if on_metal() else KERNELS
     assert outcomes(out) == dict.fromkeys([*kernels, "noise", *doctor._LOOPS, "batch"], "ok")
     assert ("There is no Metal GPU" in out) != on_metal()
     assert re.search(rf"^mlx +{mx.__version__}$", out, re.MULTILINE)
@@ -60,7 +61,7 @@ def test_the_report(dflash2, request):
 
 def test_each_kernel_is_launched_and_compared(dflash2, gpu):
     code, out, _ = dflash2("doctor")
-    assert (code, outcomes(out)) == (0, dict.fromkeys([*KERNELS, "tree_attention", "noise"], "ok"))
+    assert (code, outcomes(out)) == (0, dict.fromkeys([*KERNELS, *ATTENTION, "noise"], "ok"))
     assert out.count("kernel 1.000 ms, twin 1.000 ms") == len(KERNELS)
     assert len(set(gpu)) == 9
     assert re.search(r"^tree of 4 +3000.00 +2000.00 +1000.00 +kernel$", out, re.MULTILINE)
@@ -76,7 +77,7 @@ def test_faulty_kernels_fail_and_no_path_is_shown(dflash2, gpu, monkeypatch):
     monkeypatch.setitem(attention_routes.WAYS, "kernel", broken)
     code, out, err = dflash2("doctor")
     assert code == 1
-    assert "failed: walk; tree_delta; tree_attention." in err
+    assert "failed: walk; tree_delta; tree_attention; 8-bit attention." in err
     assert re.search(r"^chain of 2 +3000.00 +2000.00 +twin$", out, re.MULTILINE)
     assert "did not run (<path>:3: no such function)" in out
     assert "disagrees with its twin" in out
