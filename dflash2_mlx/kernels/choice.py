@@ -18,7 +18,14 @@ from .examples import (
     top_k_examples,
 )
 from .forest import MAX_TREE_ROWS
-from .gated_delta import METAL_DELTA, TWIN_DELTA, DeltaKernels, DeltaShapes
+from .gated_delta import (
+    EXACT_TWIN_DELTA,
+    METAL_DELTA,
+    TWIN_DELTA,
+    ChooseDelta,
+    DeltaKernels,
+    DeltaShapes,
+)
 from .launch import on_metal
 from .pair_scores import pair_scores, pair_scores_twin
 from .sight import Quantization, Sight, Stored
@@ -51,12 +58,13 @@ class TargetKernels:
     attention: Callable[
         [AttentionShapes, Quantization | None, bool], Way
     ]  # the last: whether exact
-    delta: Callable[[DeltaShapes], DeltaKernels]
+    delta: ChooseDelta
+    exact_delta: ChooseDelta
 
     @classmethod
     def chosen_at_first_use(cls) -> "TargetKernels":
         """Each is checked and chosen when a layer first asks, as a rule during the probe."""
-        return cls(cache(choose_attention), cache(choose_delta))
+        return cls(cache(choose_attention), cache(choose_delta), cache(choose_exact_delta))
 
 
 METAL = Kernels(convolve, top_k, pair_scores, walk)
@@ -101,6 +109,15 @@ def choose_delta(shapes: DeltaShapes) -> DeltaKernels:
         for name, calls in delta_examples(shapes).items()
     }
     return TWIN_DELTA._replace(**chosen)
+
+
+def choose_exact_delta(shapes: DeltaShapes) -> DeltaKernels:
+    """All the kernels, or all the twins, as the two round differently. No timing has a say."""
+    is_sound = on_metal() and not any(
+        fault_of(getattr(METAL_DELTA, name), getattr(TWIN_DELTA, name), calls)
+        for name, calls in delta_examples(shapes).items()
+    )
+    return METAL_DELTA if is_sound else EXACT_TWIN_DELTA
 
 
 def choose_drafters_attention(shapes: AttentionShapes, rows: int) -> Way:

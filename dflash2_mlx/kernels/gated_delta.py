@@ -16,7 +16,7 @@ answers  [1, rows, heads, width]
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -67,6 +67,9 @@ class DeltaKernels(NamedTuple):
     delta_inputs: Callable[..., list[mx.array]]
     tree_delta: Callable[..., mx.array]
     path_delta: Callable[..., tuple[mx.array, list[mx.array], list[mx.array]]]
+
+
+ChooseDelta = Callable[[DeltaShapes], DeltaKernels]
 
 
 def delta_inputs(
@@ -203,11 +206,16 @@ def tree_delta_twin(
     beta: mx.array,
     states: list[mx.array],
     forest: Forest,
+    as_paths: bool = False,
 ) -> mx.array:
-    """The rows of one depth take their step together."""
+    """The rows of one depth take their step together.
+
+    With `as_paths` they have a mask, as a path's rows do. Without one, mlx-lm takes another kernel.
+    """
     state, answers = mx.concatenate(states), []
     for rows, parents in forest.levels:
-        answer, state = _steps(shapes, mixed, g, beta, rows[:, None], state[parents])
+        is_real = mx.ones((len(rows), 1), mx.bool_) if as_paths else None
+        answer, state = _steps(shapes, mixed, g, beta, rows[:, None], state[parents], is_real)
         answers.append(answer)
     by_depth = mx.concatenate([rows for rows, _ in forest.levels])
     return mx.concatenate(answers)[mx.argsort(by_depth)].swapaxes(0, 1)
@@ -284,3 +292,4 @@ def _split(shapes: DeltaShapes, mixed: mx.array) -> list[mx.array]:
 
 METAL_DELTA = DeltaKernels(delta_inputs, tree_delta, path_delta)
 TWIN_DELTA = DeltaKernels(delta_inputs_twin, tree_delta_twin, path_delta_twin)
+EXACT_TWIN_DELTA = TWIN_DELTA._replace(tree_delta=partial(tree_delta_twin, as_paths=True))

@@ -26,6 +26,14 @@ class Rows(NamedTuple):
     # Whether each row must have the bits of an exact plain step. The whole pass then has them.
     exact: bool = False
 
+    def lengthened(self, spare: int) -> "Rows":
+        """With so many more rows, if that is above 0, which follow the last one."""
+        if spare <= 0:
+            return self
+        count = len(self.tokens)
+        parents = self.parents and [*self.parents, *range(count - 1, count - 1 + spare)]
+        return self._replace(tokens=mx.pad(self.tokens, (0, spare), "edge"), parents=parents)
+
 
 class Verified(NamedTuple):
     """What the target's pass gives for a block."""

@@ -7,8 +7,7 @@ from mlx_lm.models.gated_delta import compute_g
 from mlx_lm.models.qwen3_5 import GatedDeltaNet
 from mlx_lm.models.qwen3_next import Qwen3NextGatedDeltaNet
 
-from ..kernels.choice import TargetKernels
-from ..kernels.gated_delta import DeltaShapes
+from ..kernels.gated_delta import ChooseDelta, DeltaShapes
 from .recurrent import RecurrentBlock, earlier_inputs, recur, scan_forests
 from .rows import PackedCache
 
@@ -20,8 +19,8 @@ def is_gated_delta(module: Any) -> bool:
 class DeltaLayer:
     """Stands in for mlx-lm's layer, which still takes a lone sequence's plain step."""
 
-    def __init__(self, layer: Any, kernels: TargetKernels) -> None:
-        self._layer, self._kernels = layer, kernels
+    def __init__(self, layer: Any, choose_kernels: ChooseDelta) -> None:
+        self._layer, self._kernels = layer, choose_kernels
 
     def __call__(self, x: mx.array, mask: Any, cache: Any) -> mx.array:
         """`x` is `[1, all rows, hidden]`."""
@@ -43,7 +42,7 @@ class DeltaLayer:
             dtype=mx.result_type(inputs, layer.conv1d.weight),
             taps=layer.conv_kernel_size,
         )
-        kernels, earlier = self._kernels.delta(shapes), earlier_inputs(blocks, shapes, inputs.dtype)
+        kernels, earlier = self._kernels(shapes), earlier_inputs(blocks, shapes, inputs.dtype)
         mixed, joined = kernels.delta_inputs(
             shapes, inputs, earlier, layer.conv1d.weight, layer.head_k_dim**-0.5, forest
         )

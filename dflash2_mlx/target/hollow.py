@@ -19,9 +19,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
-from .parts import view_of
+from .parts import is_experts, is_matrix, view_of
 
 # By a place in the model and a row's letter: the row's values there.
 Seen = dict[tuple[str, str], np.ndarray]
@@ -139,16 +138,7 @@ def unread_products(model: nn.Module) -> set[str]:
 def _products(model: nn.Module) -> dict[str, Any]:
     """By name. All the matrices of a mixture's experts count as one."""
     modules = sorted(model.named_modules(), key=lambda named: named[0])
-    return {name: each for name, each in modules if _is_experts(each) or _is_matrix(each)}
-
-
-def _is_experts(module: nn.Module) -> bool:
-    return isinstance(module, SwitchGLU | SwitchMLP)
-
-
-def _is_matrix(module: nn.Module) -> bool:
-    is_embedding = hasattr(module, "as_linear")
-    return "weight" in module and module.weight.ndim == 2 and not is_embedding
+    return {name: each for name, each in modules if is_experts(each) or is_matrix(each)}
 
 
 def _without_gain(norm: nn.RMSNorm) -> nn.RMSNorm:
@@ -160,7 +150,7 @@ def _without_gain(norm: nn.RMSNorm) -> nn.RMSNorm:
 
 def _intercepted(module: nn.Module, call: Callable[..., Any]) -> nn.Module:
     """A copy that is still of the module's class, and hands its usual calls to `call`."""
-    arguments = 2 if _is_experts(module) else 1
+    arguments = 2 if is_experts(module) else 1
 
     def intercept(_: Any, *args: Any, **options: Any) -> Any:
         is_usual = len(args) == arguments and not options

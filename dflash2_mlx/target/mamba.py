@@ -15,8 +15,7 @@ from mlx_lm.models.mamba2 import Mamba2Block
 from mlx_lm.models.nemotron_h import NemotronHMamba2Mixer
 from mlx_lm.models.ssm import compute_dt
 
-from ..kernels.choice import TargetKernels
-from ..kernels.gated_delta import MambaShapes, convolved
+from ..kernels.gated_delta import ChooseDelta, MambaShapes, convolved
 from .pacing import Pacer
 from .recurrent import RecurrentBlock, earlier_inputs, recur, scan_forests
 from .rows import PackedCache
@@ -34,8 +33,8 @@ def is_mamba(module: Any) -> bool:
 class MambaLayer:
     """Stands in for mlx-lm's layer, which still takes a lone sequence's plain step."""
 
-    def __init__(self, layer: Any, kernels: TargetKernels) -> None:
-        self._layer, self._kernels = layer, kernels
+    def __init__(self, layer: Any, choose_kernels: ChooseDelta) -> None:
+        self._layer, self._kernels = layer, choose_kernels
         inner, keys = layer.intermediate_size, layer.n_groups * layer.ssm_state_size
         x, b, c = np.split(np.arange(layer.conv_dim, dtype=np.uint32), [inner, inner + keys])
         self._as_qkv = mx.array(np.concatenate([c, b, x]))
@@ -63,7 +62,7 @@ class MambaLayer:
         earlier = earlier_inputs(blocks, shapes, inputs.dtype)
         xbc, joined = convolved(layer.conv1d, inputs, earlier, blocks[0].forest)
         mixed = mx.take(xbc, self._as_qkv, axis=1)
-        answers = recur(self._kernels.delta(shapes), shapes, blocks, mixed, decay, step, joined)
+        answers = recur(self._kernels(shapes), shapes, blocks, mixed, decay, step, joined)
         x = mx.unflatten(xbc[:, : layer.intermediate_size], 1, (shapes.heads, shapes.width))
         return _with_skip(answers, x, layer.D[:, None])
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from ..errors import DFlashError
 from ..kernels.launch import on_metal
@@ -49,7 +50,7 @@ def find_parts(model: nn.Module) -> TargetParts:
         )
     trunk = list(_outside_layers(model))
     embeddings = _named(trunk, _EMBEDDING_NAMES) or [
-        (owner, module) for owner, _, module in trunk if hasattr(module, "as_linear")
+        (owner, module) for owner, _, module in trunk if is_embedding(module)
     ]
     if not embeddings:
         raise DFlashError(
@@ -89,6 +90,18 @@ def view_of(node: Any, replace: Callable[[Any, Any], Any]) -> Any:
             view = copy.copy(node) if view is node else view
             view[key] = child_view
     return replace(node, view)
+
+
+def is_experts(module: nn.Module) -> bool:
+    return isinstance(module, SwitchGLU | SwitchMLP)
+
+
+def is_embedding(module: nn.Module) -> bool:
+    return hasattr(module, "as_linear")
+
+
+def is_matrix(module: nn.Module) -> bool:
+    return "weight" in module and module.weight.ndim == 2 and not is_embedding(module)
 
 
 def model_name(model: nn.Module) -> str:

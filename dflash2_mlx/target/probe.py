@@ -31,7 +31,7 @@ def probe(target: "Target", layer_ids: Sequence[int]) -> Verdicts:
     """The stored verdicts, or else new ones. Either way the target's kernels get their check."""
     file = verdicts_file(target.model, layer_ids)
     if file and (stored := file.recall(lambda fields: Verdicts(**fields))):
-        _choose_kernels(target, stored)
+        choose_kernels(target, stored, CacheOptions())
         return stored
     crashes: list[Exception] = []
     verdicts = _tried(target, layer_ids, crashes)
@@ -69,7 +69,9 @@ def _tried(target: "Target", layer_ids: Sequence[int], crashes: list[Exception])
     return Verdicts(None, trees)
 
 
-def _choose_kernels(target: "Target", verdicts: Verdicts) -> None:
+def choose_kernels(
+    target: "Target", verdicts: Verdicts, options: CacheOptions, exact: bool = False
+) -> None:
     """Builds each kind of pass that is allowed, at which its layers ask for their kernels.
 
     The passes themselves never run.
@@ -82,7 +84,7 @@ def _choose_kernels(target: "Target", verdicts: Verdicts) -> None:
     if verdicts.packs:
         passes.append([chain, shapes[-1]])
     for blocks in passes:
-        rows = [Rows(target.new(CacheOptions()), mx.arange(3), parents) for parents in blocks]
+        rows = [Rows(target.new(options), mx.arange(3), each, exact=exact) for each in blocks]
         target.verify(rows, verdicts=verdicts)
         target.keep({each.cache: [0, 1] for each in rows})
         for each in rows:

@@ -20,7 +20,9 @@ from .hollow import unread_products
 _PACKAGE = Path(__file__).parent.parent
 
 
-def verdicts_file(model: nn.Module, layer_ids: Sequence[int]) -> Measurement | None:
+def verdicts_file(
+    model: nn.Module, layer_ids: Sequence[int], about: str = "the probe"
+) -> Measurement | None:
     """None if some of the model's code is in no file, as after a patch at Python's prompt.
 
     A measurement's name already holds the device and the versions of MLX and mlx-lm.
@@ -37,6 +39,7 @@ def verdicts_file(model: nn.Module, layer_ids: Sequence[int]) -> Measurement | N
         if isinstance(leaf, mx.array) and not {owner, owner.rpartition(".")[0]} & unread:
             arrays[name] = leaf
     subject = {
+        "about": about,
         "dflash2-mlx": version("dflash2-mlx"),
         "code": code,
         "config": xxhash.xxh3_128_hexdigest(repr(described).encode()),

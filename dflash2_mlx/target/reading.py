@@ -28,6 +28,7 @@ ROW_TILE = 32  # on Metal, a part of a tile of rows costs as much as a whole one
 LEAST_SCORE_ROWS = 64
 # With room for the scores of this many rows, MLX's own choice of attention serves.
 _AMPLE_ROWS = 512
+_EXACT_SCORE_BYTES = 2**26  # no more than a chunk is given where memory is short
 # A smaller matrix, such as a gate or a router, is not what was timed.
 _SHARE_TO_UNPACK = 1 / 32
 
@@ -61,6 +62,8 @@ class Reader:
         self, tokens: mx.array, entries: list, chunk: Chunk, images: ImageRows | None, pacer: Pacer
     ) -> None:
         """Updates the caches `entries`. Each layer runs through `pacer`."""
+        if chunk.exact:  # it takes no way that was chosen by memory or by timing
+            chunk = chunk._replace(score_bytes=_EXACT_SCORE_BYTES, may_unpack=False)
         attend = partial(self._attend, chunk.score_bytes, pacer)
 
         def replace(original: Any, module: Any) -> Any:
@@ -70,7 +73,7 @@ class Reader:
             if calls_attention(module):
                 return _calling(module, _ATTENTION, attend)
             if is_gated_delta(module) and makes_call(type(module), _DELTA, gated_delta_update):
-                return _calling(module, _DELTA, self._update_delta)
+                return module if chunk.exact else _calling(module, _DELTA, self._update_delta)
             if is_mamba(module):
                 return paced(module, pacer)
             if chunk.may_unpack and (packing := self._unpackable.get(id(module))):

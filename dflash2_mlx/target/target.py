@@ -22,11 +22,13 @@ from ..system.memory import array_bytes
 from .attention import PackedKV
 from .block import CacheId, Rows, Verified
 from .caches import CacheFacts, Caches
+from .exact_check import exact_fault
 from .image_rows import ImageRows
 from .options import CacheOptions
 from .pacing import Pacer
 from .parts import find_parts
 from .probe import Verdicts, probe
+from .products import ExactProducts
 from .reading import Chunk, Reader
 from .rows import Kept, Layout, PackedCache, PassPart, Tree
 from .views import Tape, Views
@@ -56,13 +58,14 @@ class Target:
         """The outputs of the layers `layer_ids` are the features."""
         self.model, self.parts = model, find_parts(model)
         self.kernels = kernels or TargetKernels.chosen_at_first_use()
-        self._views = Views(model, tuple(layer_ids), self.kernels)
+        self._views = Views(model, tuple(layer_ids), self.kernels, exact=False)
         self._layer_ids = tuple(layer_ids)
         self._handles = count()
         self._caches: dict[CacheId, Caches] = {}
         self._snapshots: dict[SnapshotId, list[Any]] = {}
         self._open: dict[CacheId, _OpenPass] = {}
         self._prepared_for: set[CacheOptions] = set()
+        self._exact_faults: dict[CacheOptions, str | None] = {}
 
     @cached_property
     def verdicts(self) -> Verdicts:
@@ -70,7 +73,17 @@ class Target:
 
     def exact_fault(self, options: CacheOptions) -> str | None:
         """Why passes on such caches cannot be exact on this device, or None if they can."""
-        return self.verdicts.fault
+        if options not in self._exact_faults:
+            self._exact_faults[options] = exact_fault(self, options)
+        return self._exact_faults[options]
+
+    @cached_property
+    def exact_products(self) -> ExactProducts:
+        return ExactProducts(self.model)
+
+    @cached_property
+    def _exact_views(self) -> Views:
+        return Views(self.exact_products.model, self._layer_ids, self.kernels, exact=True)
 
     @cached_property
     def reader(self) -> Reader:
@@ -194,19 +207,23 @@ class Target:
         probe itself gives the `verdicts` that it is trying. With `starts_early`, the device starts
         on the first layers while the rest are built.
         """
+        counts, views = [len(rows.tokens) for rows in blocks], self._views
+        if any(rows.exact for rows in blocks):
+            views, spare = self._exact_views, self.exact_products.least_rows - sum(counts)
+            blocks = [*blocks[:-1], blocks[-1].lengthened(spare)]
         passes = list(map(self._opened, blocks, self._parts_of(blocks)))
-        start_at = self._views.starts if starts_early else ()
+        start_at = views.starts if starts_early else ()
         with _restored_on_failure([(self._caches[p.rows.cache], p.before) for p in passes]):
             if len(passes) == 1:
-                verified = [self._verify_one(passes[0], start_at)]
+                logits, tape = self._verify_one(views, passes[0], start_at)
             else:
-                verified = self._verify_several(passes, start_at, verdicts or self.verdicts)
+                logits, tape = self._verify_several(views, passes, start_at, verdicts)
         for each in passes:
             each.part.sight.forget()
             self._open[each.rows.cache] = (
                 each if self._may_go_back(each) else each._replace(before=[])
             )
-        return verified
+        return _shared_out(logits, self._features(tape, len(logits)), counts)
 
     def keep(self, paths: Mapping[CacheId, Sequence[int]]) -> None:
         """Keeps these rows of each sequence's last pass, one path from its root, and drops the
@@ -239,7 +256,7 @@ class Target:
 
     def _parts_of(self, blocks: Sequence[Rows]) -> Iterator[PassPart]:
         exact = any(rows.exact for rows in blocks)
-        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1 and not exact
+        is_lone_step = len(blocks) == 1 and len(blocks[0].tokens) == 1
         for together in in_forests(blocks):
             forest = Forest([rows.parents or chain_of(len(rows.tokens)) for rows in together])
             sight = Sight(forest, [self._caches[rows.cache].length for rows in together])
@@ -255,23 +272,25 @@ class Target:
         is_read_again = len(opened.rows.tokens) > 1 and not self.drops_rows(opened.rows.cache)
         return opened.rows.may_undo or is_read_again
 
-    def _verify_one(self, opened: _OpenPass, start_at: Collection[int]) -> Verified:
-        view = self._views.tree if opened.part.tree else self._views.chain
-        logits, tape = view(opened.rows.tokens, opened.given, start_at)
-        return Verified(logits, self._features(tape, len(logits)))
+    def _verify_one(
+        self, views: Views, opened: _OpenPass, start_at: Collection[int]
+    ) -> tuple[mx.array, Tape]:
+        view = views.tree if opened.part.tree else views.chain
+        return view(opened.rows.tokens, opened.given, start_at)
 
     def _verify_several(
-        self, passes: list[_OpenPass], start_at: Collection[int], verdicts: Verdicts
-    ) -> list[Verified]:
-        view, packed_cache = self._views.packed_by_replicas, PackedCache
-        if verdicts.packs_attention:
-            view, packed_cache = self._views.packed, PackedKV
+        self,
+        views: Views,
+        passes: list[_OpenPass],
+        start_at: Collection[int],
+        verdicts: Verdicts | None,
+    ) -> tuple[mx.array, Tape]:
+        view, packed_cache = views.packed_by_replicas, PackedCache
+        if (verdicts or self.verdicts).packs_attention:
+            view, packed_cache = views.packed, PackedKV
         layout, tokens = self._layout_of(passes), mx.concatenate([p.rows.tokens for p in passes])
         by_layer = zip(*(each.given for each in passes), strict=True)
-        logits, tape = view(tokens, [packed_cache(layout, list(own)) for own in by_layer], start_at)
-        features = self._features(tape, len(tokens))
-        own = layout.split(logits), layout.split(features)
-        return list(map(Verified, *own, [logits] * len(passes), [0, *layout.bounds]))
+        return view(tokens, [packed_cache(layout, list(own)) for own in by_layer], start_at)
 
     def _layout_of(self, passes: list[_OpenPass]) -> Layout:
         counts, positions = [len(each.rows.tokens) for each in passes], []
@@ -287,6 +306,17 @@ class Target:
         if not self._layer_ids:
             return mx.zeros((rows, 0))
         return mx.concatenate([tape[index] for index in self._layer_ids], -1).squeeze(0)
+
+
+def _shared_out(logits: mx.array, features: mx.array, counts: list[int]) -> list[Verified]:
+    """Each block's share of a pass. Any rows after theirs only filled it up."""
+    *firsts, end = accumulate(counts, initial=0)
+    if end < len(logits):
+        logits, features = logits[:end], features[:end]
+    if len(counts) == 1:
+        return [Verified(logits, features)]
+    own = (mx.split(x, firsts[1:]) for x in (logits, features))
+    return list(map(Verified, *own, [logits] * len(counts), firsts))
 
 
 def _tree_of(rows: Rows) -> Tree | None:

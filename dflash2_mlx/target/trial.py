@@ -1,6 +1,6 @@
 """Our passes against mlx-lm's plain steps, compared at each product of a hollow model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
@@ -117,9 +117,7 @@ class Trial:
         self._target.read(cache, self._tokens(letters))
 
     def _tokens(self, letters: str) -> mx.array:
-        """Ordinary ones, away from the special tokens at both ends of a vocabulary."""
-        vocab, indices = self._target.parts.vocab_size, map(_LETTERS.index, letters)
-        return mx.array([(vocab // 8 + index * (1 + vocab // 200)) % vocab for index in indices])
+        return ordinary_tokens(self._target.parts.vocab_size, map(_LETTERS.index, letters))
 
     def _first_unlike_plain(self, passes: list[Seen]) -> str | None:
         for seen in passes:
@@ -127,6 +125,11 @@ class Trial:
                 if key in self._plain and not _error(row, self._plain[key]) <= self._bounds[key[0]]:
                     return key[0]
         return None
+
+
+def ordinary_tokens(vocab: int, indices: Iterable[int]) -> mx.array:
+    """One for each index, away from the special tokens at both ends of a vocabulary."""
+    return mx.array([(vocab // 8 + index * (1 + vocab // 200)) % vocab for index in indices])
 
 
 def _alike(passes: list[Seen], others: list[Seen]) -> bool:

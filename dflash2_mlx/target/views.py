@@ -74,10 +74,12 @@ class Views:
     """One model's views. Each is made when it is first needed."""
 
     def __init__(
-        self, model: nn.Module, layer_ids: tuple[int, ...], kernels: TargetKernels
+        self, model: nn.Module, layer_ids: tuple[int, ...], kernels: TargetKernels, exact: bool
     ) -> None:
-        self._model, self._layer_ids, self._kernels = model, layer_ids, kernels
-        self._attention = AttentionLayers(kernels.attention)
+        """With `exact`, the mixers give a row the same bits in any pass."""
+        self._model, self._layer_ids = model, layer_ids
+        self._attention = AttentionLayers(kernels.attention, exact)
+        self._choose_delta = kernels.exact_delta if exact else kernels.delta
         self.starts = {0, *range(1, len(model.layers) - 1, _LAYERS_PER_START)}
 
     @cached_property
@@ -120,5 +122,5 @@ class Views:
     def _recurrent(self, module: Any) -> DeltaLayer | MambaLayer | None:
         """A recurrent layer's stand-in, which serves every kind of pass."""
         if is_gated_delta(module):
-            return DeltaLayer(module, self._kernels)
-        return MambaLayer(module, self._kernels) if is_mamba(module) else None
+            return DeltaLayer(module, self._choose_delta)
+        return MambaLayer(module, self._choose_delta) if is_mamba(module) else None

@@ -49,6 +49,7 @@ def real_decoder(drafter_folder=DFLASH):
         patch.object(dflash, "choose_drafters_attention", return_value=_drafters_attention),
         patch.object(mtp, "choose_kernels", return_value=METAL),
         patch.object(choice, "choose_delta", return_value=METAL_DELTA),
+        patch.object(choice, "choose_exact_delta", return_value=METAL_DELTA),
         patch.object(choice, "choose_attention", side_effect=by_the_kernel),
     ):
         model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))

@@ -223,9 +223,8 @@ def test_the_dispatches_of_a_pass_at_lightnings_shapes():
     """With the keeping of its rows, which must all be moved. Nothing runs."""
     args = nemotron_h.ModelArgs.from_dict(target_config("nemotron_h", **LIGHTNING))
     model = in_precision(nemotron_h.Model(args), "4 bits")
-    target = Target(
-        model, [1, 5], TargetKernels(lambda *_: all_by("kernel"), lambda _: METAL_DELTA)
-    )
+    kernels = TargetKernels(lambda *_: all_by("kernel"), *[lambda _: METAL_DELTA] * 2)
+    target = Target(model, [1, 5], kernels)
 
     def count(sequences, parents):
         handles = [target.new(PLAIN) for _ in range(sequences)]
