@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.base import scaled_dot_product_attention
-from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
+from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
 from ..kernels.examples import AttentionShapes
@@ -129,6 +129,15 @@ def rotates_by_position(module: Any) -> bool:
 def has_other_rope(model: nn.Module) -> bool:
     ropes = [module["rope"] for module in model.modules() if "rope" in module]
     return not all(map(rotates_by_position, ropes))
+
+
+def has_own_attention(model: nn.Module) -> bool:
+    """Whether the model keeps keys, but none of its layers lets `attend` stand in."""
+    keeps_keys = any(hasattr(entry, "keys") for entry in make_prompt_cache(model))
+    kinds = set(map(type, model.modules()))
+    return keeps_keys and not any(
+        makes_call(kind, _FUNCTION, scaled_dot_product_attention) for kind in kinds
+    )
 
 
 class _Asked(NamedTuple):

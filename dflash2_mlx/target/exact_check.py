@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..kernels.row_classes import COUNTS
-from .attention import has_other_rope
+from .attention import has_other_rope, has_own_attention
 from .block import CacheId, Rows
 from .options import CacheOptions
 from .probe import choose_kernels
@@ -54,6 +54,8 @@ def _fault_in_structure(target: "Target", options: CacheOptions) -> str | None:
     """What a short text might not show."""
     if name := stray_matrix(target.model):
         return f"it multiplies by {name} in a way that cannot be kept to fixed numbers of rows"
+    if has_own_attention(target.model):
+        return "its attention is code of its own, whose sums depend on the rows of a pass"
     if has_other_rope(target.model):
         return "its positions depend on the length of a pass"
     drops_rows = target.drops_rows(cache := target.new(options))

@@ -8,13 +8,22 @@ import pytest
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
 
+from dflash2_mlx import stream_generate
+from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.attention_routes import choose_attention
 from dflash2_mlx.kernels.examples import binary_tree
 from dflash2_mlx.kernels.forest import Forest, chain_of, paths_of
 from dflash2_mlx.kernels.sight import Sight
 from dflash2_mlx.target.attention import AttentionLayers, SequenceKV
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.rows import PassPart, Tree
-from tests.support.rounding import rounding_by_rows
+from dflash2_mlx.target.target import Target
+from tests.metal_on_cpu import kernels_on_cpu
+from tests.support.rounding import in_precision, rounding_by_rows
+from tests.support.routes import by_the_kernel
+from tests.support.scripted import Scripted, tokens_of
+from tests.support.soak import sized
+from tests.support.tiny import random_prompt, tiny_target, tiny_tokenizer
 
 HEADS, KV_HEADS, WIDTH = 4, 2, 32
 CACHES = {
@@ -81,3 +90,32 @@ def test_a_row_has_the_bits_of_its_plain_step(kind, context, window, has_sinks, 
             if dtype == mx.float32:
                 expected = mx.concatenate([by_mlx_lm(theirs, *step) for step in steps], 2)
                 np.testing.assert_allclose(plain, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("by_kernel", sized([False], soak=[False, True]))
+def test_a_reply_is_quantized_at_the_same_token_whatever_its_blocks(monkeypatch, by_kernel):
+    model, prompt = in_precision(tiny_target(head_dim=64), "bfloat16"), random_prompt(60)
+    caching = {"kv_bits": 8, "quantized_kv_start": 66}
+    if by_kernel:
+        monkeypatch.setattr(choice, "choose_attention", by_the_kernel)
+
+    def reply(**options):
+        return list(stream_generate(model, tiny_tokenizer(), prompt, 12, exact=True, **options))
+
+    def bits(responses):
+        return [each.logprobs.tolist() for each in responses]
+
+    with rounding_by_rows(), kernels_on_cpu() if by_kernel else nullcontext():
+        plain, scripted = reply(block_size=1, **caching), Scripted(model)
+        for block in ({"block_size": 4}, {"block_size": 8, "proposal": "tree"}):
+            got = reply(
+                **scripted.follow(prompt + tokens_of(plain), lengths=[9], **block, **caching)
+            )
+            assert bits(got) == bits(plain)
+            assert got[-1].acceptance_length > 1.3
+        assert bits(reply(block_size=1, kv_bits=8, quantized_kv_start=67)) != bits(plain)
+
+
+def test_a_model_with_attention_of_its_own_is_told_apart():
+    target = Target(tiny_target("gemma2", num_hidden_layers=1))
+    assert "attention is code of its own" in target.exact_fault(CacheOptions())
