@@ -24,7 +24,7 @@ from dflash2_mlx.kernels.gated_delta import METAL_DELTA
 from dflash2_mlx.kernels.tree_attention import one_call, tree_attention
 from dflash2_mlx.proposers import dflash, mtp
 from dflash2_mlx.sampling import noise
-from dflash2_mlx.target import delta, mamba, target
+from dflash2_mlx.target import delta, mamba, products, target
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.probe import Verdicts
 from tests.support import CHECKPOINTS, read_config
@@ -51,6 +51,7 @@ def real_decoder(drafter_folder=DFLASH):
         patch.object(choice, "choose_delta", return_value=METAL_DELTA),
         patch.object(choice, "choose_exact_delta", return_value=METAL_DELTA),
         patch.object(choice, "choose_attention", side_effect=by_the_kernel),
+        patch.object(products, "stored_class", lambda *_: tuple(range(4, 17))),  # Metal's
     ):
         model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
         drafter = empty_network(
