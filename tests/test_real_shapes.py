@@ -11,10 +11,12 @@ from mlx.utils import tree_flatten
 from dflash2_mlx import make_sampler
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.choice import METAL
+from dflash2_mlx.kernels.examples import binary_tree
 from dflash2_mlx.kernels.forest import paths_of
 from dflash2_mlx.planning.bidders import Claim
 from dflash2_mlx.proposers.lattice import walk
 from dflash2_mlx.proposers.protocol import DraftRequest
+from dflash2_mlx.target import products
 from dflash2_mlx.target.block import Block, Rows
 from dflash2_mlx.tools.bench.official import with_our_weights
 from tests.support.caches import caches_of
@@ -109,6 +111,38 @@ def test_a_cycle_reads_little_more_than_a_plain_step(decoder, drafts, most):
     print(f"plain step {step / 1e9:.2f} GB; a cycle {ratio:.3f} of that")
     assert 14e9 < step < 16e9
     assert 1.1 < ratio <= most
+
+
+def test_an_exact_pass_multiplies_and_reads_no_more_from_4_to_16_rows(decoder, monkeypatch):
+    monkeypatch.setattr(products, "stored_class", lambda *_: tuple(range(4, 17)))  # Metal's
+    sequence, target = sequence_at_context(decoder, block_size=1), decoder.target
+
+    def graph(rows, exact):
+        def verify():
+            parents = binary_tree(rows)
+            block = Rows(sequence.prefix.cache, mx.array([1] * rows), parents, 0, True, exact)
+            (verified,) = target.verify([block])
+            target.undo(block.cache)
+            return verified.logits
+
+        return trace_from_memory(verify, *owners(decoder, [sequence]))
+
+    def multiplied(graph):
+        return [event for event in graph if event["name"] == "QuantizedMatmul"]
+
+    def shapes(graph):
+        return [(event["inputs"][0][1], event["inputs"][1][1]) for event in multiplied(graph)]
+
+    with as_on_metal():
+        for rows in sized([4], soak=range(4, 17)):
+            ordinary, exact = graph(rows, False), graph(rows, True)
+            assert shapes(exact) == shapes(ordinary)
+            assert bytes_read(multiplied(exact)) == bytes_read(multiplied(ordinary))
+            assert dispatches(exact).total() <= dispatches(ordinary).total()
+        step = graph(1, True)
+        assert Counter(shapes(step)) == Counter(shapes(graph(4, False)))
+        assert dispatches(step)["Pad"] == 0  # the pass is filled up once, and not each product
+        assert len(shapes(graph(17, True))) == 2 * len(shapes(step))
 
 
 def fused_on_metal(queries, keys, mask):

@@ -38,6 +38,8 @@ from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.kernels.sight import Quantization
 from dflash2_mlx.kernels.trials import best_seconds, compiled_if_sound, fault_of
 from dflash2_mlx.sampling.noise import choose_gumbel, exact_gumbel, gumbel_examples
+from dflash2_mlx.target.options import CacheOptions
+from dflash2_mlx.target.target import Target
 
 # Qwen3.8-27B and its published drafter.
 _DRAFTER_SHAPES = Shapes(8, 5120, 2, 16, 248_320, 16, 256, mx.bfloat16, mx.bfloat16)
@@ -75,6 +77,8 @@ _TARGET = _WIDTHS | {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 32,
 }
+# An M3 Ultra has its kernel for 4 to 16 rows only for matrices of 4,096 each way.
+_WIDE = {"hidden_size": 4096, "intermediate_size": 4096, "num_hidden_layers": 2}
 _DRAFTER = _WIDTHS | {
     "architectures": ["DFlash2DraftModel"],
     "num_hidden_layers": 1,
@@ -149,6 +153,7 @@ def decoding_checks() -> Iterator[Check]:
     for name, options in _LOOPS.items():
         yield _attempt(name, _check_loop, model, tokenizer, options | {"draft_model": drafter})
     yield _attempt("batch", _check_batch, model, tokenizer, drafter)
+    yield _attempt("exact", _check_exact)
 
 
 def _attempt(name: str, check: Callable[..., tuple[bool, str]], *arguments: Any) -> Check:
@@ -212,6 +217,28 @@ def _check_batch(model: nn.Module, tokenizer: Any, drafter: DraftNetwork) -> tup
         if difference := _difference(model, tokenizer, prompt, tokens):
             return difference
     return True, f"{_BATCH} replies in one pass equal mlx-lm's"
+
+
+def _check_exact() -> tuple[bool, str]:
+    """In 4 bits, as Qwen3.8 is run. On Metal, its widths are enough for the same kernels."""
+    config = _TARGET | (_WIDE if on_metal() else {})
+    model = _randomized(qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config)), seed=0)
+    model.set_dtype(mx.bfloat16)
+    nn.quantize(model, group_size=64, bits=4)
+    target = Target(model)
+    for options in (CacheOptions(), CacheOptions(kv_bits=8)):
+        if fault := target.exact_fault(options):
+            return False, f"replies cannot be exact: {fault}"
+    classes = " or ".join(map(_spelled, sorted({*target.exact_products.classes.values()})))
+    return (
+        True,
+        f"blocks, trees and batches have the bits of plain steps, in products of {classes} rows",
+    )
+
+
+def _spelled(counts: tuple[int, ...]) -> str:
+    is_range = len(counts) == counts[-1] - counts[0] + 1 > 1
+    return f"{counts[0]} to {counts[-1]}" if is_range else ", ".join(map(str, counts))
 
 
 def _difference(

@@ -72,6 +72,7 @@ class Drafting:
         self.planners = StoredPlanners(planner, target.model, drafter)
         self.stopwatch = Stopwatch(clock)
         self._mismatch = _MismatchWatch()
+        self._was_exact = self._has_other_costs = False  # the latter, than the cycle before
 
     def new_states(self, only_for: Settings | None) -> States:
         """A new prefix's state for each proposer, or for those that these settings can ask."""
@@ -87,7 +88,10 @@ class Drafting:
     def plan(self, batch: Batch) -> Plan:
         """Decides whom the drafter runs for, and how deep. The cycle's time counts from here."""
         self.stopwatch.start()
-        return batch[0].planner.plan(list(map(self._claim, batch)))
+        exact = any(sequence.settings.is_exact for sequence in batch)
+        self._has_other_costs, self._was_exact = exact != self._was_exact, exact
+        planner = self.planners.of(batch[0].prefix.facts.options, exact)
+        return planner.plan(list(map(self._claim, batch)))
 
     def draft(self, batch: Batch, plan: Plan, start_device: StartDevice) -> Draft:
         """Starts the drafter, once for the whole batch. Nothing is waited for."""
@@ -139,8 +143,10 @@ class Drafting:
             began_next=any(each.started_block for each in batch),
         )
         ids = [[token.id for token in tokens] for tokens in emitted]
+        # A pass that was started for another batch is not the one that was planned.
+        is_unplanned = any(early) and (self._has_other_costs or not all(early))
         # A walk's time cannot be told from the pass's, and a first token's holds the prompt's end.
-        if draft.walks or any(early) != all(early) or any(each.cycles == 0 for each in batch):
+        if draft.walks or is_unplanned or any(each.cycles == 0 for each in batch):
             plan.learn(blocks, ids, None, None)
         else:
             plan.learn(blocks, ids, self.stopwatch.draft_seconds, seconds)

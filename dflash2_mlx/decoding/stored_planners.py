@@ -22,19 +22,23 @@ class _PlannerOnDisk:
 
 
 class StoredPlanners:
-    """One planner for each kind of cache, since that changes what attention costs."""
+    """One planner for each kind of cache, since that changes what attention costs.
+
+    Exact passes have planners of their own: a single row costs them as much as several do.
+    """
 
     def __init__(self, new: Callable[[], Planner], model: nn.Module, drafter: object) -> None:
         self._new, self._networks = new, (model, drafter)
-        self._stored: dict[CacheOptions, _PlannerOnDisk] = {}
+        self._stored: dict[tuple[CacheOptions, bool], _PlannerOnDisk] = {}
 
-    def of(self, options: CacheOptions) -> Planner:
-        if options not in self._stored:
+    def of(self, options: CacheOptions, exact: bool = False) -> Planner:
+        if (options, exact) not in self._stored:
             planner, (model, drafter) = self._new(), map(_outline, self._networks)
-            file = Measurement("costs", f"model {model}, drafter {drafter}, {options}")
+            subject = f"model {model}, drafter {drafter}, {options}"
+            file = Measurement("costs", f"{subject}, exact" if exact else subject)
             file.recall(planner.resume)
-            self._stored[options] = _PlannerOnDisk(planner, file, planner.measured())
-        return self._stored[options].planner
+            self._stored[options, exact] = _PlannerOnDisk(planner, file, planner.measured())
+        return self._stored[options, exact].planner
 
     def save(self) -> None:
         """Writes what is new. It takes a few milliseconds, so call it between replies."""

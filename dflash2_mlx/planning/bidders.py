@@ -52,7 +52,8 @@ class Bidder:
     needs_copies = False
 
     def __init__(self, costs: Costs, depths: Depths, depth: int) -> None:
-        self._costs, self._depths, self._depth = costs, depths, depth
+        self.costs = costs  # of the pass that it bids for, which depend on the others in it
+        self._depths, self._depth = depths, depth
         self.drafted_in_a_row = 0  # how many of the latest cycles chose to run the drafter for it
 
     @property
@@ -90,7 +91,7 @@ class Bidder:
     ) -> Bid:
         """A bid for any number of the drafts that have these chances, from none to all."""
         tokens = np.fromiter(accumulate(chances, initial=1.0), float)
-        seconds = self._costs.sequence_seconds(len(tokens) - 1, chain_length, context)
+        seconds = self.costs.sequence_seconds(len(tokens) - 1, chain_length, context)
         return Bid(tokens, seconds, ranking=ranking)
 
     def _assumed_bid(self, drafts: int, context: int) -> Bid:
@@ -171,7 +172,7 @@ class FixedBidder(_RankingBidder):
 
     def _rate_alone(self, bid: Bid) -> float:
         """Tokens per second, if this were the only sequence."""
-        costs, passes = self._costs, max(self._depths.passes(self._depth), 1)
+        costs, passes = self.costs, max(self._depths.passes(self._depth), 1)
         shared = passes * costs.drafter_seconds + costs.rows_seconds(1 + bid.fewest)
         return bid.tokens[0] / (bid.seconds[0] + shared)
 
@@ -223,7 +224,7 @@ class AutoBidder(_RankingBidder):
         bids = [self._ranked_bid(copied, claim.context)]
         # The text may have become easier. This bonus grows until the drafter is tried again.
         bonus = _RETRY_SHARE * self._undrafted
-        pass_seconds = self._costs.drafter_sequence_seconds(claim.context)
+        pass_seconds = self.costs.drafter_sequence_seconds(claim.context)
         for branches, own in self._usual_chances.items():
             chain_length = 1 if branches else _MOST_DRAFTS
             shared = self._record.usual_chances[branches].mean(self._assumed, _ASSUMED_WEIGHT)

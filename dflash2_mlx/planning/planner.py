@@ -109,6 +109,8 @@ class Plan:
 
     def __init__(self, planner: Planner, claims: Sequence[Claim]) -> None:
         self._planner, self._costs, self._claims = planner, planner.costs, claims
+        for claim in claims:
+            claim.bidder.costs = planner.costs
         drafting = [claim.bidder for claim in claims if not claim.bidder.is_always_plain]
         self._has_choices = self._has_bids_to_compare = bool(drafting)
         self._kind: _CycleKind = "drafts" if drafting else "plain"

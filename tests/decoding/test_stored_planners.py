@@ -41,6 +41,14 @@ def test_a_new_process_starts_from_what_the_last_one_measured():
     assert after["costs"]["logs"] == before["costs"]["logs"] != COLD["costs"]["logs"]
 
 
+def test_the_costs_of_exact_passes_are_stored_apart():
+    options = {"max_tokens": 12, "draft_model": tiny_drafter(), "exact": True}
+    generate(tiny_target(), tiny_tokenizer(), [1, 2, 3], **options)
+    planners = Decoder(tiny_target(), tiny_drafter()).drafting.planners
+    assert planners.of(CacheOptions()).measured() == COLD
+    assert planners.of(CacheOptions(), exact=True).measured() != COLD
+
+
 def test_the_server_stores_its_costs_when_it_falls_idle(cache_folder):
     with running("qwen3") as engine:
         Recorded([1, 2, 3], block_size="auto").on(engine)

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from dflash2_mlx.kernels import choice
 from dflash2_mlx.kernels.examples import delta_examples
-from dflash2_mlx.kernels.forest import Paths, chain_of
+from dflash2_mlx.kernels.forest import Forest, Paths, chain_of
 from dflash2_mlx.kernels.gated_delta import (
+    EXACT_TWIN_DELTA,
     METAL_DELTA,
     TWIN_DELTA,
     DeltaKernels,
@@ -18,6 +19,7 @@ from dflash2_mlx.kernels.gated_delta import (
 )
 from dflash2_mlx.kernels.trials import fault_of
 from dflash2_mlx.target import probe
+from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.metal_on_cpu.trace import Launch, primitives
@@ -153,13 +155,34 @@ def test_the_convolution_rounds_as_mlx_lm_does(launched):
     assert (ours == theirs).mean() > 0.5  # a GPU's own sigmoid may differ in the last place
 
 
+@pytest.mark.parametrize("kernels", [METAL_DELTA, EXACT_TWIN_DELTA], ids=["kernels", "twins"])
 @pytest.mark.parametrize("shapes", [RAGGED, MambaShapes(*RAGGED)], ids=str)
-def test_a_row_of_a_tree_has_the_bits_of_its_path(launched, shapes):
-    calls = delta_examples(shapes, [[BUSHY]])
-    (tree,), (path,) = calls["tree_delta"], calls["path_delta"]
-    rows = path_to(7, BUSHY)
-    alone, *_ = METAL_DELTA.path_delta(*path[:-1], Paths(tree[-1], {0: rows}))
-    assert mx.array_equal(METAL_DELTA.tree_delta(*tree)[:, rows], alone)
+def test_a_row_has_the_bits_of_a_plain_step_in_any_forest(launched, kernels, shapes):
+    """In float32, which hides no rounding. The tree is the second of two sequences."""
+    calls = delta_examples(RAGGED, [[chain_of(3), BUSHY]])
+    ((_, inputs, earlier, weight, scale, forest),) = calls["delta_inputs"]
+    ((_, _, g, beta, states, _),) = calls["tree_delta"]
+    path = path_to(7, BUSHY)
+
+    def passed(rows, earlier, states, forest, paths):
+        own_inputs, *gates = (x[:, rows] for x in (inputs, g, beta))
+        mixed, joined = kernels.delta_inputs(shapes, own_inputs, earlier, weight, scale, forest)
+        kept = kernels.path_delta(shapes, mixed, *gates, joined, states, Paths(forest, paths))
+        return kernels.tree_delta(shapes, mixed, *gates, states, forest), *kept
+
+    rows, steps, cache = [3 + row for row in path], [], [earlier[1:], states[1:]]
+    for row in rows:
+        _, answer, *cache = passed([row], *cache, Forest([[-1]]), {0: [0]})
+        steps.append(answer)
+    as_chain = Forest([chain_of(len(path))]), {0: range(len(path))}
+    for own, (answers, kept, last_inputs, new_states) in [
+        (rows, passed(slice(None), earlier, states, forest, {0: [0, 1], 1: path})),
+        (slice(None), passed(rows, earlier[1:], states[1:], *as_chain)),
+    ]:
+        assert mx.array_equal(answers[:, own], mx.concatenate(steps, axis=1))
+        assert mx.array_equal(kept[:, -len(path) :], answers[:, own])
+        assert mx.array_equal(last_inputs[-1], *cache[0])
+        assert mx.array_equal(new_states[-1], *cache[1])
 
 
 @pytest.mark.parametrize(
@@ -243,8 +266,20 @@ def test_a_wrong_kernel_alone_gives_way_to_its_twin(on_a_gpu, monkeypatch):
     monkeypatch.setattr(choice, "METAL_DELTA", wrong)
     with pytest.warns(RuntimeWarning, match="tree_delta disagrees"):
         assert choice.choose_delta(RAGGED) == wrong._replace(tree_delta=TWIN_DELTA.tree_delta)
+    assert choice.choose_exact_delta(RAGGED) == EXACT_TWIN_DELTA  # which mixes nothing
 
 
-def test_faster_twins_are_used(on_a_gpu, monkeypatch):
+def test_faster_twins_are_used_but_not_in_exact_passes(on_a_gpu, monkeypatch):
     monkeypatch.setattr(choice, "_twin_is_faster", lambda *_: True)
     assert choice.choose_delta(RAGGED) == TWIN_DELTA
+    assert choice.choose_exact_delta(RAGGED) == METAL_DELTA
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
+def test_a_model_is_exact_on_the_kernels(on_a_gpu, launched, family):
+    sizes = {"linear_value_head_dim": 4, "mamba_num_heads": 2, "mamba_head_dim": 4}
+    layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "hybrid_override_pattern": "M*"}
+    target = Target(tiny_target(family, **sizes, **layers), [0])
+    target.verdicts = probe.Verdicts(None, True, True, True)
+    assert target.exact_fault(CacheOptions()) is None
+    assert launched.count("dflash2_tree_delta") > 8

@@ -15,7 +15,7 @@ sequence and of the host's work are our estimates.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -54,6 +54,15 @@ class Machine:
             if branches:
                 time += self.tree
         return time
+
+    @cached_property
+    def exact(self) -> "Machine":
+        """The same machine in exact passes, whose products have 4 to 16 rows, as on Metal."""
+
+        def weights(rows):
+            return sum(self.weights(max(min(rows - done, 16), 4)) for done in range(0, rows, 16))
+
+        return replace(self, weights=weights)
 
     def draft_time(self, work: list[DraftWork], is_mtp: bool, earlier: int = 0) -> float:
         """A DFlash drafter has about a sixth of the target's layers. An MTP head reads 6.5% of the

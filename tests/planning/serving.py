@@ -33,6 +33,7 @@ class Request(NamedTuple):
     block_size: int | str = "auto"
     proposal: str = "auto"
     context: int = 0  # tokens before the prompt
+    exact: bool = False
 
 
 class Cycle(NamedTuple):
@@ -83,6 +84,7 @@ class Server:
         self._drafter = ReplayedDrafter(self.clock, _MTP_DEPTHS if is_mtp else _DEPTHS)
         self._decoder = Decoder(None, self._drafter, target=self._target, clock=self.clock.seconds)
         self.planner = self._decoder.drafting.planners.of(CacheOptions())
+        self.exact_planner = self._decoder.drafting.planners.of(CacheOptions(), exact=True)
 
     def copy(self) -> "Server":
         """Another server that goes on from here, with all that the planner has learned."""
@@ -103,9 +105,9 @@ class Server:
         return cycles
 
     def _start(self, request: Request) -> Sequence:
-        reply, block_size, proposal, context = request
+        reply, block_size, proposal, context, exact = request
         sampler = make_sampler(temp=1.0, seed=0) if reply.is_sampled else None
-        settings = Settings(block_size, proposal, len(reply.tokens), sampler, exact=False)
+        settings = Settings(block_size, proposal, len(reply.tokens), sampler, exact=exact)
         prefix = self._decoder.new_prefix(CacheOptions(), Cache(reply, context), settings)
         sequence = self._decoder.start(prefix, Prompt(reply.prompt), settings)
         sequence.rule = ReplayedPicks(reply, self.clock)

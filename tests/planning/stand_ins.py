@@ -65,6 +65,9 @@ class ReplayedTarget:
         self._clock = clock
         self.passes: list[list[PassWork]] = []  # until whoever records them takes them out
 
+    def exact_fault(self, options) -> None:
+        """Exact passes only take another time."""
+
     def new(self, options, prompt_cache: Cache) -> Cache:
         self._options = options
         return prompt_cache
@@ -82,7 +85,9 @@ class ReplayedTarget:
         ]
         self.passes.append(work)
         self._clock.now += self._clock.machine.host
-        done = self._clock.queue(self._clock.machine.pass_time(work))
+        machine = self._clock.machine
+        machine = machine.exact if any(block.exact for block in blocks) else machine
+        done = self._clock.queue(machine.pass_time(work))
         return [Verified(done, block.cache) for block in blocks]
 
     def keep(self, paths: dict[Cache, list[int]]) -> None:

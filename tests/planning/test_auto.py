@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -38,6 +39,47 @@ def share_drafted(cycles, start=0, end=10**6):
 def test_it_settles_on_the_knee(machine, rows):
     cycles = Server(machine).serve([request()])
     assert np.median([shape.rows for shape in shapes(cycles, 200)]) == rows
+
+
+def test_an_exact_reply_fills_the_rows_that_it_pays_for_anyway():
+    ordinary, exact = (
+        Server(LINEAR).serve([request(length=300)._replace(exact=each)]) for each in (False, True)
+    )
+    assert np.median([shape.rows for shape in shapes(ordinary, 100)]) == 1
+    assert np.median([shape.rows for shape in shapes(exact, 100)]) == 4
+
+
+def test_an_exact_reply_is_about_as_fast_on_a_mac():
+    for machine in (MACHINES["M4 Pro"], MACHINES["M5 Pro"]):
+        asked = Request(recorded("code", 2))
+        ordinary, exact = (
+            Server(machine).serve([asked._replace(exact=e)] * 3) for e in (False, True)
+        )
+        assert rate(exact, machine.exact) > 0.95 * rate(ordinary, machine)
+
+
+def test_exact_passes_and_others_teach_their_own_costs_alone():
+    server = Server(LINEAR)
+    server.serve([request(length=100)])
+    ordinary = server.planner.measured()
+    assert server.exact_planner.measured() == Server(LINEAR).planner.measured()
+    # With an exact reply in the batch, the other one bids at its prices too.
+    with patch.object(server.planner.costs, "sequence_seconds", side_effect=AssertionError):
+        both = server.serve([request(length=300)._replace(exact=True), request(length=100)], 2)
+    assert np.median([cycle.shapes[1].rows for cycle in both if len(cycle.shapes) == 2]) > 1
+    assert server.planner.measured() == ordinary
+    exact = server.exact_planner.measured()
+    server.serve([request(length=100)])
+    assert server.exact_planner.measured() == exact
+
+
+def test_a_step_that_was_started_beside_an_exact_reply_is_not_timed(monkeypatch):
+    server, timed = Server(LINEAR), []
+    server.serve([request(length=100)])
+    monkeypatch.setattr(server.planner.costs, "learn_pass", lambda _, time: timed.append(time))
+    asked = Request(made_up(TEXT[:20], 0.75), "auto", "copy")
+    server.serve([Request(made_up(TEXT[:9], 0.75), 1, exact=True), asked], 2)
+    assert timed and max(timed) < 0.002  # in seconds; an exact pass takes 0.004
 
 
 def test_a_planner_that_resumes_makes_no_trials():

@@ -51,7 +51,7 @@ class Scripted(DFlashProposer):
         self._texts, self._skill = texts, skill
         self._lengths = cycle(lengths) if lengths and is_walk else None
         planner = _OnCheapRows(self.depths, self.decoder.target.verdicts.takes_trees)
-        self.decoder.drafting.planners = SimpleNamespace(of=lambda _: planner, save=lambda: None)
+        self.decoder.drafting.planners = SimpleNamespace(of=lambda *_: planner, save=lambda: None)
         self.offered, self.outcomes = [], planner.outcomes
         return options | {"draft_model": self}
 

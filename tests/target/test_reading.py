@@ -20,6 +20,7 @@ from dflash2_mlx.target.reading import Chunk
 from dflash2_mlx.target.size import cache_size, pass_size
 from dflash2_mlx.target.target import Target
 from tests.support.peaks import PROPORTIONED, measured_peak, proportioned_target
+from tests.support.rounding import in_precision, rounding_by_rows
 from tests.support.soak import combinations, sized
 from tests.support.tiny import FAMILIES, random_prompt, tiny_target
 
@@ -143,6 +144,21 @@ def test_weights_are_unpacked_from_the_size_at_which_that_won_if_they_fit(may_un
     assert mx.allclose(got, expected, atol=1e-4)
     assert (timed.call_count, way.call_count) == (1, products)
     assert pass_size(model, PLAIN).unpacked == 2 * 4 * 64 * (3 * 128 + 2 * 128 + 2 * 64)
+
+
+def test_an_exact_chunk_takes_no_way_that_memory_or_a_timing_chose():
+    model = tiny_target("qwen3_5", num_hidden_layers=2, full_attention_interval=2)
+    in_precision(model, "4 bits")
+
+    def read(chunk):
+        with rounding_by_rows():
+            target = Target(model, [1])
+            return target.read(target.new(PLAIN), mx.array(random_prompt(70)), chunk=chunk)
+
+    expected = read(Chunk(70, exact=True))
+    with patch.multiple(chunk_routes, rows_to_chunk=lambda _: 9, rows_to_unpack=lambda _: 9):
+        assert mx.array_equal(read(Chunk(70, 1, exact=True)), expected)
+        assert not mx.array_equal(read(Chunk(70, 1)), expected)
 
 
 def share_of_kv_copied(decoder, sequence):

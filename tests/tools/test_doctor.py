@@ -11,9 +11,11 @@ from dflash2_mlx.kernels import attention_routes
 from dflash2_mlx.kernels.examples import AttentionShapes, Shapes
 from dflash2_mlx.kernels.gated_delta import METAL_DELTA, DeltaShapes
 from dflash2_mlx.kernels.launch import on_metal
+from dflash2_mlx.target import products
 from dflash2_mlx.target.rows import Kept
 from dflash2_mlx.tools import doctor
 from tests.metal_on_cpu import kernels_on_cpu
+from tests.support.rounding import rounding_by_rows
 from tests.support.soak import SOAK, sized
 
 ATTENTION = ["tree_attention", "8-bit attention"]
@@ -52,11 +54,24 @@ def test_the_report(dflash2, request):
     code, out, err = dflash2("doctor")
     assert (code, err) == (0, "")
     kernels = [*KERNELS, *ATTENTION] if on_metal() else KERNELS
-    assert outcomes(out) == dict.fromkeys([*kernels, "noise", *doctor._LOOPS, "batch"], "ok")
+    assert outcomes(out) == dict.fromkeys(
+        [*kernels, "noise", *doctor._LOOPS, "batch", "exact"], "ok"
+    )
     assert ("There is no Metal GPU" in out) != on_metal()
     assert re.search(rf"^mlx +{mx.__version__}$", out, re.MULTILINE)
     assert len(re.findall(r"^block 4.* 48 tokens equal mlx-lm's, [1-9]", out, re.MULTILINE)) == 2
     assert "/" not in out
+
+
+@pytest.mark.skipif(on_metal(), reason="Metal rounds by its own classes")
+def test_the_check_of_exact_replies_names_the_rows_and_can_fail(monkeypatch, tmp_path):
+    with rounding_by_rows():
+        passed, detail = doctor._check_exact()
+        assert passed and detail.endswith("in products of 4 to 16 rows")
+        monkeypatch.setenv("DFLASH2_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(products, "best_class", lambda *_: tuple(range(1, 17)))
+        passed, detail = doctor._check_exact()
+        assert not passed and "a block gives other bits" in detail
 
 
 def test_each_kernel_is_launched_and_compared(dflash2, gpu):
