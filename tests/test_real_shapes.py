@@ -16,7 +16,6 @@ from dflash2_mlx.kernels.forest import paths_of
 from dflash2_mlx.planning.bidders import Claim
 from dflash2_mlx.proposers.lattice import walk
 from dflash2_mlx.proposers.protocol import DraftRequest
-from dflash2_mlx.target import products
 from dflash2_mlx.target.block import Block, Rows
 from dflash2_mlx.tools.bench.official import with_our_weights
 from tests.support.caches import caches_of
@@ -113,8 +112,7 @@ def test_a_cycle_reads_little_more_than_a_plain_step(decoder, drafts, most):
     assert 1.1 < ratio <= most
 
 
-def test_an_exact_pass_multiplies_and_reads_no_more_from_4_to_16_rows(decoder, monkeypatch):
-    monkeypatch.setattr(products, "stored_class", lambda *_: tuple(range(4, 17)))  # Metal's
+def test_an_exact_pass_multiplies_and_reads_no_more_from_4_to_16_rows(decoder):
     sequence, target = sequence_at_context(decoder, block_size=1), decoder.target
 
     def graph(rows, exact):

@@ -78,5 +78,5 @@ def test_rows_are_padded_and_sliced_into_a_class(leading, calls):
 def test_a_class_is_stored_for_its_product_and_the_devices_settings(monkeypatch):
     assert stored_class("a gate", lambda: (4, 8)) == stored_class("a gate", Mock()) == (4, 8)
     assert stored_class("a head", lambda: (2,)) == (2,)
-    monkeypatch.setenv("OPENBLAS_CORETYPE", "Haswell")
+    monkeypatch.setenv("MLX_ENABLE_TF32", "another value")
     assert stored_class("a gate", lambda: (3,)) == (3,)

@@ -13,6 +13,7 @@ from dflash2_mlx.target import exact_check, products
 from dflash2_mlx.target.block import Rows
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.target import Target
+from tests.decoding import test_vendor_targets as vendors
 from tests.support.rounding import CLASSES, in_precision, rounding_by_rows
 from tests.support.soak import sized
 from tests.support.tiny import FAMILIES, random_prompt, tiny_target
@@ -31,15 +32,16 @@ def bits(verified, row):
 class Reader:
     """A sequence that goes through `TEXT`, with decoys in the rows that are off its path."""
 
-    def __init__(self, target, options=PLAIN, exact=True):
-        self.cache, self.done, self._exact = target.new(options), 0, exact
+    def __init__(self, target, options=PLAIN, exact=True, shift=0):
+        self.cache, self.done = target.new(options), 0
+        self._fields = {"exact": exact, "shift": shift}
         target.read(self.cache, mx.array(random_prompt(9)))
 
     def block(self, parents, last):
         self.path, tokens = path_to(last, parents), [7] * len(parents)
         for depth, row in enumerate(self.path):
             tokens[row] = TEXT[self.done + depth]
-        return Rows(self.cache, mx.array(tokens), parents, exact=self._exact)
+        return Rows(self.cache, mx.array(tokens), parents, **self._fields)
 
 
 def passed(target, blocks):
@@ -57,8 +59,8 @@ def chain(rows, kept):
     return list(range(-1, rows - 1)), kept - 1
 
 
-def rows_unlike_plain_steps(target, options=PLAIN, exact=True):
-    one, other, plain = (Reader(target, options, exact) for _ in range(3))
+def rows_unlike_plain_steps(target, options=PLAIN, **fields):
+    one, other, plain = (Reader(target, options, **fields) for _ in range(3))
     step, found = chain(1, 1), []
     for blocks in [
         {one: chain(2, 2)},
@@ -91,6 +93,17 @@ def test_blocks_trees_and_batches_have_the_bits_of_plain_steps(family, precision
         target = Target(in_precision(tiny_target(family), precision), [0, 2])
         assert target.exact_fault(PLAIN) is None
         assert rows_unlike_plain_steps(target) == 0
+
+
+@pytest.mark.parametrize("family", sized(["kimi_k25"], soak=vendors.CHANGES))
+def test_of_the_vendors_models_only_latent_attention_is_a_fault(family):
+    with rounding_by_rows():
+        target = Target(in_precision(vendors.target(family, None), "4 bits"), [0])
+        if family == "kimi_k25":
+            assert "it multiplies by" in target.exact_fault(PLAIN)
+        else:
+            assert target.exact_fault(PLAIN) is None
+            assert rows_unlike_plain_steps(target) == 0
 
 
 def shallow(family="qwen3", precision="bfloat16", **changes):
@@ -140,12 +153,12 @@ def test_experts_are_exact_on_both_sides_of_mlx_lms_sorting():
         assert rows_unlike_plain_steps(Target(model, [0])) == 0
 
 
-def test_a_quantized_kv_is_exact():
+def test_a_quantized_kv_is_exact_with_the_positions_after_an_image():
     options = CacheOptions(kv_bits=8, kv_group_size=32, quantized_kv_start=4)
     with rounding_by_rows():
         target = Target(shallow(), [0])
         assert target.exact_fault(options) is None
-        assert rows_unlike_plain_steps(target, options) == 0
+        assert rows_unlike_plain_steps(target, options, shift=-3) == 0
 
 
 class Mixing(nn.Module):
