@@ -276,7 +276,8 @@ def test_faster_twins_are_used_but_not_in_exact_passes(on_a_gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
-def test_a_model_is_exact_on_the_kernels(on_a_gpu, launched, family):
+def test_a_model_is_exact_on_the_kernels(on_a_gpu, launched, monkeypatch, family):
+    monkeypatch.delattr(choice, "_twin_is_faster")  # no timing may be asked for
     sizes = {"linear_value_head_dim": 4, "mamba_num_heads": 2, "mamba_head_dim": 4}
     layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "hybrid_override_pattern": "M*"}
     target = Target(tiny_target(family, **sizes, **layers), [0])
