@@ -64,7 +64,7 @@ class Entry:
         """Goes back to the prompt's last point, as no cold reading would give the rows of a reply.
         False if there is none."""
         cuts, self.points = self.prefix.cuts, self.usable_points
-        if cuts and len(self.prefix.tokens) > cuts.end:
+        if cuts and len(self.prefix.tokens) >= cuts.end:
             if not self.points:
                 return False
             self.prefix.restore(self.points[-1])
