@@ -77,8 +77,12 @@ def test_a_step_that_was_started_beside_an_exact_reply_is_not_timed(monkeypatch)
     server, timed = Server(LINEAR), []
     server.serve([request(length=100)])
     monkeypatch.setattr(server.planner.costs, "learn_pass", lambda _, time: timed.append(time))
-    asked = Request(made_up(TEXT[:20], 0.75), "auto", "copy")
-    server.serve([Request(made_up(TEXT[:9], 0.75), 1, exact=True), asked], 2)
+    copying = request(length=100)._replace(proposal="copy")
+    batch = [server._start(copying._replace(exact=each)) for each in (False, True)]
+    while not batch[0].started_block:
+        server._step(batch)
+    for _ in range(4):  # the exact reply has been given up
+        server._step(batch[:1])
     assert timed and max(timed) < 0.002  # in seconds; an exact pass takes 0.004
 
 

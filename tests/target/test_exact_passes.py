@@ -79,8 +79,9 @@ def rows_unlike_plain_steps(target, options=PLAIN, **fields):
 
 QUICK = [
     ("qwen3_5", "4 bits", DEVICES[0]),
-    ("llama", "bfloat16", DEVICES[1]),
-    ("nemotron_h", "bfloat16", DEVICES[2]),
+    ("qwen3", "4 bits", DEVICES[1]),
+    ("llama", "bfloat16", DEVICES[2]),
+    ("nemotron_h", "bfloat16", DEVICES[0]),
     ("qwen3_moe", "float32", DEVICES[0]),
 ]
 EVERY = [*product(FAMILIES, ["4 bits", "bfloat16"], DEVICES)]
