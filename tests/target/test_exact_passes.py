@@ -20,7 +20,7 @@ from tests.support.tiny import FAMILIES, random_prompt, tiny_target
 from tests.target.shapes import BUSHY, path_to
 
 PLAIN = CacheOptions()
-DEVICES = [CLASSES, (2, 8), (1, 5, 9, 12)]
+DEVICES = [CLASSES, (2, 8), (1, 5, 11, 14)]
 TEXT = random_prompt(30, seed=1)
 on_the_test_device = pytest.mark.skipif(on_metal(), reason="Metal rounds by its own classes")
 
