@@ -35,6 +35,7 @@ def test_a_rerun_has_the_earlier_history_and_stays_out_of_the_later(page):
         [re.compile(r"Drafted\s*30.0"), re.compile(r"Plain\s*12.0")]
     )
     expect(turn.locator(".verdict")).to_contain_text(re.compile(r"2\.50.*different text"))
+    expect(turn.get_by_text("this ratio can overstate the gain")).to_be_visible()
     assert turn.locator(".rerun .answer").text_content() == MARKUP
     said = [message["content"] for message in ask(page, "four")["messages"]]
     assert said == ["one", "First", "two", "First", "three", "First", "four"]
