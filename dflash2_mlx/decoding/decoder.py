@@ -61,6 +61,7 @@ class Decoder:
         self._lock = threading.RLock()
         self._cycles = 0
         self._exactness: dict[CacheOptions, Exactness] = {}
+        self._on_unknown_cache = Exactness("prompt_cache has a class of cache that we do not know")
         # The prefixes of replies that a caller may abandon. Were one only its generator's, the
         # garbage collector could free its caches before it closed that generator.
         self.streaming: set[Prefix] = set()
@@ -100,6 +101,8 @@ class Decoder:
     def start(self, prefix: Prefix, prompt: Prompt, settings: Settings) -> Sequence:
         self.check(settings)
         settings = self.granted(settings, prefix.facts.options)
+        if prefix.facts.is_callers and not self.target.drops_rows(prefix.cache):
+            settings = self._on_unknown_cache.granted(settings)
         with self._lock:
             planner = self.drafting.planners.of(prefix.facts.options)
             return Sequence(prefix, prompt.cut_for(settings), settings, planner)

@@ -75,6 +75,12 @@ class Entry:
         return any(point.length not in self.named for point in self.points[:-1])
 
     @property
+    def ends_with_spare_point(self) -> bool:
+        """Whether the last point is an exact prompt's end, which saves a retry under one chunk."""
+        cuts = self.prefix.cuts
+        return bool(cuts and self.points and self.points[-1].length % cuts.grid)
+
+    @property
     def lasting_points(self) -> list[SavedPoint]:
         """Those for the disk: the system turn's, and the newest before the reply. The one after
         the reply is of no use to a client that sends it back without its reasoning."""

@@ -26,8 +26,7 @@ class LiveJob:
     @property
     def points(self) -> int:
         """How many points it has saved, or still must."""
-        named, cuts = self.entry.named, self.sequence.prefix.cuts
-        coming = (cuts.points_for(named) if cuts else set(named)) & set(self.sequence.to_save)
+        coming = set(self.entry.named).intersection(self.sequence.to_save)
         return len(coming.union(point.length for point in self.entry.points) - {0})
 
     @property

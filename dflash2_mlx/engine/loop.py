@@ -365,10 +365,7 @@ class Engine:
         return [self.fetch.job] if self.fetch else []
 
     def _bytes_for(self, job: Job) -> int:
-        points = len(job.prompt.save_points) or 1
-        if job.prompt.cuts:
-            points += 1  # its end
-        return self.capacity.bytes_for(len(job.prompt.tokens), points)
+        return self.capacity.bytes_for(len(job.prompt.tokens), len(job.prompt.save_points) or 1)
 
     def _abandon_jobs(self) -> list[Entry]:
         """Fails every job, and gives the entries of those that were live."""

@@ -114,6 +114,8 @@ class Rota:
         for live in self.live:
             while live.entry.has_spare_point and needed > self._room():
                 live.entry.drop_point()
+            if live.entry.ends_with_spare_point and needed > self._room():
+                live.entry.points.pop()
         return needed <= self._room()
 
     def trim_caches(self) -> None:

@@ -5,12 +5,13 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
+from mlx_lm.models.cache import KVCache
 
-from dflash2_mlx import make_sampler, stream_generate
+from dflash2_mlx import DFlashError, make_sampler, stream_generate
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.disk import points
 from dflash2_mlx.target.options import CacheOptions
-from dflash2_mlx.target.size import PassSize
+from dflash2_mlx.target.size import CacheSize, PassSize
 from dflash2_mlx.target.target import Target
 from tests.support.rounding import in_precision, rounding_by_rows
 from tests.support.soak import sized
@@ -139,3 +140,25 @@ def test_a_job_has_its_key_before_it_is_looked_up():
     job = exact().job
     assert replace(job.prompt, cuts=None).key == PROMPT
     assert [index for index, each in enumerate(job.prompt.key) if each < 0] == [0, 50]
+
+
+@pytest.mark.parametrize(("states", "cached"), [(4, 48), (5, 51)])
+def test_the_point_at_its_end_is_kept_only_if_there_is_room(states, cached):
+    claims = []
+    with started("qwen3", size=CacheSize(0, fixed=10**7), room=states * 10**7) as engine:
+        first = exact(on_update=lambda _: claims.append(engine.claimed_bytes))
+        assert bits(first.on(engine)) == bits(retry := exact().on(engine))
+    assert (max(claims), retry.cached) == (states * 10**7, cached)
+
+
+def test_a_callers_cache_of_an_unknown_class_is_refused():
+    class Unknown(KVCache):
+        pass
+
+    def unknown():
+        return [Unknown() for _ in model_of("qwen3").layers]
+
+    with pytest.raises(DFlashError, match=r"exact cannot be honoured: prompt_cache"):
+        cold([1, 2], "qwen3", prompt_cache=unknown(), exact=True)
+    with pytest.warns(match=r"same seed may give another text.*prompt_cache"):
+        cold([1, 2], "qwen3", prompt_cache=unknown())
