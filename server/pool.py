@@ -266,7 +266,7 @@ class Pool:
             while not self._rota.is_within_room:
                 self._wait_a_turn(slot, "waiting for other models' replies to free memory")
         self._rota.synchronize()
-        return_free_memory()
+        mx.clear_cache()  # the buffers of the conversations that have been evicted
 
     def _wait_a_turn(self, slot: Slot, reason: str) -> None:
         if self.is_stopping:

@@ -1,5 +1,6 @@
 """The whole server in this process, with its models on a thread of their own."""
 
+import gc
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from .scripted import clients
 def pooled(config):
     """Gives clients, with the `pool` and what it `said` at the start."""
     started, said = Future(), []
+    gc.collect()
+    gc.freeze()  # or each unload's collections would walk all that earlier tests have left
 
     def serve():
         try:
