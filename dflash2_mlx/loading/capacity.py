@@ -5,8 +5,9 @@ import sys
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -123,9 +124,99 @@ def _divides(module: nn.Module, group_size: int) -> bool:
     return hasattr(module, "to_quantized") and module.weight.shape[-1] % group_size == 0
 
 
+class Machine(NamedTuple):
+    working_set: int
+    raised: int | None  # what that can be raised to, if it can
+    installed: int
+
+    @classmethod
+    def here(cls) -> "Machine":
+        return cls(_working_set(), raised_working_set(), installed_bytes())
+
+
+class ChunkRoom(NamedTuple):
+    """The memory that one rank sets aside for the pass that is running."""
+
+    pass_bytes: int
+    pass_size: PassSize
+    most_rows: int  # of a chunk that leaves room for other passes between its layers
+
+    def chunk_after(self, tokens: int, most: int, end: int) -> Chunk:
+        if most > self.most_rows:
+            most = self.most_rows - self.most_rows % ROW_TILE or self.most_rows
+        return self.pass_size.chunk_within(self.pass_bytes, tokens, most, end)
+
+
+class Footprint(NamedTuple):
+    """The memory that one rank has, and what its share of a model takes. A lone process is a rank
+    whose share is the whole."""
+
+    machine: Machine
+    model_bytes: int
+    size: CacheSize
+    unquantized: CacheSize
+    passes: PassSize
+
+    @classmethod
+    def of(cls, model: nn.Module, options: CacheOptions) -> "Footprint":
+        sizes = cache_size(model, options), cache_size(model, replace(options, kv_bits=None))
+        return cls(Machine.here(), weight_bytes(model), *sizes, pass_size(model, options))
+
+    @property
+    def left(self) -> int:
+        return self.machine.working_set - self.model_bytes
+
+    def with_working_set(self, working_set: int | None) -> "Footprint":
+        machine = self.machine._replace(working_set=working_set or self.machine.working_set)
+        return self._replace(machine=machine)
+
+    def conversation_bytes(self, tokens: int) -> int:
+        # A cache that is to be quantized takes its full size until then.
+        early = self.unquantized.kv_bytes(min(tokens, self.passes.plain_keys))
+        return _conversation_bytes(self.size, tokens, early)
+
+    def longest_context(self, step: int) -> int:
+        """With room for a shrunk chunk at its end."""
+
+        def needed(tokens: int) -> int:
+            return self.conversation_bytes(tokens) + _least_pass(self.passes, step, tokens)
+
+        return max(bisect(range(1, 2**31), self.left, key=needed), _LEAST_CONTEXT)
+
+    def chunk_room(self, step: int, context: int, cache_bytes: int) -> ChunkRoom:
+        """What the context and the prefix cache leave, as far as whole chunks have a use for it."""
+        passes, least = self.passes, _least_pass(self.passes, step, context)
+        spare = self.left - self.conversation_bytes(context) - cache_bytes
+        whole_chunks = passes.chunk_bytes(Chunk(step, MOST_SCORE_BYTES), context)
+        pass_bytes = max(least, min(whole_chunks, spare))
+        more_rows = (pass_bytes - least) // passes.paused_per_row
+        return ChunkRoom(pass_bytes, passes, _paused_rows(passes, step) + more_rows)
+
+    def times_as_much_as(self, other: "Footprint", context: int) -> float:
+        """The most that its share of cached conversations takes, for a byte of the other's share.
+
+        In a pipeline, ranks differ in their mix of attention and recurrent layers. So this depends
+        on how long conversations are and how many points they have, and is greatest at an extreme.
+        """
+
+        def cached(size: CacheSize, tokens: int, points: int) -> int:
+            return max(tokens * size.per_token + points * size.state_bytes(tokens), 1)
+
+        extremes = product((SHRUNK_CHUNK, context), (1, _STATES_PER_CONVERSATION))
+        return max(cached(self.size, *each) / cached(other.size, *each) for each in extremes)
+
+
+def footprints(model: nn.Module, options: CacheOptions) -> list[Footprint]:
+    """Of each rank's share of the model."""
+    return [Footprint.of(model, options)]
+
+
 @dataclass(frozen=True)
 class Capacity:
-    """How much context, how many saved prefixes and how large a chunk fit in memory."""
+    """How much context, how many saved prefixes and how large a chunk fit in memory.
+
+    With several ranks, that is what all of them can hold. The bytes are those of rank 0's share.
+    """
 
     max_context: int
     cache_bytes: int  # for prefixes that no request is using
@@ -139,6 +230,7 @@ class Capacity:
     longest_bytes: int  # of a conversation that fills the context
     others_bytes: int = 0  # the `fixed_bytes` of the models that are loaded beside it
     others_cache_bytes: int = 0
+    followers: tuple[ChunkRoom, ...] = ()  # of the other ranks
 
     @classmethod
     def of(
@@ -152,48 +244,42 @@ class Capacity:
         *,
         prefill_step_size: int = Settings.prefill_step_size,
         working_set: int | None = None,
+        raised: bool = False,
         image_bytes: int = 0,
         learning_bytes: int = 0,
     ) -> "Capacity":
         """Works out the limits. `max_context` and `cache_bytes` are by default what memory allows,
-        and `working_set` is by default this machine's. `image_bytes` are set aside for the tower,
-        and `learning_bytes` for `--learn`.
+        and `working_set` is by default this machine's. With `raised`, each machine has the most
+        that it can be given. `image_bytes` are set aside for the tower, and `learning_bytes` for
+        `--learn`.
 
         Memory goes first to the context, with room for a shrunk chunk at its end. Then comes the
         prefix cache, and what is left lets chunks be read whole, and in the fastest ways.
         """
-        size = cache_size(model, cache_options)
+        step, (own, *followers) = prefill_step_size, footprints(model, cache_options)
+        own = own._replace(model_bytes=weight_bytes(model, drafter) + image_bytes + learning_bytes)
         if drafter is not None:
-            size = _with_drafter(size, drafter.config, drafter.dtype)
-        unquantized = cache_size(model, replace(cache_options, kv_bits=None))
-        passes = pass_size(model, cache_options)
-        model_bytes = weight_bytes(model, drafter) + image_bytes + learning_bytes
-        left = (working_set or _working_set()) - model_bytes
-
-        def conversation(tokens: int) -> int:
-            # A cache that is to be quantized takes its full size until then.
-            early = unquantized.kv_bytes(min(tokens, cache_options.quantized_kv_start))
-            return _conversation_bytes(size, tokens, early)
-
-        least_pass = partial(_least_pass, passes, prefill_step_size)
-        lengths = range(1, 2**31)
-        fits = bisect(lengths, left, key=lambda tokens: conversation(tokens) + least_pass(tokens))
-        context = _context(max_context, context_limit, max(fits, _LEAST_CONTEXT))
-        longest = conversation(context)
+            own = own._replace(size=_with_drafter(own.size, drafter.config, drafter.dtype))
+        ranks = [own.with_working_set(working_set), *followers]
+        if raised:
+            ranks = [each.with_working_set(each.machine.raised) for each in ranks]
+        fits = min(each.longest_context(step) for each in ranks)
+        context = _context(max_context, context_limit, fits)
+        longest = own.conversation_bytes(context)
         wanted = max(int(_CACHED_CONTEXTS * longest), _LEAST_CACHE)
-        spare = left - longest - (wanted if cache_bytes is None else cache_bytes)
-        whole_chunks = passes.chunk_bytes(Chunk(prefill_step_size, MOST_SCORE_BYTES), context)
-        pass_bytes = max(least_pass(context), min(whole_chunks, spare))
-        room = max(left - pass_bytes, 0)
+        cached = wanted if cache_bytes is None else cache_bytes
+        chunks, room = [], sys.maxsize
+        for rank in ranks:
+            times = rank.times_as_much_as(own, context)
+            chunks.append(rank.chunk_room(step, context, int(times * cached)))
+            room = min(room, max(int((rank.left - chunks[-1].pass_bytes) / times), 0))
         if cache_bytes is None:
             cache_bytes = min(wanted, max(room, longest))
         elif cache_bytes > room:
             warn(f"Only {room / 1e9:.1f} GB are free for the prefix cache. More may swap.")
-        room = max(room, longest, cache_bytes)
-        more_rows = (pass_bytes - least_pass(context)) // passes.paused_per_row
-        most_rows = _paused_rows(passes, prefill_step_size) + more_rows
-        least = model_bytes, least_pass(context), longest
-        return cls(context, cache_bytes, room, size, pass_bytes, passes, most_rows, *least)
+        limits = context, cache_bytes, max(room, longest, cache_bytes)
+        least = own.model_bytes, _least_pass(own.passes, step, context), longest
+        return cls(*limits, own.size, *chunks[0], *least, followers=tuple(chunks[1:]))
 
     @property
     def fixed_bytes(self) -> int:
@@ -214,9 +300,9 @@ class Capacity:
 
     def chunk_after(self, tokens: int, most: int) -> Chunk:
         """The chunk after `tokens` tokens: of `most` rows, or fewer if memory is short."""
-        if most > self.most_rows:
-            most = self.most_rows - self.most_rows % ROW_TILE or self.most_rows
-        return self.pass_size.chunk_within(self.pass_bytes, tokens, most, self.max_context)
+        rooms = ChunkRoom(self.pass_bytes, self.pass_size, self.most_rows), *self.followers
+        chunks = (each.chunk_after(tokens, most, self.max_context) for each in rooms)
+        return Chunk(*map(min, zip(*chunks, strict=True)))
 
     def bytes_for(self, tokens: int, points: int) -> int:
         """The memory of a live request. Inside a block it holds the state before it too."""
@@ -293,12 +379,9 @@ def advice(
         return f"gives about {tokens:,} tokens" if tokens > _WORTHWHILE_GAIN * context else None
 
     yield f"Memory limits the context to {context:,} tokens. To raise it:"
-    if (raised := raised_working_set()) and (gives := gain(working_set=raised)):
-        yield (
-            f"  - `sudo sysctl iogpu.wired_limit_mb={raised // 2**20}` {gives}, once you start the "
-            f"server again. It leaves {(installed_bytes() - raised) / 2**30:g} GB for macOS and "
-            "other programs, and lasts until the Mac restarts."
-        )
+    machines = [each.machine for each in footprints(model, caching)]
+    if any(each.raised for each in machines) and (gives := gain(raised=True)):
+        yield _about_raising(machines, gives)
     quantized = replace(caching, kv_bits=8)
     if caching.kv_bits is None and _can_use(model, quantized):
         gives = gain(cache_options=quantized) or "gains little until more memory is free"
@@ -306,6 +389,19 @@ def advice(
     if gives := gain(image_bytes=0):
         yield f"  - --max-image-pixels 0 {gives}. The server then takes no images."
     yield "  - A smaller model, or one in fewer bits, leaves more memory for the context."
+
+
+def _about_raising(machines: list[Machine], gives: str) -> str:
+    commands, left = [], []
+    for rank, (_, raised, installed) in enumerate(machines):
+        if raised:
+            where = f" on rank {rank}" if len(machines) > 1 else ""
+            commands.append(f"`sudo sysctl iogpu.wired_limit_mb={raised // 2**20}`{where}")
+            left.append(installed - raised)
+    return (
+        f"  - {' with '.join(commands)} {gives}, once you start the server again. It leaves "
+        f"{min(left) / 2**30:g} GB for macOS and other programs, and lasts until the Mac restarts."
+    )
 
 
 def _can_use(model: nn.Module, caching: CacheOptions) -> bool:

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -8,11 +10,11 @@ from mlx_lm.models.cache import CacheList, KVCache
 from dflash2_mlx import DFlashError
 from dflash2_mlx.drafter.model import Drafter
 from dflash2_mlx.loading import capacity
-from dflash2_mlx.loading.capacity import Capacity
+from dflash2_mlx.loading.capacity import Capacity, Footprint, Machine
 from dflash2_mlx.loading.target_files import TargetFiles
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.reading import Chunk
-from dflash2_mlx.target.size import cache_size, pass_size
+from dflash2_mlx.target.size import CacheSize, cache_size, pass_size
 from tests.support import CHECKPOINTS, read_config
 from tests.support.tiny import target_config, tiny_target
 
@@ -129,3 +131,64 @@ def test_the_kv_in_a_list_of_caches_is_counted_as_it_grows():
     # Each saved point copies all of such a cache.
     assert listed.state_bytes(9000) - listed.state_bytes(1000) == 8000 * 2 * plain.per_token
     assert passes.per_key == plain.per_token // len(entries)
+
+
+@pytest.fixture(scope="module")
+def share(qwen):
+    """Makes the footprint of a rank with those parts of Qwen's KV and of its recurrent state."""
+    whole = Footprint.of(qwen[0], CacheOptions())
+
+    def of(gigabytes, kv=0.5, state=0.5, raised=None):
+        size = CacheSize(int(kv * whole.size.per_token), int(state * whole.size.fixed))
+        machine = Machine(int(gigabytes * GB), raised, 16 * 2**30)
+        return Footprint(machine, 8 * GB, size, size, whole.passes)
+
+    return of
+
+
+@contextmanager
+def on_ranks(*footprints):
+    with (
+        patch.object(capacity, "footprints", lambda *_: footprints),
+        patch.object(capacity, "weight_bytes", lambda *_: 8 * GB),
+    ):
+        yield partial(Capacity.of, None, None, 262_144, cache_options=CacheOptions())
+
+
+def capacity_of(*footprints, **options):
+    with on_ranks(*footprints) as plan:
+        return plan(**options)
+
+
+def test_the_smallest_rank_limits_the_context_and_the_chunks(share):
+    large, small = share(100), share(12)
+    both, alone = capacity_of(large, small), capacity_of(small)
+    assert both.max_context == alone.max_context < capacity_of(large).max_context
+    assert (both.room, both.cache_bytes) == (alone.room, alone.cache_bytes)
+    late = both.max_context - 2048
+    assert both.chunk_after(late, 2048) == alone.chunk_after(late, 2048)
+    assert both.chunk_after(late, 2048).rows < capacity_of(large).chunk_after(late, 2048).rows
+
+
+@pytest.mark.parametrize(("kv", "state"), [(0.75, 0.75), (0.5, 0.7), (0.7, 0.5)])
+def test_a_full_cache_on_rank_0_fits_a_follower_with_a_larger_share(share, kv, state):
+    own, follower = share(14, 1 - kv, 1 - state), share(14, kv, state)
+    plan = capacity_of(own, follower, max_context=20_000)
+    free = follower.left - plan.followers[0].pass_bytes
+
+    def when_full(tokens, points):
+        mine, theirs = (
+            tokens * each.size.per_token + points * each.size.fixed for each in (own, follower)
+        )
+        return plan.room * theirs / mine
+
+    assert 0.99 * free < max(when_full(256, 4), when_full(2000, 2), when_full(20_000, 1)) <= free
+
+
+def test_the_advice_names_each_rank_that_can_have_more_memory(share):
+    with on_ranks(share(100), share(9, raised=12 * 2**30)) as plan:
+        context = plan().max_context
+        lines = capacity.advice(None, CacheOptions(kv_bits=8), plan, context, None)
+        text = "\n".join(lines)
+    raised = capacity_of(share(12 * 2**30 / GB)).max_context
+    assert f"- `sudo sysctl iogpu.wired_limit_mb=12288` on rank 1 gives about {raised:,} " in text
