@@ -15,7 +15,7 @@ from time import monotonic, time
 from ...decoding.prefix import Prefix, SavedPoint
 from ...system.gpu_errors import as_gpu_error
 from ..entry import Entry
-from ..job import Job, Retention
+from ..job import Job
 from .contents import Contents, Loaded
 from .folder import Name
 from .points import Reader, StoredPoints
@@ -35,14 +35,16 @@ _PATIENCE_SECONDS = 5
 
 # For each length of a point, its parts. The writer reaches memory only through this, so emptying it
 # frees that memory even while the disk stalls.
-_Unwritten = dict[int, list[Contents]]
+Unwritten = dict[int, list[Contents]]
+# Takes an empty prefix to a point that has been read, given a prompt's tokens.
+Loader = Callable[[Prefix, list[int]], None]
 
 
 @dataclass(frozen=True, eq=False)
 class _Write:
     entry: Entry  # with only the points that are being written
     prefix_bytes: int
-    unwritten: _Unwritten
+    unwritten: Unwritten
     result: Future[None]
 
 
@@ -51,17 +53,15 @@ class Fetch:
     """A job's prefix on its way from the disk."""
 
     job: Job
-    result: Future[tuple[int, list[Loaded]] | None]  # its length and parts; None for a miss
+    result: Future[Loader | None]  # None for a miss
     followers: set[Job] = field(default_factory=set)  # jobs that have points to fetch after it
 
     def entry(self, prefix: Prefix) -> Entry | None:
         """An entry on this empty prefix that stands at the point, once the result is there."""
         try:
-            if not (found := self.result.result()):
+            if not (load := self.result.result()):
                 return None
-            length, parts = found
-            dump = [each for part in parts for each in part.dump()]
-            prefix.load(dump, self.job.prompt.tokens[:length])
+            load(prefix, self.job.prompt.tokens)
             return Entry(prefix, [prefix.save()])
         except Exception as error:  # another release of mlx-lm may lay a cache out differently
             if as_gpu_error(error):
@@ -120,7 +120,7 @@ class Archive:
         if abs((now := time()) - self._looked_at) >= _LOOK_SECONDS and self._look.done():
             if expires := abs(now - self._expired_at) >= _EXPIRY_SECONDS:
                 self._expired_at = now
-            self._look, self._looked_at = self._writer.submit(self._points.look_after, expires), now
+            self._look, self._looked_at = self._writer.submit(self._look_after, expires), now
 
     def close(self) -> None:
         """Writes all that is unwritten, and waits for that."""
@@ -142,16 +142,22 @@ class Archive:
         note_files = partial(job.retention.add_files, remover=self._remove)
         reader = Reader(job.prompt.key, lambda: not job.cancelled, note_files)
 
-        def first_whole() -> tuple[int, list[Loaded]] | None:
+        def first_whole() -> Loader | None:
             note_files(points)
-            for point in points:
-                if parts := self._points.read(point, reader):
-                    return point.length, list(map(Loaded.of, parts))
-            return None
+            return self._read_first(points, reader)
 
         result = self._reader.submit(first_whole)
         result.add_done_callback(lambda _: when_done())
         return Fetch(job, result)
+
+    def _read_first(self, points: list[Name], reader: Reader) -> Loader | None:
+        for point in points:
+            if parts := self._points.read(point, reader):
+                return partial(_load, list(map(Loaded.of, parts)), point.length)
+        return None
+
+    def _look_after(self, expires: bool) -> None:
+        self._points.look_after(expires)
 
     def _remove(self, names: set[Name]) -> None:
         """Removes files, after any write that is under way, and waits. Any thread may call it."""
@@ -176,25 +182,43 @@ class Archive:
                 raise
             _log.warning("This model's caches cannot be saved on disk: %s", error)
             return
-        key = prefix.key[: points[-1].length]
-        result = self._writer.submit(self._write_files, key, unwritten, entry.retention)
         written = Entry(prefix, points, retention=entry.retention)
+        result = self._start_write(written, prefix.key[: points[-1].length], unwritten)
         self._writes.append(_Write(written, prefix.nbytes, unwritten, result))
 
-    def _write_files(self, key: list[int], unwritten: _Unwritten, retention: Retention) -> None:
-        def parts_at(length: int) -> list[Contents]:
-            return unwritten.get(length, []) if retention.may_be_written else []
+    def _start_write(self, entry: Entry, key: list[int], unwritten: Unwritten) -> Future[None]:
+        retention = entry.retention
+        note_files = partial(retention.add_files, remover=self._remove)
+        arguments = key, unwritten, note_files, lambda: retention.may_be_written
+        return self._writer.submit(write_points, self._points, *arguments)
 
-        try:
-            # The longest first, so that in a full folder the system turn outlasts it.
-            for length in sorted(unwritten, reverse=True):
-                if files := self._points.plan(key[:length], parts_at(length)):
-                    retention.add_files([each.name for each in files], self._remove)
-                    self._points.write(files, partial(parts_at, length))
-        except Exception as error:  # a full disk, as a rule; safetensors has its own errors
-            _log.warning("A saved point was not written to disk: %s", error)
-        finally:
-            unwritten.clear()
+
+def write_points(
+    stored: StoredPoints,
+    key: list[int],
+    unwritten: Unwritten,
+    note_files: Callable[[list[Name]], None],
+    is_allowed: Callable[[], bool] = lambda: True,
+) -> None:
+    """Writes the points of one conversation, and empties `unwritten`. A failure is only logged."""
+
+    def parts_at(length: int) -> list[Contents]:
+        return unwritten.get(length, []) if is_allowed() else []
+
+    try:
+        # The longest first, so that in a full folder the system turn outlasts it.
+        for length in sorted(unwritten, reverse=True):
+            if files := stored.plan(key[:length], parts_at(length)):
+                note_files([each.name for each in files])
+                stored.write(files, partial(parts_at, length))
+    except Exception as error:  # a full disk, as a rule; safetensors has its own errors
+        _log.warning("A saved point was not written to disk: %s", error)
+    finally:
+        unwritten.clear()
+
+
+def _load(parts: list[Loaded], length: int, prefix: Prefix, tokens: list[int]) -> None:
+    prefix.load([each for part in parts for each in part.dump()], tokens[:length])
 
 
 def _parts(prefix: Prefix, point: SavedPoint) -> list[Contents]:
