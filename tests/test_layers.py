@@ -9,8 +9,9 @@ ROOT = Path(__file__).parents[1]
 # Each may import those before it.
 LAYERS = [
     *["errors", "versions", "checks", "config", "overlap", "system", "kernels", "drafter"],
-    *["target", "images", "sampling", "proposers", "planning", "decoding", "loading", "generation"],
+    *["target", "ranks", "images", "sampling", "proposers", "planning", "decoding", "loading"],
     *[
+        "generation",
         "batch",
         "chat",
         "loaded",

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,13 +15,21 @@ from ..decoding.known_decoders import decoder_for
 from ..drafter.formats.checkpoint import Bits, Checkpoint, check_bits
 from ..drafter.network import DraftNetwork, drafter_dtype
 from ..errors import DFlashError
-from ..images.vision import find_vision
+from ..images.vision import find_vision, vision_of
 from ..kernels.launch import on_metal
+from ..ranks.division import Division, read_share
 from ..system.blas import use_openblas
 from ..system.files import check_safetensors
-from ..system.memory import trim_buffer_cache, warn_if_too_large, weight_bytes
+from ..system.memory import (
+    installed_bytes,
+    recommended_bytes,
+    trim_buffer_cache,
+    warn_if_too_large,
+    weight_bytes,
+)
 from ..target.options import CacheOptions
 from ..target.parts import find_parts
+from ..target.share import share_of
 from .capacity import Room
 from .config_values import check_adapter_config
 from .pairing import drafter_alone, find_drafter, named_drafter
@@ -35,6 +43,7 @@ _log = logging.getLogger("dflash2_mlx")
 _DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 # A CPU has a fast matrix product only in float32. Larger models are not worth twice the memory.
 _WIDEN_ON_CPU_UP_TO = 4 * 10**9
+_IMAGE_TOKENS = 1024  # of an image that a pipeline's rank 0 is left room for
 
 
 def load(
@@ -123,6 +132,8 @@ class Opened:
         warn_if_too_large(weight_bytes(self.network, *self.outlines))
         # The drafters first, so that their unquantized tensors never sit on top of the model.
         drafters = [each.load(self.draft_bits, self._precision) for each in self.checkpoints]
+        if share_of(self.network):
+            read_share(self.network)
         mx.eval(self.network.parameters())
         trim_buffer_cache()
         return drafters
@@ -139,13 +150,14 @@ def open_models(
     announce: Callable[[str], None] = _log.info,
     announce_tuning: Callable[[str], None] = _log.info,
     check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
+    division: Division | None = None,
     **mlx_lm_options: Any,
 ) -> Opened:
     """Opens the model, its tokenizer and a drafter for each name; with None, a known one if any.
 
     `check_choice` may refuse before any weights are fetched. It gets the model without its
     weights, if that can be built, and whether there may be a drafter. `cache_options` count in
-    the choice of one.
+    the choice of one. With a `division`, the model is this rank's share.
     """
     check_bits(draft_bits)
     wanted_dtype = _parse_dtype(dtype)
@@ -157,6 +169,8 @@ def open_models(
     names = draft_models or []
     sources = [named_drafter(name, files.repository, files.config, announce) for name in names]
     empty = files.empty_model()
+    if division and empty is not None:
+        division.check(empty)
     check_choice(empty, draft_models is None or bool(sources))
     if files.repository.folder:
         files.fetch()  # a damaged folder is refused before the drafter is downloaded
@@ -179,7 +193,17 @@ def open_models(
     if wanted_dtype := wanted_dtype or _fastest_dtype(network):
         cast_target(network, wanted_dtype)
     find_vision(network, tokenizer, files.fetch(), files.config)
-    return Opened(network, tokenizer, checkpoints, draft_bits)
+    opened = Opened(network, tokenizer, checkpoints, draft_bits)
+    return _divided(opened, division, files) if division else opened
+
+
+def _divided(opened: Opened, division: Division, files: TargetFiles) -> Opened:
+    room = (recommended_bytes() or installed_bytes()) - weight_bytes(*opened.outlines)
+    if division.group.rank() == 0 and (vision := vision_of(opened.network)):
+        room -= vision.bytes_for(_IMAGE_TOKENS)
+    share = division.share(opened.network, room)
+    find_vision(share, opened.tokenizer, files.fetch(), files.config)
+    return replace(opened, network=share)
 
 
 def _parse_dtype(dtype: str | mx.Dtype | None) -> mx.Dtype | None:

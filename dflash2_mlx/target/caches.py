@@ -23,6 +23,7 @@ from .mamba import is_mamba
 from .options import CacheOptions, check_cache
 from .recurrent import RecurrentBlock, caches_after
 from .rows import Kept, PassPart
+from .stage import own_items, whole_of
 
 # A KV buffer has at most this many rows to spare.
 SPARE_ROWS = 2 * KVCache.step
@@ -213,15 +214,17 @@ class Caches:
     def __init__(self, model: nn.Module, options: CacheOptions, entries: list | None) -> None:
         """Makes fresh caches, or takes a caller's `prompt_cache` and updates it in place."""
         check_cache(model, options, entries)
-        self.entries = make_prompt_cache(model, options.max_kv_size) if entries is None else entries
-        self._kinds = _kinds_of(self.entries, model)
-        self.drops_rows = all(kind.drops_rows for kind in self._kinds)
+        whole = whole_of(model)
+        of_whole = make_prompt_cache(whole, options.max_kv_size) if entries is None else entries
+        kinds = _kinds_of(of_whole, whole)
+        self.entries, self._kinds = own_items(model, of_whole), own_items(model, kinds)
+        self.drops_rows = all(kind.drops_rows for kind in kinds)
         if not self.drops_rows:  # then a block is read again, and every layer must read it at once
             self._kinds = [CacheKind() if type(kind) is Recurrent else kind for kind in self._kinds]
 
         self.kinds = tuple(map(type, self._kinds))
         start, unquantized_rows = self.length, 0
-        if options.kv_bits and any(isinstance(entry, KVCache) for entry in self.entries):
+        if options.kv_bits and any(isinstance(entry, KVCache) for entry in of_whole):
             unquantized_rows = options.quantized_kv_start - start
         self.facts = CacheFacts(options, entries is not None, start, unquantized_rows)
 

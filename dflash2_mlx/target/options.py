@@ -20,6 +20,8 @@ from ..checks import whole_number
 from ..errors import BadValue, DFlashError
 from ..system.files import check_safetensors
 from .parts import model_name
+from .share import alone
+from .stage import whole_of
 
 # mlx-lm's rotating cache pins this many rows.
 _PINNED_ROWS = 4
@@ -76,6 +78,7 @@ def check_cache(model: nn.Module, options: CacheOptions, given: Any = None) -> N
 
     `given` is a caller's `prompt_cache`. No weight is read, so the model may be lazy.
     """
+    model = whole_of(alone(model))
     if options.max_kv_size is not None and hasattr(model, "make_cache"):
         raise BadValue(
             "max_kv_size", f"cannot be honoured: {model_name(model)} makes its own cache. Drop it."

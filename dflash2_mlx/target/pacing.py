@@ -5,12 +5,15 @@ thing: a copy of three rows, which until then keeps the whole chunk's inputs ali
 keeps the inputs of all the work that is queued on it, which may be many layers' attention scores.
 """
 
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
+
+from .share import Relay, Tape, hidden_of, with_hidden
 
 
 class Pacer:
@@ -23,12 +26,15 @@ class Pacer:
         recorded: Collection[int] = (),
         meanwhile: Callable[[], None] = lambda: None,
         is_lazy: bool = False,
+        relay: Relay | None = None,
     ) -> None:
         """`meanwhile` is called after each layer. With `is_lazy`, nothing is started."""
-        self.tape: dict[int, mx.array] = {}  # the outputs of the layers `recorded`
-        self._recorded, self._meanwhile = recorded, meanwhile
+        self.tape: Tape = {}  # the outputs of the layers `recorded`
+        self._recorded, self._meanwhile, self._relay = recorded, meanwhile, relay or {}
         self._recurrent = [entry for entry in entries if isinstance(entry, ArraysCache)]
-        self._last_entry, self._last_recorded = entries[-1], max(recorded, default=-1)
+        self._last_entry = entries[-1] if entries else None
+        # Other ranks count on each layer of a share.
+        self._needed_up_to = sys.maxsize if relay else max(recorded, default=-1)
         self._is_lazy = is_lazy
         self._has_caches_ahead = True
         self._is_needed = False  # of the output of the layer that is being built
@@ -41,16 +47,17 @@ class Pacer:
             self._has_caches_ahead = False
         # Of that layer only the cache is needed, for which attention need not run. A scan must.
         scans_last = fills_last_cache and isinstance(self._last_entry, ArraysCache)
-        self._is_needed = self._has_caches_ahead or scans_last or index <= self._last_recorded
+        self._is_needed = self._has_caches_ahead or scans_last or index <= self._needed_up_to
 
         result = layer(*args, **kwargs)
-        # Some layers return more than their hidden rows, which come first.
-        output = result[0] if isinstance(result, tuple) else result
+        output = hidden_of(result)
+        if index in self._relay:
+            output = self._relay[index](output, self.tape)
         if index in self._recorded:
             self.tape[index] = output
         self.start(output)
         self._meanwhile()
-        return result
+        return with_hidden(result, output)
 
     def start(self, output: mx.array) -> None:
         """Starts a layer or a part of one, if it is needed, and waits for the one before."""

@@ -26,6 +26,14 @@ class Verdicts(NamedTuple):
     packs: bool = False  # or else sequences take turns
     packs_attention: bool = False  # or else attention layers are packed the general way
 
+    def among(self, ranks: list["Verdicts"]) -> "Verdicts":
+        """What all ranks can do. How each packs its attention changes no collective."""
+        return self._replace(
+            fault=next((each.fault for each in ranks if each.fault), None),
+            takes_trees=all(each.takes_trees for each in ranks),
+            packs=all(each.packs for each in ranks),
+        )
+
 
 def probe(target: "Target", layer_ids: Sequence[int]) -> Verdicts:
     """The stored verdicts, or else new ones. Either way the target's kernels get their check."""

@@ -1,4 +1,7 @@
-"""The memory that a target's caches and passes take, from a graph that is never run."""
+"""The memory that a target's caches and passes take, from a graph that is never run.
+
+For a rank's share of a model, it is that rank's memory.
+"""
 
 import sys
 from bisect import bisect
@@ -23,6 +26,8 @@ from .reading import (
     packing_of,
     unpackable,
 )
+from .share import alone
+from .stage import own_items, whole_of
 from .stand_ins import standing_in
 
 _AT_ONCE = 2  # layers, or calls of attention: one that runs, and one that is queued
@@ -115,6 +120,7 @@ def frugal_chunk(rows: int) -> Chunk:
 
 
 def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
+    model = alone(model)
     parts, entries = find_parts(model), _shaped_entries(model, options)
     size = cache_size(model, options)
     with_keys = [
@@ -145,7 +151,7 @@ def pass_size(model: nn.Module, options: CacheOptions) -> PassSize:
 
 def cache_size(model: nn.Module, options: CacheOptions) -> CacheSize:
     per_token, fixed, windows = 0, 0, []
-    for entry, is_listed in _members(_shaped_entries(model, options)):
+    for entry, is_listed in _members(_shaped_entries(alone(model), options)):
         if isinstance(entry, KVCache) and entry.keys is not None and is_listed:
             # Each saved point copies all of a `CacheList`, so its KV is an endless window here.
             windows.append(Window(_row_bytes(entry), sys.maxsize))
@@ -167,7 +173,7 @@ def _row_bytes(entry: Any, options: CacheOptions | None = None) -> int:
 
 
 def _shaped_entries(model: nn.Module, options: CacheOptions) -> list[Any]:
-    entries = make_prompt_cache(model, options.max_kv_size)
+    entries = own_items(model, make_prompt_cache(whole_of(model), options.max_kv_size))
     model(mx.array([[0]]), cache=entries)
     return entries
 

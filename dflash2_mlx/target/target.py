@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NewType
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..errors import DFlashError
 from ..kernels.choice import TargetKernels
 from ..kernels.forest import Forest, chain_of, in_forests
 from ..kernels.sight import Sight
@@ -31,7 +32,8 @@ from .probe import Verdicts, probe
 from .products import ExactProducts
 from .reading import Chunk, Reader
 from .rows import Kept, Layout, PackedCache, PassPart, Tree
-from .views import Tape, Views
+from .share import Relay, Tape, alone, share_of
+from .views import Views
 
 SnapshotId = NewType("SnapshotId", int)  # a state that a sequence's caches can go back to
 
@@ -50,6 +52,10 @@ class Target:
 
     A sequence's caches take a prompt by `read`. After that, each `verify` is followed by one `keep`
     or `undo`. Whoever gets a handle must `free` it.
+
+    The model may be one rank's share. Then all ranks make the same calls in the same order, and
+    only rank 0's logits and features mean anything. Each pass is started before its call returns.
+    `verdicts` and `exact_fault` wait for all ranks, and each calls `meanwhile` equally often.
     """
 
     def __init__(
@@ -58,8 +64,8 @@ class Target:
         """The outputs of the layers `layer_ids` are the features."""
         self.model, self.parts = model, find_parts(model)
         self.kernels = kernels or TargetKernels.chosen_at_first_use()
-        self._views = Views(model, tuple(layer_ids), self.kernels, exact=False)
-        self._layer_ids = tuple(layer_ids)
+        self._layer_ids, self._share = tuple(layer_ids), share_of(model)
+        self._views = self._views_of(alone(model), exact=False)
         self._handles = count()
         self._caches: dict[CacheId, Caches] = {}
         self._snapshots: dict[SnapshotId, list[Any]] = {}
@@ -69,31 +75,66 @@ class Target:
 
     @cached_property
     def verdicts(self) -> Verdicts:
-        return probe(self, self._layer_ids)
+        if not self._share:
+            return probe(self, self._layer_ids)
+        own = self._alone.verdicts
+        return own.among([Verdicts(*each) for each in self._share.gathered(own)])
 
     def exact_fault(self, options: CacheOptions) -> str | None:
         """Why passes on such caches cannot be exact on this device, or None if they can."""
         if options not in self._exact_faults:
-            self._exact_faults[options] = exact_fault(self, options)
+            faults = self._of_all_ranks(exact_fault(self._alone, options))
+            self._exact_faults[options] = next(filter(None, faults), None)
         return self._exact_faults[options]
 
     @cached_property
     def exact_products(self) -> ExactProducts:
-        return ExactProducts(self.model)
+        return self._alone.exact_products if self._share else ExactProducts(self.model)
+
+    @cached_property
+    def _least_exact_rows(self) -> int:
+        return max(self._of_all_ranks(self.exact_products.least_rows))
 
     @cached_property
     def _exact_views(self) -> Views:
-        return Views(self.exact_products.model, self._layer_ids, self.kernels, exact=True)
+        return self._views_of(self.exact_products.model, exact=True)
 
     @cached_property
     def reader(self) -> Reader:
         """Making it checks and times the ways to read a prompt."""
-        return Reader(self.model, self.parts.embed)
+        # An exact prompt's chunks have fixed sizes, so even a ring adds them up in a fixed order.
+        return Reader(self._joined(alone(self.model), exact=False), self.parts.embed)
+
+    # Ranks.
+
+    @property
+    def _alone(self) -> "Target":
+        """The target for checks and timings, in which no other rank takes part."""
+        return self._on_lone_share if self._share else self
+
+    @cached_property
+    def _on_lone_share(self) -> "Target":
+        return Target(alone(self.model), self._layer_ids, self.kernels)
+
+    def _of_all_ranks(self, value: Any) -> list[Any]:
+        return self._share.gathered(value) if self._share else [value]
+
+    def _joined(self, view: nn.Module, exact: bool) -> nn.Module:
+        return self._share.joined(view, exact) if self._share else view
+
+    def _relay(self, is_prompt: bool) -> Relay:
+        return self._share.relay(self._layer_ids, is_prompt) if self._share else {}
+
+    def _views_of(self, view: nn.Module, exact: bool) -> Views:
+        relay = self._relay(is_prompt=False)
+        return Views(self._joined(view, exact), self._layer_ids, self.kernels, exact, relay)
 
     # Caches.
 
     def new(self, options: CacheOptions, prompt_cache: list | None = None) -> CacheId:
         """Empty caches, or a caller's own, which are then updated in place."""
+        if self._share and prompt_cache is not None:
+            raise DFlashError("prompt_cache cannot hold the other ranks' caches. Drop it.")
         caches = Caches(self.model, options, prompt_cache)
         self.prepare_for(options)
         return self._hold(caches)
@@ -107,8 +148,8 @@ class Target:
             return
         caches = Caches(self.model, replace(options, quantized_kv_start=0), None)
         caches.quantize_when_due()
-        self.verify([Rows(cache := self._hold(caches), mx.array([0]))])
-        self.free(cache)
+        self._alone.verify([Rows(cache := self._alone._hold(caches), mx.array([0]))])
+        self._alone.free(cache)
         self._prepared_for.add(options)
 
     def facts(self, cache: CacheId) -> CacheFacts:
@@ -192,7 +233,7 @@ class Target:
         `meanwhile` is called after each layer, and may run passes on other caches.
         """
         caches = self._caches[cache]
-        pacer = Pacer(caches.entries, self._layer_ids, meanwhile)
+        pacer = Pacer(caches.entries, self._layer_ids, meanwhile, relay=self._relay(is_prompt=True))
         with _restored_on_failure([(caches, caches.save())]):
             self.reader.read(tokens, caches.entries, chunk or Chunk(len(tokens)), images, pacer)
         caches.quantize_when_due()
@@ -209,7 +250,7 @@ class Target:
         """
         counts, views = [len(rows.tokens) for rows in blocks], self._views
         if any(rows.exact for rows in blocks):
-            views, spare = self._exact_views, self.exact_products.least_rows - sum(counts)
+            views, spare = self._exact_views, self._least_exact_rows - sum(counts)
             blocks = [*blocks[:-1], blocks[-1].lengthened(spare)]
         passes = list(map(self._opened, blocks, self._parts_of(blocks)))
         start_at = views.starts if starts_early else ()

@@ -14,8 +14,7 @@ from .delta import DeltaLayer, is_gated_delta
 from .mamba import MambaLayer, is_mamba
 from .packing import packed
 from .parts import Adapt, view_of
-
-Tape = dict[int, mx.array]  # the recorded outputs of one pass, by layer
+from .share import Relay, Tape, hidden_of, with_hidden
 
 # After a wait the device idles while a graph is built. So it can be started after the first layer,
 # the second, and then after this many each time.
@@ -25,10 +24,14 @@ _LAYERS_PER_START = 4
 class RecordingView:
     """A model whose `recorded` layers write to a tape, and whose modules `adapt` may replace."""
 
-    def __init__(self, model: nn.Module, recorded: Collection[int], adapt: Adapt) -> None:
+    def __init__(
+        self, model: nn.Module, recorded: Collection[int], adapt: Adapt, relay: Relay
+    ) -> None:
         self._tape: Tape = {}
+        self._relay = relay
         self._start_at: Collection[int] = ()
-        indices = {id(model.layers[index]): index for index in recorded}  # modules are unhashable
+        # Modules are unhashable.
+        indices = {id(model.layers[index]): index for index in (*recorded, *relay)}
 
         def replace(original: Any, view: Any) -> Any:
             if id(original) not in indices:
@@ -50,21 +53,22 @@ class RecordingView:
         finally:
             self._tape.clear()
 
-    def _record(self, index: int, output: mx.array) -> None:
+    def _record(self, index: int, output: mx.array) -> mx.array:
+        if index in self._relay:
+            output = self._relay[index](output, self._tape)
         self._tape[index] = output
         if index in self._start_at:
             mx.async_eval(output)
+        return output
 
 
 class _Recorder:
-    def __init__(self, module: Any, record: Callable[[mx.array], None]) -> None:
+    def __init__(self, module: Any, record: Callable[[mx.array], mx.array]) -> None:
         self._module, self._record = module, record
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self._module(*args, **kwargs)
-        # Some layers return more than their hidden rows, which come first.
-        self._record(result[0] if isinstance(result, tuple) else result)
-        return result
+        return with_hidden(result, self._record(hidden_of(result)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -74,17 +78,22 @@ class Views:
     """One model's views. Each is made when it is first needed."""
 
     def __init__(
-        self, model: nn.Module, layer_ids: tuple[int, ...], kernels: TargetKernels, exact: bool
+        self,
+        model: nn.Module,
+        layer_ids: tuple[int, ...],
+        kernels: TargetKernels,
+        exact: bool,
+        relay: Relay,
     ) -> None:
         """With `exact`, the mixers give a row the same bits in any pass."""
-        self._model, self._layer_ids = model, layer_ids
+        self._model, self._layer_ids, self._relay = model, layer_ids, relay
         self._attention = AttentionLayers(kernels.attention, exact)
         self._choose_delta = kernels.exact_delta if exact else kernels.delta
         self.starts = {0, *range(1, len(model.layers) - 1, _LAYERS_PER_START)}
 
     @cached_property
     def reading(self) -> RecordingView:
-        return RecordingView(self._model, self._layer_ids, lambda module: module)
+        return RecordingView(self._model, self._layer_ids, lambda module: module, self._relay)
 
     @cached_property
     def chain(self) -> RecordingView:
@@ -104,7 +113,7 @@ class Views:
         return self._verifying(self._by_replicas)
 
     def _verifying(self, adapt: Adapt) -> RecordingView:
-        return RecordingView(self._model, {*self._layer_ids, *self.starts}, adapt)
+        return RecordingView(self._model, {*self._layer_ids, *self.starts}, adapt, self._relay)
 
     def _for_a_chain(self, module: Any) -> Any:
         return self._recurrent(module) or self._attention.for_one(module)
