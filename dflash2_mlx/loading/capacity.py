@@ -54,6 +54,7 @@ class Room:
     files: TargetFiles
     draft_bits: Bits
     cache_options: CacheOptions
+    ranks: int = 1  # that share the model and its caches
 
     def lack(self, config: Config) -> int:
         """The bytes that would be missing with such a drafter; 0 if it fits."""
@@ -76,7 +77,7 @@ class Room:
         context = _conversation_bytes(cache_size(model, self.cache_options), AGENT_CONTEXT)
         passes = pass_size(model, self.cache_options)
         chunk = _least_pass(passes, Settings.prefill_step_size, AGENT_CONTEXT)
-        return limit - weight_bytes(model) - context - chunk
+        return limit - (weight_bytes(model) + context) // self.ranks - chunk
 
 
 def _with_drafter(size: CacheSize, config: Config, dtype: mx.Dtype) -> CacheSize:

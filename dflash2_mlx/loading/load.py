@@ -21,8 +21,6 @@ from ..ranks.division import Division, read_share
 from ..system.blas import use_openblas
 from ..system.files import check_safetensors
 from ..system.memory import (
-    installed_bytes,
-    recommended_bytes,
     trim_buffer_cache,
     warn_if_too_large,
     weight_bytes,
@@ -30,7 +28,7 @@ from ..system.memory import (
 from ..target.options import CacheOptions
 from ..target.parts import find_parts
 from ..target.share import share_of
-from .capacity import Room
+from .capacity import Machine, Room
 from .config_values import check_adapter_config
 from .pairing import drafter_alone, find_drafter, named_drafter
 from .target_files import TargetFiles, cast_target, open_target
@@ -175,7 +173,8 @@ def open_models(
     if files.repository.folder:
         files.fetch()  # a damaged folder is refused before the drafter is downloaded
     if draft_models is None:
-        room = Room(files, draft_bits, cache_options or CacheOptions())
+        ranks = division.group.size() if division else 1
+        room = Room(files, draft_bits, cache_options or CacheOptions(), ranks)
         if found := find_drafter(files.repository, files.config, announce, room.lack, fetch=True):
             sources = [found]
         else:
@@ -198,7 +197,7 @@ def open_models(
 
 
 def _divided(opened: Opened, division: Division, files: TargetFiles) -> Opened:
-    room = (recommended_bytes() or installed_bytes()) - weight_bytes(*opened.outlines)
+    room = Machine.here().working_set - weight_bytes(*opened.outlines)
     if division.group.rank() == 0 and (vision := vision_of(opened.network)):
         room -= vision.bytes_for(_IMAGE_TOKENS)
     share = division.share(opened.network, room)
