@@ -20,6 +20,8 @@ from .decoding.stream import cycles
 from .drafter.network import DraftNetwork
 from .errors import DFlashError
 from .generation import prompt_tokens, start_alone, wrapped
+from .ranks.rank import rank_sharing
+from .ranks.replay import refuse_prompt_cache
 from .sampling.acceptance import SamplerFunction, Token, normalised
 from .sampling.processors import Processor
 from .system.blas import use_openblas
@@ -77,6 +79,8 @@ def batch_generate(
     """
     use_openblas()
     tokenizer, decoder = wrapped(tokenizer), decoder_for(model, draft_model)
+    if return_prompt_caches and rank_sharing(model):
+        refuse_prompt_cache()
     listed = list(prompts)
     if isinstance(prompts, str) or any(isinstance(prompt, Integral) for prompt in listed):
         raise DFlashError("prompts must be a list of prompts. For one, use `generate`.")

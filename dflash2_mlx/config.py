@@ -36,6 +36,7 @@ class ModelConfig:
     adapter_path: str | None = None
     trust_remote_code: bool = False
     quantize_activations: bool = False
+    pipeline: bool = False
 
     proposal: Literal["walk", "tree", "auto", "copy"] | None = None
     block_size: int | Literal["auto"] | None = None

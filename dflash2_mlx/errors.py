@@ -26,5 +26,9 @@ class UnusableMedia(DFlashError):
         self.media = media  # "image", "file", "audio" or "video"
 
 
+class RankFailure(RuntimeError):
+    """One of several ranks has died, stalled or failed. The message names it, and all will exit."""
+
+
 def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -16,6 +16,7 @@ from .chat.template import ChatTemplate, check_variables
 from .checks import check_utf8, whole_number
 from .config import SMALL_MODEL, ModelConfig, Say, as_flag, is_template_text
 from .decoding.decoder import Decoder
+from .decoding.known_decoders import new_decoder
 from .decoding.settings import (
     MAX_TREE_ROWS,
     ChunkPlan,
@@ -30,6 +31,7 @@ from .loading.capacity import Capacity
 from .loading.known_pairs import pair_of
 from .loading.load import Opened, open_models
 from .loading.target_files import TargetFiles
+from .ranks.launcher import launched
 from .system.files import check_present
 from .system.memory import wired_limit
 from .target.options import CacheOptions, check_cache
@@ -122,7 +124,7 @@ class OpenedModel:
     def load(self, say: Say) -> LoadedModel:
         """Reads the model and its drafter. With none, drafts are copied from the context."""
         config, tokenizer, drafters = self.config, self.networks.tokenizer, self.networks.read()
-        decoder = Decoder(self.networks.network, drafters[0] if drafters else None)
+        decoder = new_decoder(self.networks.network, drafters[0] if drafters else None)
         if config.wants_drafter and not drafters:
             config = _without_drafter(config, decoder, self.files, say)
         return LoadedModel(config, decoder, tokenizer, self.files)
@@ -140,7 +142,6 @@ def open_model(
     tokenizer_config: dict[str, Any] | None = None,
     downloads: bool = True,
 ) -> OpenedModel:
-    wired_limit.is_left_alone = config.no_wired_limit
     names = [] if config.draft_model is None else [config.draft_model]
     networks, files = open_networks(config, names, say, tokenizer_config, downloads=downloads)
     for token in config.extra_eos_token:
@@ -161,6 +162,9 @@ def open_networks(
     `if_no_drafter` may refuse to go on without one, before any weights are fetched.
     """
     check_values(config)
+    if not launched():
+        config.refuse(["pipeline"], "needs several ranks, started by mlx.launch")
+    wired_limit.is_left_alone = config.no_wired_limit
     caching = cache_options(config)
 
     def check_choice(empty: nn.Module | None, has_drafter: bool) -> None:
@@ -177,9 +181,10 @@ def open_networks(
         draft_bits=_BITS[config.draft_bits],
         tuned=not config.no_tuned,
         dtype=config.dtype,
+        pipeline=config.pipeline,
         cache_options=caching,
         announce=say if config.model else lambda _: None,
-        announce_tuning=say,
+        announce_always=say,
         check_choice=check_choice,
         adapter_path=config.adapter_path,
         tokenizer_config=_own_template(config.chat_template) or tokenizer_config,

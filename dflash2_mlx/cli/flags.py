@@ -42,7 +42,6 @@ def config_of(kind: type[Config], args: Namespace, **instead: Any) -> Config:
 
 
 def model_config(args: Namespace, **instead: Any) -> ModelConfig:
-    _refuse_pipeline(args)
     if "image" in args and not args.image:
         refuse_typed(args, ["max_image_pixels"], "has no use without --image")
     return config_of(ModelConfig, args, **instead)
@@ -53,7 +52,6 @@ def socket_config(args: Namespace) -> SocketConfig:
 
 
 def server_config(args: Namespace) -> ServerConfig:
-    _refuse_pipeline(args)
     settings = ServerSettings(args)
     models = {name: settings.model(name)[0] for name in settings.tables}
     return ServerConfig(settings.socket(), models, settings.model(None)[0])
@@ -78,11 +76,6 @@ def check_settings(args: Namespace) -> None:
 
 def refuse_typed(args: Namespace, names: Iterable[str], reason: str) -> None:
     refuse_given(vars(args), names, reason)
-
-
-def _refuse_pipeline(args: Namespace) -> None:
-    if vars(args).get("pipeline"):
-        raise DFlashError("--pipeline is not supported: the model runs on one machine. Drop it.")
 
 
 class ServerSettings:

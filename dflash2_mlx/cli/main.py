@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from ..config import as_flag
-from ..errors import BadValue, DFlashError
+from ..errors import BadValue, DFlashError, RankFailure
+from ..ranks.launcher import launched
 from ..system.gpu_errors import GpuError, explaining_gpu_errors
 from ..versions import check_versions
 from .flags import socket_config
@@ -33,9 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         _tell_the_driver(*_KEEP_WEIGHTS_PINNED)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    code = _run(args)
+    if ranks := sys.modules.get(f"{__package__}.ranks"):
+        ranks.leave(code)
+    return code
+
+
+def _run(args: Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            if launched():
+                check_versions("mlx", "mlx-lm")
+                import_module(".ranks", __package__).take_part(args)
             with _log_file_of(args), explaining_gpu_errors():
                 check_versions("mlx", "mlx-lm")
                 code = import_module(f".{args.command}", __package__).run(args)
@@ -43,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, BadValue) and error.name in args:
             error = BadValue(as_flag(error.name), error.problem)
         print(f"dflash2: error: {error}", file=sys.stderr)
+        return 1
+    except RankFailure:  # it has been printed
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)

@@ -143,7 +143,7 @@ def _add_generation_flags(parser: Parser) -> None:
         metavar="FILE",
         help="PNG, JPEG, WebP or GIF files that go with the first message",
     )
-    _add_refused_flags(parser)
+    _add_pipeline_flag(parser)
 
 
 def _add_serve_flags(parser: Parser) -> None:
@@ -157,7 +157,7 @@ def _add_serve_flags(parser: Parser) -> None:
     _add_penalty_flags(_add_sampling_flags(parser), _PENALTIES | _REPLY_PENALTIES, ["repetition"])
     _add_cache_flags(parser)
     _add_image_flags(parser)
-    _add_refused_flags(parser)
+    _add_pipeline_flag(parser)
 
 
 def _add_launch_flags(parser: Parser) -> None:
@@ -197,9 +197,12 @@ def _add_image_flags(parser: Parser) -> AddFlag:
     return add
 
 
-def _add_refused_flags(parser: Parser) -> None:
-    # mlx-lm's, and parsed only to be refused with a reason.
-    parser.add_argument("--pipeline", action="store_true", help=argparse.SUPPRESS)
+def _add_pipeline_flag(parser: Parser) -> None:
+    parser.add_argument_group("several Macs", "Started by mlx.launch.").add_argument(
+        "--pipeline",
+        action="store_true",
+        help="give each rank some of the layers (default: a part of every layer)",
+    )
 
 
 def _add_model_flags(parser: Parser, several_drafters: bool = False) -> None:
@@ -335,6 +338,7 @@ def _add_cache_flags(parser: Parser) -> None:
 
 def _add_bench_flags(parser: Parser) -> None:
     _add_model_flags(parser, several_drafters=True)
+    _add_pipeline_flag(parser)
     add = parser.add_argument_group("benchmark").add_argument
     add(
         "--loops",
@@ -397,7 +401,7 @@ def _add_tune_flags(parser: Parser) -> None:
         "--chat-template-config", type=_json_object, metavar="JSON", help="the template's variables"
     )
     _add_sampling_flags(parser)
-    _add_refused_flags(parser)
+    _add_pipeline_flag(parser)
 
 
 def _add_quantize_flags(parser: Parser) -> None:

@@ -20,7 +20,7 @@ from .parser import serve_parser
 Place = tuple[str, ...]  # of a key: the names of its tables, and then its own
 
 _MOST_BYTES = 2**17
-_OF_THE_PROCESS = {"no_wired_limit", *(each.name for each in fields(SocketConfig))}
+_OF_THE_PROCESS = {"no_wired_limit", "pipeline", *(each.name for each in fields(SocketConfig))}
 
 
 class Setting(NamedTuple):
@@ -53,7 +53,7 @@ class SettingsFile:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._text = _text_of(path) if path else ""
-        self._flags = serve_parser().long_flags(but=["help", "config", "pipeline"])
+        self._flags = serve_parser().long_flags(but=["help", "config"])
         keys = self._parsed()
         models, self.default = keys.pop("models", {}), keys.pop("default", None)
         self.top = self._layer(keys, ())

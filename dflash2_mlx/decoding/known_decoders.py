@@ -5,13 +5,16 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..images.vision import vision_of
+from ..ranks.rank import rank_sharing
 from .decoder import Decoder
+from .leading import LeadingDecoder
 
 
 @dataclass(eq=False)
@@ -42,13 +45,21 @@ def decoder_for(model: nn.Module, drafter: Any) -> Decoder:
                     return known.decoder
                 _forget(known)
         # On copies of the outermost modules, or the decoder would keep the caller's alive.
-        decoder = Decoder(_outer_copy(model), _outer_copy(drafter), vision_of(model))
+        decoder = _kind_for(model)(_outer_copy(model), _outer_copy(drafter), vision_of(model))
         contents = list(map(_reference, _contents([model, drafter])))
         _known.append(known := _Known(decoder, _reference(model), _reference(drafter), contents))
         for owner in (model, drafter):
             if isinstance(owner, nn.Module):
                 weakref.finalize(owner, _forget_if_alive, weakref.ref(known))
         return decoder
+
+
+def new_decoder(model: nn.Module, drafter: Any = None) -> Decoder:
+    return _kind_for(model)(model, drafter, None)
+
+
+def _kind_for(model: nn.Module) -> Callable[..., Decoder]:
+    return partial(LeadingDecoder, rank) if (rank := rank_sharing(model)) else Decoder
 
 
 def _forget(known: _Known | None) -> None:

@@ -17,7 +17,11 @@ from ..drafter.network import DraftNetwork, drafter_dtype
 from ..errors import DFlashError
 from ..images.vision import find_vision, vision_of
 from ..kernels.launch import on_metal
-from ..ranks.division import Division, read_share
+from ..ranks.agreement import agree_on_files
+from ..ranks.division import Division
+from ..ranks.launcher import launched
+from ..ranks.opening import about_division, read_shares, script_joined
+from ..ranks.rank import rank_sharing, this_rank
 from ..system.blas import use_openblas
 from ..system.files import check_safetensors
 from ..system.memory import (
@@ -27,7 +31,6 @@ from ..system.memory import (
 )
 from ..target.options import CacheOptions
 from ..target.parts import find_parts
-from ..target.share import share_of
 from .capacity import Machine, Room
 from .config_values import check_adapter_config
 from .pairing import drafter_alone, find_drafter, named_drafter
@@ -56,6 +59,7 @@ def load(
     adapter_path: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    pipeline: bool = False,
 ) -> tuple[nn.Module, TokenizerWrapper, DraftNetwork | None]:
     """Loads a model, its tokenizer and a drafter, each from a folder or the hub.
 
@@ -67,23 +71,28 @@ def load(
         tuned: Whether to use what `dflash2 tune` or `serve --learn` has stored for the pair.
         dtype: "float32", "bfloat16" or "float16". By default the model stays as stored,
             except that a small unquantized one runs in float32 on a CPU.
+        pipeline: In a script that `mlx.launch` has started on several ranks, whether each gets
+            some of the layers, and not a part of every layer. There `load` returns only on rank 0.
+            The others follow it, and exit when it does.
 
     The other arguments are `mlx_lm.load`'s, and apply to the model.
     """
     names: list[str | Path] | None = None
     if draft_model is not None:
         names = [] if draft_model is False else [draft_model]
-    opened = open_models(
-        TargetFiles(SMALL_MODEL if model is None else model, revision),
-        names,
-        draft_bits=draft_bits,
-        tuned=tuned,
-        dtype=dtype,
-        tokenizer_config=tokenizer_config,
-        model_config=model_config,
-        adapter_path=adapter_path,
-        trust_remote_code=trust_remote_code,
-    )
+    with script_joined(dtype=dtype, model_config=model_config, pipeline=pipeline):
+        opened = open_models(
+            TargetFiles(SMALL_MODEL if model is None else model, revision),
+            names,
+            draft_bits=draft_bits,
+            tuned=tuned,
+            dtype=dtype,
+            pipeline=pipeline,
+            tokenizer_config=tokenizer_config,
+            model_config=model_config,
+            adapter_path=adapter_path,
+            trust_remote_code=trust_remote_code,
+        )
     network, tokenizer, drafters = opened.network, opened.tokenizer, opened.read()
     if not drafters:
         return network, tokenizer, None
@@ -130,8 +139,8 @@ class Opened:
         warn_if_too_large(weight_bytes(self.network, *self.outlines))
         # The drafters first, so that their unquantized tensors never sit on top of the model.
         drafters = [each.load(self.draft_bits, self._precision) for each in self.checkpoints]
-        if share_of(self.network):
-            read_share(self.network)
+        if rank := rank_sharing(self.network):
+            read_shares(rank)
         mx.eval(self.network.parameters())
         trim_buffer_cache()
         return drafters
@@ -146,17 +155,21 @@ def open_models(
     dtype: str | mx.Dtype | None = None,
     cache_options: CacheOptions | None = None,
     announce: Callable[[str], None] = _log.info,
-    announce_tuning: Callable[[str], None] = _log.info,
+    announce_always: Callable[[str], None] = _log.info,
     check_choice: Callable[[nn.Module | None, bool], None] = lambda *_: None,
-    division: Division | None = None,
+    pipeline: bool = False,
     **mlx_lm_options: Any,
 ) -> Opened:
     """Opens the model, its tokenizer and a drafter for each name; with None, a known one if any.
 
     `check_choice` may refuse before any weights are fetched. It gets the model without its
     weights, if that can be built, and whether there may be a drafter. `cache_options` count in
-    the choice of one. With a `division`, the model is this rank's share.
+    the choice of one. With several ranks the model is this rank's share, and a follower does not
+    return.
     """
+    division = Division(this_rank().group, pipeline) if launched() else None
+    if division and division.group.rank():  # only rank 0 drafts
+        draft_models, check_choice = [], lambda *_: None
     check_bits(draft_bits)
     wanted_dtype = _parse_dtype(dtype)
     if adapters := mlx_lm_options.get("adapter_path"):
@@ -184,7 +197,7 @@ def open_models(
         if note:
             announce(note)
     if tuned:
-        sources = [with_its_adapter(each, files, adapters, announce_tuning) for each in sources]
+        sources = [with_its_adapter(each, files, adapters, announce_always) for each in sources]
     checkpoints = list(map(Checkpoint, sources))
 
     use_openblas()
@@ -193,7 +206,17 @@ def open_models(
         cast_target(network, wanted_dtype)
     find_vision(network, tokenizer, files.fetch(), files.config)
     opened = Opened(network, tokenizer, checkpoints, draft_bits)
-    return _divided(opened, division, files) if division else opened
+    if not division:
+        return opened
+    agree_on_files(rank := this_rank(), files.fetch(), adapters)
+    with rank.watched("slow"):
+        opened = _divided(opened, division, files)
+    rank.model = opened.network
+    if rank.number:
+        rank.follow_to_the_end()
+    for line in about_division(rank):
+        announce_always(line)
+    return opened
 
 
 def _divided(opened: Opened, division: Division, files: TargetFiles) -> Opened:

@@ -67,7 +67,7 @@ def test_help_does_not_load_mlx():
 def test_we_know_every_flag_of_mlx_lm(dflash2, name):
     theirs = import_module(f"mlx_lm.{name}").setup_arg_parser()._option_string_actions
     usage = dflash2(name, "--help")[1].replace(",", " ").split()
-    assert set(theirs) - set(usage) <= {"--pipeline"}
+    assert set(theirs) <= set(usage)
 
 
 def test_the_prompt_reaches_the_template_as_typed(dflash2, pair_flags, received):
@@ -217,7 +217,7 @@ def test_a_prompt_cache_file(dflash2, pair_flags, target_folder, tmp_path):
     ("flags", "message"),
     [
         (["--image", "cat.png"], "cat.png cannot be read"),
-        (["--pipeline"], "--pipeline is not supported"),
+        (["--pipeline"], "--pipeline needs several ranks"),
         (["--max-kv-size", 512], "--max-kv-size cannot be honoured"),
         (["--kv-bits", 8, "--kv-group-size", 32], "--kv-bits cannot be honoured"),
         (["--kv-group-size", 32], "--kv-group-size needs --kv-bits"),

@@ -1,0 +1,50 @@
+"""A command that `mlx.launch` has started on several ranks. Only rank 0 runs it."""
+
+from argparse import Namespace
+from importlib import import_module
+
+from ..config import ModelConfig
+from ..errors import DFlashError
+from ..ranks.agreement import agree_on_flags
+from ..ranks.rank import joined_rank, this_rank
+from .flags import config_of, model_config, server_config
+
+_SHARING_A_MODEL = ("generate", "chat", "serve", "bench")
+
+
+def take_part(args: Namespace) -> None:
+    """Joins the others, before any port is bound. On a follower it never returns."""
+    if args.command == "doctor":  # every rank runs it, to measure the link
+        return
+    if args.command not in _SHARING_A_MODEL:
+        raise DFlashError(
+            f"`dflash2 {args.command}` does not run on several ranks. Run it without mlx.launch."
+        )
+    rank = this_rank()
+    if not rank.number:
+        rank.config = _config(args)
+        agree_on_flags(rank, args.command, rank.config)
+        return
+    with rank.following():
+        from ..loaded import open_networks
+
+        rank.config = _config(args)
+        agree_on_flags(rank, args.command, rank.config)
+        if args.command in ("serve", "bench"):
+            import_module("..server.assembly", __package__)  # it has orders of its own
+        open_networks(rank.config, [], lambda _: None)
+
+
+def leave(code: int) -> None:
+    if rank := joined_rank():
+        rank.leave(code)
+
+
+def _config(args: Namespace) -> ModelConfig:
+    if args.command == "serve":
+        return server_config(args).default
+    if args.command == "bench":
+        return config_of(ModelConfig, args, draft_model=None, block_size=None, max_tokens=None)
+    if vars(args).get("prompt_cache_file"):
+        raise DFlashError("--prompt-cache-file cannot be shared among several ranks. Drop it.")
+    return model_config(args)
