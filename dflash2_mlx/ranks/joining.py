@@ -94,4 +94,6 @@ def take_calls(listener: socket.socket, known: Secrets) -> dict[int, socket.sock
                     if secrets.compare_digest(said, known[rank][0]):
                         caller.sendall(known[rank][1])
                         joined[rank] = caller
+                if caller not in joined.values():
+                    caller.close()
     return dict(sorted(joined.items()))

@@ -10,12 +10,13 @@ from typing import Any
 import mlx.core as mx
 
 from dflash2_mlx.config import ModelConfig, Say
-from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.known_decoders import new_decoder
 from dflash2_mlx.decoding.settings import tokens_left
 from dflash2_mlx.errors import DFlashError
 from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.loaded import LoadedModel, open_networks
 from dflash2_mlx.loading.capacity import Capacity
+from dflash2_mlx.ranks.launcher import launched
 from dflash2_mlx.system.memory import wired_limit
 from dflash2_mlx.target.caches import can_fill_with_noise
 from dflash2_mlx.target.options import CacheOptions
@@ -39,9 +40,9 @@ class Benchmark:
         opened, files = open_networks(model, names, say, None, config.check_without_drafter)
         network, tokenizer, drafters = opened.network, opened.tokenizer, opened.read()
         self._entrants = [
-            Entrant(Decoder(network, drafter), label)
+            Entrant(new_decoder(network, drafter), label)
             for drafter, label in zip(drafters, labels, strict=False)
-        ] or [Entrant(Decoder(network))]
+        ] or [Entrant(new_decoder(network))]
         self._model = LoadedModel(model, self._entrants[0].decoder, tokenizer, files)
 
     def setting(self) -> dict[str, Any]:
@@ -50,6 +51,7 @@ class Benchmark:
             "system": f"{platform.system()} {platform.mac_ver()[0]}".strip(),
             "dtype": str(self._model.decoder.target.parts.dtype).removeprefix("mlx.core."),
             **{name: version(name) for name in ("dflash2-mlx", "mlx", "mlx-lm")},
+            **({"ranks": place.size} if (place := launched()) else {}),
         }
 
     def run(self) -> Report:

@@ -8,6 +8,7 @@ from dflash2_mlx.checks import MAX_BLOCK_SIZE, number, whole_number
 from dflash2_mlx.config import refuse_given
 from dflash2_mlx.decoding.settings import MAX_TREE_ROWS
 from dflash2_mlx.errors import DFlashError
+from dflash2_mlx.ranks.launcher import launched
 
 from .prompts import Texts, bundled_texts, read_texts
 
@@ -62,6 +63,10 @@ class BenchConfig:
             refuse_given(vars(self), _NOT_FOR_SERVER, "has no use with --server")
         if self.clients:
             refuse_given(vars(self), ["loops", "block_size"], "has no use with --clients")
+        if "official" in (self.loops or ()) and launched():
+            raise DFlashError(
+                "The official loop cannot run on several ranks. Drop it from --loops."
+            )
         if self.prompts is not None:
             refuse_given(vars(self), ["tasks"], "chooses among the bundled prompts, not yours")
 

@@ -12,9 +12,11 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from dflash2_mlx.config import Say
 from dflash2_mlx.decoding.decoder import Decoder
+from dflash2_mlx.decoding.known_decoders import new_decoder
 from dflash2_mlx.decoding.settings import ProposalKind
 from dflash2_mlx.drafter.network import DraftNetwork
 from dflash2_mlx.errors import DFlashError
+from dflash2_mlx.ranks.launcher import launched
 
 from .anatomy import dissect, draft_seconds
 from .arms import (
@@ -101,15 +103,15 @@ class Loops:
         """`folder` is the model's."""
         decoder = self.entrants[0].decoder
         ours = partial(our_batch_arm, decoder, self.tokenizer, exact=self.config.exact)
-        arms = [
-            ours(together=False),
-            plain_batch_arm(decoder.model, self.tokenizer),
-            ours(together=True, drafts=False),
-        ]
-        try:
-            arms.append(vlm_batch_arm(decoder, self.tokenizer, folder))
-        except DFlashError as error:
-            self.say(f"mlx-vlm's drafted batch is left out. {error}")
+        arms = [ours(together=False), ours(together=True, drafts=False)]
+        if launched():
+            self.say("mlx-lm's and mlx-vlm's batches are left out: they need the whole model.")
+        else:
+            arms.insert(1, plain_batch_arm(decoder.model, self.tokenizer))
+            try:
+                arms.append(vlm_batch_arm(decoder, self.tokenizer, folder))
+            except DFlashError as error:
+                self.say(f"mlx-vlm's drafted batch is left out. {error}")
         arms.append(ours(together=True))
         crowds = [crowd for size in dict.fromkeys(sizes) for crowd in in_crowds(self.cases, size)]
         rows, _, results = self._measure(arms, crowds)
@@ -131,8 +133,9 @@ class Loops:
         decoder, drafter = entrant.decoder, entrant.drafter
         if drafter is None:
             return Report([], {})
-        if not is_dflash(drafter):
-            reason = "The tables of phases and positions are left out: they need a DFlash drafter."
+        if launched() or not is_dflash(drafter):
+            need = "the whole model" if launched() else "a DFlash drafter"
+            reason = f"The tables of phases and positions are left out: they need {need}."
             self.say(entrant.labelled(reason))
             return Report([], {})
         one_of_each = list({case.task: case for case in reversed(self.cases)}.values())
@@ -146,14 +149,20 @@ class Loops:
 
     def _arms(self) -> tuple[list[Arm], dict[str, str]]:
         """The arms in the order of --loops, and by an arm's name the label of its drafter."""
-        model = self.entrants[0].decoder.model
+        decoder = self.entrants[0].decoder
+        model, usual = (
+            decoder.model,
+            ["plain", "walk", "auto", *([] if launched() else ["official"])],
+        )
         arms, drafters = [], {}
-        for loop in dict.fromkeys(self.config.loops or ["plain", "walk", "auto", "official"]):
-            if loop == "plain":
+        for loop in dict.fromkeys(self.config.loops or usual):
+            if loop == "plain" and launched():  # mlx-lm's own loop needs the whole model
+                arms.append(replace(our_arm(decoder, self.tokenizer, 1), name="undrafted"))
+            elif loop == "plain":
                 arms.append(plain_arm(model, self.tokenizer))
             elif loop == "copy":
                 arms.append(
-                    our_arm(Decoder(model), self.tokenizer, "auto", "copy", self.config.exact)
+                    our_arm(new_decoder(model), self.tokenizer, "auto", "copy", self.config.exact)
                 )
             elif loop == "official" and find_spec("dflash") is None:
                 if self.config.loops:
