@@ -1,5 +1,6 @@
 """From a config to a running server."""
 
+import math
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,10 +23,14 @@ from dflash2_mlx.config import (
 from dflash2_mlx.drafter.network import DraftNetwork
 from dflash2_mlx.engine.disk.archive import Archive
 from dflash2_mlx.engine.disk.fingerprint import Fingerprint, fingerprint
-from dflash2_mlx.engine.disk.folder import USUAL_DAYS, Folder
-from dflash2_mlx.engine.disk.index import Index
+from dflash2_mlx.engine.disk.folder import Folder
 from dflash2_mlx.engine.disk.migration import adopt_format_1
-from dflash2_mlx.engine.disk.points import StoredPoints
+from dflash2_mlx.engine.disk.opening import (
+    expire_old_shares,
+    open_archive,
+    open_archive_of_ranks,
+    prepared_folder,
+)
 from dflash2_mlx.engine.loop import Engine
 from dflash2_mlx.engine.rota import Rota
 from dflash2_mlx.errors import DFlashError, warn
@@ -34,6 +39,8 @@ from dflash2_mlx.images.vision import vision_of
 from dflash2_mlx.loaded import LoadedModel, cache_options, open_model
 from dflash2_mlx.loading.capacity import Capacity, advice
 from dflash2_mlx.loading.target_files import TargetFiles
+from dflash2_mlx.ranks.rank import joined_rank
+from dflash2_mlx.ranks.replay import LeadingTarget
 from dflash2_mlx.sampling.sampler import Sampler
 from dflash2_mlx.system.files import read_json
 from dflash2_mlx.system.memory import weight_bytes
@@ -54,7 +61,6 @@ _PENALTIES = [
     "presence_penalty",
     "frequency_penalty",
 ]
-_USUAL_DISK_BYTES, _SHARE_OF_FREE_SPACE = 20 * 10**9, 0.1
 _USUAL_LEARN_GB = 1
 
 
@@ -62,7 +68,7 @@ _USUAL_LEARN_GB = 1
 def loaded_server(config: ServerConfig, listener: socket.socket, say: Say) -> Iterator[Pool]:
     """Answers on the listener, with 503 until the default model has loaded. The caller then runs
     the pool, on this thread."""
-    pool, url = Pool(Catalog(config.models, config.others), open_served), base_url(listener)
+    pool, url = _pool_for(config), base_url(listener)
     app = App(pool, access_to(listener, config.socket))
     with answering(app, listener):
         say(f"Listening on {url}. Loading the model.")
@@ -70,6 +76,22 @@ def loaded_server(config: ServerConfig, listener: socket.socket, say: Say) -> It
             for line in _introduction(pool.catalog, url):
                 say(line)
             yield pool
+
+
+def _pool_for(config: ServerConfig) -> Pool:
+    if (rank := joined_rank()) is None:
+        return Pool(Catalog(config.models, config.others), open_served)
+    ranks = rank.place.size
+    if len(config.models) > 1:
+        raise DFlashError(
+            f"A server on {ranks} ranks has one model, but these are named: "
+            f"{', '.join(config.models)}. Give --config a file with one, or `--config none`."
+        )
+    if config.default.idle_unload not in (None, math.inf):
+        raise DFlashError(f"--idle-unload cannot unload a model that {ranks} ranks share. Drop it.")
+    pool = Pool(Catalog(config.models, None), open_served, ranks)
+    rank.link.on_failure.append(pool.fail)
+    return pool
 
 
 def _introduction(catalog: Catalog, url: str) -> list[str]:
@@ -144,7 +166,7 @@ def assemble(
     learner = _learner(model, say) if config.learn else None
     capacity = _capacity(model, say, learner.most_bytes if learner else 0)
     model.images.limit_detail(capacity.spare_bytes)
-    archive = _archive(model, folder, say) if folder else None
+    archive = _archive(model, folder, say)
     limits = config.max_live, config.max_waiting, config.prompt_cache_size
     engine = Engine(decoder, cache_options(config), capacity, *limits, archive, learner, rota)
     weights = Weights(config.adapter_path, decoder.drafter.origin if decoder.drafter else None)
@@ -154,31 +176,6 @@ def assemble(
     _check_template(model, served)
     served.grammars.prepare()
     return served
-
-
-def prepared_folder(config: ModelConfig) -> Folder | None:
-    """The folder of saved prompts, if it is wanted and can be had."""
-    folder = Folder(config.prefix_cache_dir, config.prefix_cache_days or USUAL_DAYS)
-    is_asked_for = config.prefix_cache_dir or config.prefix_cache_disk_gb
-    # A size of 0 is mlx-lm's way to keep none.
-    if config.prefix_cache_disk_gb == 0 or (config.prompt_cache_size == 0 and not is_asked_for):
-        with suppress(OSError):
-            folder.expire()  # or what earlier runs saved would stay for ever
-        return None
-    try:
-        folder.prepare()
-    except OSError as error:
-        problem = f"{folder.path} cannot hold saved prompts ({error.strerror})."
-        if config.prefix_cache_dir:
-            raise DFlashError(f"{problem} Name another --prefix-cache-dir.") from None
-        warn(f"{problem} None will outlast this run, unless --prefix-cache-dir names a folder.")
-        return None
-    if not folder.is_all_ours:
-        warn(
-            f"{folder.path} holds other files too, so it is not marked for backups to skip. "
-            "Give --prefix-cache-dir a folder of its own."
-        )
-    return folder
 
 
 def _defaults(model: LoadedModel) -> Defaults:
@@ -250,23 +247,16 @@ def _plan(
     )
 
 
-def _archive(model: LoadedModel, folder: Folder, say: Say) -> Archive:
-    config, own, index = model.config, _claim(model, folder), Index(folder)
-    if config.prefix_cache_disk_gb is None:
-        # What we hold counts as free, or the budget would shrink with each start.
-        budget = min(_USUAL_DISK_BYTES, int(_SHARE_OF_FREE_SPACE * index.possible_bytes()))
-    else:
-        budget = int(config.prefix_cache_disk_gb * 1e9)
-    with suppress(OSError):  # a folder that we may only read still serves
-        index.shrink(budget)  # an earlier run may have had a larger one
-    say(
-        f"Prompts are saved in {folder.path}, up to {size(budget)} and for {folder.days:g} days. "
-        "--prefix-cache-disk-gb 0 turns that off."
-    )
-    points = [name for name in folder.names() if name.kind == "point"]
-    if foreign := sum(name.fingerprint not in (own.target, own.adopted) for name in points):
-        say(f"Of its {len(points)} saved points, {foreign} are for other models or flags.")
-    return Archive(StoredPoints(index, budget, own, model.files.repository.name))
+def _archive(model: LoadedModel, folder: Folder | None, say: Say) -> Archive | None:
+    target, name = model.decoder.target, model.files.repository.name
+    if folder is None:
+        if isinstance(target, LeadingTarget):
+            target.rank.ask(expire_old_shares, is_slow=True)
+        return None
+    arguments = model.config, folder, _claim(model, folder), name, say
+    if isinstance(target, LeadingTarget):
+        return open_archive_of_ranks(target, *arguments)
+    return open_archive(*arguments)
 
 
 def _claim(model: LoadedModel, folder: Folder) -> Fingerprint:

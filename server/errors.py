@@ -2,7 +2,7 @@
 
 from dflash2_mlx.chat.length import PromptTooLong
 from dflash2_mlx.engine.job import Busy, Stopping
-from dflash2_mlx.errors import DFlashError, UnusableMedia
+from dflash2_mlx.errors import DFlashError, RankFailure, UnusableMedia
 from dflash2_mlx.system.gpu_errors import GpuError
 
 from . import limits
@@ -65,6 +65,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(429, "queue_full", f"Too many requests are waiting. {remedy}")
         case GpuError():
             return ApiError(503, "gpu_error", str(error))
+        case RankFailure():
+            return ApiError(503, "rank_failed", str(error))
         case Stopping():
             return ApiError(503, "shutting_down", "The server is shutting down.")
     message = f"The request failed with {type(error).__name__}. The server's log has the details."

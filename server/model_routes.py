@@ -25,6 +25,7 @@ class Learning(BaseModel, from_attributes=True):
 
 class Health(BaseModel):
     status: Literal["ok"]
+    ranks: int  # the processes that share the model; the memory below is rank 0's
     live: int
     waiting: int
     cache_bytes: int
@@ -76,4 +77,4 @@ def add_model_routes(api: FastAPI, pool: Pool, document: Document) -> None:
 
     @api.get("/health")
     async def health() -> Health:
-        return Health(status="ok", **pool.status()._asdict())
+        return Health(status="ok", ranks=pool.ranks, **pool.status()._asdict())

@@ -52,8 +52,9 @@ class Pool:
     While a model's weights are read or its conversations are saved, other models' replies pause.
     """
 
-    def __init__(self, catalog: Catalog, opener: Opener) -> None:
-        self.catalog, self._open = catalog, opener
+    def __init__(self, catalog: Catalog, opener: Opener, ranks: int = 1) -> None:
+        """With several `ranks`, the one model stays loaded until the server stops."""
+        self.catalog, self._open, self.ranks = catalog, opener, ranks
         self.has_started = self.is_stopping = False
         self.most_jobs = max(
             slot.config.max_live + slot.config.max_waiting for slot in catalog.named
@@ -116,6 +117,9 @@ class Pool:
 
     async def unload(self, slot: Slot) -> bool:
         """Returns when it has finished its replies and its memory is free; False if not loaded."""
+        if self.ranks > 1:
+            message = f"{slot.name} runs on {self.ranks} ranks, so it cannot be unloaded."
+            raise ApiError(409, "stays_loaded", f"{message} Stop the server to free the memory.")
         if leaving := self._ask_to_leave(slot):
             await asyncio.wrap_future(leaving)
         return leaving is not None
@@ -125,6 +129,12 @@ class Pool:
         self.is_stopping = True
         for engine in self._rota.engines:
             engine.stop()
+
+    def fail(self, error: Exception) -> None:
+        """Stops, and ends open requests at once, as the models' thread may be stuck."""
+        self.is_stopping = True
+        for engine in self._rota.engines:
+            engine.fail_all(error)
 
     @contextmanager
     def started(self, say: Say) -> Iterator[None]:
@@ -164,7 +174,8 @@ class Pool:
         with self._lock:
             if self.is_stopping:
                 raise Stopping
-            slot.tickets, slot.keep_seconds = [*slot.tickets, ticket], keep_seconds
+            slot.tickets = [*slot.tickets, ticket]
+            slot.keep_seconds = keep_seconds if self.ranks == 1 else None
             if slot.served and not slot.leaving:
                 ticket.set_result(slot.served)
                 return ticket

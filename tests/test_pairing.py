@@ -1,5 +1,6 @@
 """Finding the drafter from the model alone."""
 
+import json
 import shutil
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import pytest
 from dflash2_mlx import DFlashError, load, load_drafter
 from dflash2_mlx.cli import quantize
 from dflash2_mlx.drafter.formats.checkpoint import drafter_bytes
+from dflash2_mlx.drafter.formats.source import parse_config
 from dflash2_mlx.loading import capacity, known_pairs
 from dflash2_mlx.loading.known_pairs import KnownDrafter, KnownPair, pair_by_name
 from dflash2_mlx.loading.pairing import find_drafter, named_drafter
@@ -320,3 +322,18 @@ def test_a_command_chooses_by_the_room_that_its_kv_flags_leave(tiny_kinds, dflas
     command = ["generate", "--model", "x/Tiny-1B", "-p", "hi", "-m", 1]
     assert "It is MTP" in dflash2(*command)[2]
     assert "It is DSpark" in dflash2(*command, "--kv-bits", 8, "--kv-group-size", 32)[2]
+
+
+def test_on_several_ranks_a_drafter_needs_room_beside_rank_0s_share(monkeypatch):
+    path, files = real_config(DFLASH2), TargetFiles(QWEN38)
+    config = parse_config(json.loads(path.read_text()), path)
+
+    def lack(gigabytes, *followers, pipeline=False):
+        monkeypatch.setattr(capacity, "recommended_bytes", lambda: gigabytes * 10**9)
+        others = [each * 10**9 for each in followers]
+        return capacity.Room(files, "auto", CacheOptions(), others, pipeline).lack(config) / 1e9
+
+    # Of 15.1 GB of weights, 1.4 stay whole. The caches of 32,768 tokens take 2.8 GB.
+    assert lack(10) - lack(10, 10) == pytest.approx((13.7 + 2.8) / 2, abs=0.1)
+    assert lack(10, 64) == lack(10, 10) > 0 == lack(10, 64, pipeline=True)
+    assert lack(10, 8, pipeline=True) == pytest.approx(lack(10, 10, pipeline=True) + 2)

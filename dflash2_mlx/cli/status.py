@@ -32,6 +32,8 @@ def _print_models(status: Object) -> None:
     for model in status["models"]:
         leaves = f", until {_clock(at)} if it stays idle" if (at := model["unloads_at"]) else ""
         print(f"Loaded: {model['name']}, with a context of {model['max_context']:,} tokens{leaves}")
+    if (ranks := status["ranks"]) > 1:
+        print(f"It runs on {ranks} ranks. The memory below is rank 0's.")
     if not status["models"]:
         print("No model is loaded.")
     if status["loading"]:

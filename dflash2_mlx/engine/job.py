@@ -98,8 +98,8 @@ class Stopping(Exception):
 class Job:
     """One reply that the engine is asked for.
 
-    `listener` is called on the engine's thread, so it must not block. Its last update is `Failed`,
-    or `Decoded` with a finish reason, unless the job is cancelled.
+    `listener` is called on the engine's thread, or by `Engine.fail_all`, so it must not block. Its
+    last update is `Failed`, or `Decoded` with a finish reason, unless the job is cancelled.
     """
 
     prompt: Prompt

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..decoding.decoder import Decoder
-from ..errors import DFlashError
+from ..errors import DFlashError, RankFailure
 from ..loading.capacity import Capacity
+from ..ranks.rank import joined_rank
 from ..system.awake import StayAwake
 from ..system.gpu_errors import GpuError, as_gpu_error
 from ..system.memory import trim_buffer_cache, wired_limit
@@ -56,8 +57,8 @@ class Status(NamedTuple):
 
 
 class Engine:
-    """Any thread may call `submit`, `status` and `stop`. The rest is for the thread that runs the
-    model, and most of it for the `Rota`, which says whose turn it is."""
+    """Any thread may call `submit`, `status`, `stop` and `fail_all`. The rest is for the thread
+    that runs the model, and most of it for the `Rota`, which says whose turn it is."""
 
     def __init__(
         self,
@@ -105,6 +106,14 @@ class Engine:
 
     def stop(self) -> None:
         self.is_stopping = True
+
+    def fail_all(self, error: Exception) -> None:
+        """Stops, and tells every job so without waiting for the turn that is running."""
+        with self._rota.arrival:
+            self.is_stopping = True
+            jobs = self._waiting + [live.job for live in self.live]
+        for job in jobs:
+            _tell_of_failure(job, error)
 
     def run(self) -> None:
         """Serves jobs until `stop`. No other thread may run the model meanwhile."""
@@ -170,6 +179,8 @@ class Engine:
             fetch, self.fetch = self.fetch, None
             if not fetch.job.cancelled:
                 self._start(fetch.job, self._find(fetch.job), fetch)
+            elif self._archive:
+                self._archive.drop(fetch)
         with self._rota.arrival:
             self._waiting = [job for job in self._waiting if not job.cancelled]
         if not self._rota.awaits_disk:
@@ -338,19 +349,22 @@ class Engine:
         """Fails these jobs on an exception, and drops their caches, which may be halfway.
 
         A GPU error also fails every reply and a paused chunk, of any model, as each may have had
-        work running, unless the caller knows that its own work `runs_alone`.
+        work running, unless the caller knows that its own work `runs_alone`. With several ranks it
+        ends them all, as their caches may differ from then on.
         """
         try:
             yield
         except Exception as raised:
             error = as_gpu_error(raised) or raised
-            if isinstance(error, GpuError):
+            if isinstance(error, GpuError) and (rank := joined_rank()):
+                rank.link.fail(f"Rank 0 failed: {error}")
+            elif isinstance(error, GpuError):
                 _log.error("%s", error)
                 let_failed_work_end()
                 for engine in [] if runs_alone else self._rota.engines:
                     replies = [live.job for live in engine.live if not live.sequence.is_reading]
                     engine._fail(replies + engine._paused, error)
-            elif not isinstance(error, DFlashError):
+            elif not isinstance(error, DFlashError | RankFailure):
                 _log.exception("A request failed inside the engine.")
             self._fail(jobs, error)
 

@@ -4,13 +4,14 @@ import math
 import sys
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from pydantic import TypeAdapter
 
 from ..decoding.cuts import EXACT_CHUNK
 from ..decoding.settings import MAX_TREE_ROWS, Settings
@@ -19,6 +20,7 @@ from ..drafter.context import SPARE_ROWS
 from ..drafter.formats.checkpoint import Bits, drafter_bytes
 from ..drafter.network import DraftNetwork
 from ..errors import BadValue, DFlashError, warn
+from ..ranks.rank import Rank, order, rank_sharing
 from ..system.memory import installed_bytes, raised_working_set, recommended_bytes, weight_bytes
 from ..target.options import CacheOptions, check_cache
 from ..target.reading import ROW_TILE, Chunk
@@ -54,7 +56,8 @@ class Room:
     files: TargetFiles
     draft_bits: Bits
     cache_options: CacheOptions
-    ranks: int = 1  # that share the model and its caches
+    followers: Sequence[int] = ()  # the working sets of the ranks that share the model with it
+    pipeline: bool = False
 
     def lack(self, config: Config) -> int:
         """The bytes that would be missing with such a drafter; 0 if it fits."""
@@ -77,7 +80,13 @@ class Room:
         context = _conversation_bytes(cache_size(model, self.cache_options), AGENT_CONTEXT)
         passes = pass_size(model, self.cache_options)
         chunk = _least_pass(passes, Settings.prefill_step_size, AGENT_CONTEXT)
-        return limit - (weight_bytes(model) + context) // self.ranks - chunk
+        divided = weight_bytes(*model.layers) + context
+        undivided = weight_bytes(model) + context - divided + chunk
+        if not self.pipeline:
+            return limit - undivided - divided // (1 + len(self.followers))
+        # Rank 0 keeps only the layers that the others have no room for.
+        taken = sum(max(each - undivided, 0) for each in self.followers)
+        return limit - undivided - max(divided - taken, 0)
 
 
 def _with_drafter(size: CacheSize, config: Config, dtype: mx.Dtype) -> CacheSize:
@@ -209,7 +218,15 @@ class Footprint(NamedTuple):
 
 def footprints(model: nn.Module, options: CacheOptions) -> list[Footprint]:
     """Of each rank's share of the model."""
-    return [Footprint.of(model, options)]
+    if (rank := rank_sharing(model)) is None:
+        return [Footprint.of(model, options)]
+    plain = rank.ask(_footprint, astuple(options), is_slow=True)
+    return TypeAdapter(list[Footprint]).validate_python(plain)
+
+
+@order
+def _footprint(rank: Rank, options: list[Any]) -> Footprint:
+    return Footprint.of(rank.model, CacheOptions(*options))
 
 
 @dataclass(frozen=True)

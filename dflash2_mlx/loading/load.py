@@ -20,7 +20,7 @@ from ..kernels.launch import on_metal
 from ..ranks.agreement import agree_on_files
 from ..ranks.division import Division
 from ..ranks.launcher import launched
-from ..ranks.opening import about_division, read_shares, script_joined
+from ..ranks.opening import about_division, followers_working_sets, read_shares, script_joined
 from ..ranks.rank import rank_sharing, this_rank
 from ..system.blas import use_openblas
 from ..system.files import check_safetensors
@@ -168,6 +168,7 @@ def open_models(
     return.
     """
     division = Division(this_rank().group, pipeline) if launched() else None
+    followers = followers_working_sets(Machine.here().working_set) if division else []
     if division and division.group.rank():  # only rank 0 drafts
         draft_models, check_choice = [], lambda *_: None
     check_bits(draft_bits)
@@ -186,8 +187,7 @@ def open_models(
     if files.repository.folder:
         files.fetch()  # a damaged folder is refused before the drafter is downloaded
     if draft_models is None:
-        ranks = division.group.size() if division else 1
-        room = Room(files, draft_bits, cache_options or CacheOptions(), ranks)
+        room = Room(files, draft_bits, cache_options or CacheOptions(), followers, pipeline)
         if found := find_drafter(files.repository, files.config, announce, room.lack, fetch=True):
             sources = [found]
         else:

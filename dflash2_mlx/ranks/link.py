@@ -38,6 +38,8 @@ class Link:
         self.failure: str | None = None
         # Each is called once, on any thread. The process ends `GRACE_SECONDS` later at most.
         self.on_failure: list[Callable[[RankFailure], None]] = []
+        # Gets each "aside" at once, and its sender, on the thread that reads it.
+        self.on_aside: Callable[[int, Any], None] = lambda *_: None
         # Followers wait longer, so that rank 0 can tell them who is to blame.
         patience = SILENT_SECONDS * (4 / 3 if rank else 1)
         self._wires = {other: Wire(each, patience) for other, each in connections.items()}
@@ -50,10 +52,10 @@ class Link:
         self._readers = [_started(self._read, other) for other in connections]
         _started(self._beat)
 
-    def send(self, body: Any) -> None:
+    def send(self, body: Any, kind: Literal["message", "aside"] = "message") -> None:
         """From rank 0 to all followers, or from a follower to rank 0."""
         self.check()
-        data = encoded(["message", body])
+        data = encoded([kind, body])
         for other, wire in self._wires.items():
             try:
                 wire.send(data)
@@ -128,6 +130,8 @@ class Link:
                 match self._wires[other].receive():
                     case ["message", body]:
                         self._inboxes[other].put(body)
+                    case ["aside", body]:
+                        self.on_aside(other, body)
                     case ["beat", beat]:
                         self._beats[other] = Beat(*beat)
                     case ["failed", str(reason)]:

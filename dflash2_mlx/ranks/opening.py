@@ -29,6 +29,14 @@ def script_joined(**options: Any) -> Iterator[None]:
         yield
 
 
+def followers_working_sets(own: int) -> list[int]:
+    """For rank 0, which chooses a drafter by them. A follower only gives its own."""
+    if (rank := this_rank()).number:
+        rank.link.send(own)
+        return []
+    return rank.link.receive()
+
+
 def about_division(rank: Rank) -> Iterator[str]:
     """How the model is divided, and whether the other way suits the link better."""
     is_pipeline = isinstance(share_of(rank.model), PipelineShare)

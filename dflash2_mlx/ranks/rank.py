@@ -26,6 +26,7 @@ from ..system.gpu_errors import as_gpu_error
 from ..system.interrupts import uninterrupted
 from ..system.memory import wired_limit
 from ..target.target import Target
+from .errands import Errands
 from .joining import join
 from .launcher import Place, launched
 from .link import Link, State
@@ -67,6 +68,7 @@ class Rank:
         self.place, self.number = place, place.rank
         self.group, connections = join(place)
         self.link = Link(self.number, connections)
+        self.errands = Errands(self.link, place.size - 1)
         self.config: ModelConfig | None = None  # a command's, from this rank's flags and file
         self.has_loaded = False  # whether a script has called `load`, even in vain
         self.targets: dict[int, Target] = {}

@@ -66,6 +66,10 @@ class LeadingTarget:
     def prompt_cache(self, cache: CacheId) -> NoReturn:
         refuse_prompt_cache()
 
+    def load(self, cache: CacheId, dump: list[Any]) -> None:
+        """Rank 0's share alone. The archive has had the others load theirs, from their disks."""
+        self._own.load(cache, dump)
+
     def save(self, cache: CacheId) -> SnapshotId:
         return self._call("save", cache)
 

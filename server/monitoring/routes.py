@@ -41,6 +41,7 @@ class OpenRequest(BaseModel):
 
 
 class ServerStatus(BaseModel):
+    ranks: int  # the processes that share the model; `memory` is rank 0's
     models: list[ModelInMemory]
     loading: str | None  # what is being loaded, and how far that is
     awaiting_load: int  # requests, which are not listed yet
@@ -59,6 +60,7 @@ def add_monitoring_routes(api: FastAPI, pool: Pool, activity: Activity) -> None:
     @api.get("/status")
     async def status() -> ServerStatus:
         return ServerStatus(
+            ranks=pool.ranks,
             models=list(filter(None, map(_in_memory, catalog.known))),
             loading=slot.progress if (slot := catalog.loading) else None,
             awaiting_load=sum(slot.awaiting for slot in catalog.known),

@@ -107,5 +107,4 @@ def test_a_follower_refuses_what_is_not_rank_0(listener):
 
 def test_every_call_of_target_is_replayed_or_changes_nothing():
     public = {name for name in vars(Target) if not name.startswith("_")}
-    # Each rank loads its own share of a saved point, in an order of the prefix cache's.
-    assert public - set(vars(replay.LeadingTarget)) - replay.READ_ONLY == {"load"}
+    assert not public - set(vars(replay.LeadingTarget)) - replay.READ_ONLY

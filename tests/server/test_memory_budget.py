@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dflash2_mlx.decoding.prefix import Prefix
+from dflash2_mlx.engine.disk.opening import prepared_folder
 from dflash2_mlx.loaded import load_model
 from dflash2_mlx.loading import capacity
 from dflash2_mlx.server.app import serve_in_background
-from dflash2_mlx.server.assembly import assemble, prepared_folder
+from dflash2_mlx.server.assembly import assemble
 from dflash2_mlx.target import size
 from tests.images.seeing import VOCAB, noise, part, save_seeing
 from tests.support.peaks import measured_peak

@@ -164,8 +164,9 @@ def test_models_and_health(scripted):
     (model,) = scripted.client.models.list()
     assert (model.id, model.max_context) == ("scripted", MAX_CONTEXT)
     assert scripted.client.models.retrieve("any/other-name") == model
-    status = {"status": "ok", "live": 1, "waiting": 2, "cache_bytes": 3, "active_bytes": 4}
-    status |= {"spare_bytes": 5, "peak_bytes": 6, "budget_bytes": 7, "learning": None}
+    status = {"status": "ok", "ranks": 1, "live": 1, "waiting": 2, "cache_bytes": 3}
+    status |= {"active_bytes": 4, "spare_bytes": 5, "peak_bytes": 6, "budget_bytes": 7}
+    status |= {"learning": None}
     assert scripted.http.get("/health").json() == status
 
 

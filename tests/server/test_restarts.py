@@ -72,7 +72,7 @@ def test_the_default_budget_and_what_serve_adds_to_the_fingerprint(target_folder
     edited = stored_with(free=5 * 10**10)
     monkeypatch.setattr("dflash2_mlx.server.assembly.version", lambda _: "0.0.1")
     upgraded = stored_with(free=0)
-    assert (first._budget, edited._budget) == (20 * 10**9, 5 * 10**9)
+    assert (first.budget, edited.budget) == (20 * 10**9, 5 * 10**9)
     assert len({each._target for each in (first, edited, upgraded)}) == 3
 
 

@@ -11,8 +11,8 @@ import pytest
 from dflash2_mlx.decoding.decoder import Decoder
 from dflash2_mlx.engine.disk import archive, points
 from dflash2_mlx.engine.disk.folder import Folder, Name
+from dflash2_mlx.engine.disk.opening import prepared_folder
 from dflash2_mlx.server.app import serve_in_background
-from dflash2_mlx.server.assembly import prepared_folder
 from dflash2_mlx.server.served import Served
 from dflash2_mlx.system import backups
 from tests.engine.running import running

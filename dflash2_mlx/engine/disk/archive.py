@@ -150,6 +150,9 @@ class Archive:
         result.add_done_callback(lambda _: when_done())
         return Fetch(job, result)
 
+    def drop(self, fetch: Fetch) -> None:
+        """Its job has gone. What this process has read for it goes with the fetch itself."""
+
     def _read_first(self, points: list[Name], reader: Reader) -> Loader | None:
         for point in points:
             if parts := self._points.read(point, reader):

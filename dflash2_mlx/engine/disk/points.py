@@ -77,7 +77,7 @@ class StoredPoints:
     """
 
     def __init__(self, index: Index, budget: int, own: Fingerprint, model_name: str) -> None:
-        self._index, self._folder, self._budget = index, index.folder, budget
+        self._index, self._folder, self.budget = index, index.folder, budget
         self._model_name = model_name
         self._target = _Shelf(own.target, "point")
         self._context = _Shelf(own.target, "context", own.context)
@@ -122,12 +122,12 @@ class StoredPoints:
         The parts are asked for anew with each file, so their owner can let go of them at any time.
         """
         names = [each.name for each in files]
-        if (whole := _room_needed(files)) > self._budget:
+        if (whole := _room_needed(files)) > self.budget:
             tokens = names[-1].length
             _log.info("%d tokens are too many for --prefix-cache-disk-gb, and not saved.", tokens)
             return
         # On a disk that has filled up, old points make room, or no new one would ever be saved.
-        if whole > (room := min(self._budget, self._index.possible_bytes())):
+        if whole > (room := min(self.budget, self._index.possible_bytes())):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._folder.path))
         missing = [each for each in files if not self._folder.path_of(each.name).exists()]
         self._folder.touch(names)
@@ -138,7 +138,7 @@ class StoredPoints:
             with self._index.staged(each.name) as path:
                 file.write(path, tensors, each.notes)
         self._folder.touch(names)  # so a segment outlasts every point that needs it
-        self._index.shrink(self._budget)  # another server may have used the room
+        self._index.shrink(self.budget)  # another server may have used the room
 
     def read(self, point: Name, reader: Reader) -> list[Contents]:
         """The point's parts: none for a miss, and no context unless this drafter has saved one."""
