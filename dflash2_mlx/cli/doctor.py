@@ -3,14 +3,20 @@
 from argparse import Namespace
 from collections.abc import Iterable
 
+from rich.filesize import decimal as size
+
 from ..errors import DFlashError
 from ..kernels.launch import on_metal
+from ..ranks.rank import Rank, joined_rank
 from ..tools.doctor import Check, attention_table, decoding_checks, kernel_checks, machine
+from ..tools.link_speed import link_speed
 
 
 def run(_: Namespace) -> None:
-    for name, value in machine().items():
-        print(f"{name:18}{value}")
+    if rank := joined_rank():
+        _check_link(rank)
+        return
+    _print_machine()
     print("\nKernels, at Qwen3.8-27B's shapes and 8 rows")
     if not on_metal():
         print("There is no Metal GPU, so no kernel runs. Only their twins in plain ops are timed.")
@@ -25,6 +31,29 @@ def run(_: Namespace) -> None:
     if failed:
         raise DFlashError(f"These checks failed: {'; '.join(failed)}. Paste this in an issue.")
     print("\nAll checks passed.")
+
+
+def _print_machine() -> None:
+    for name, value in machine().items():
+        print(f"{name:18}{value}")
+
+
+def _check_link(rank: Rank) -> None:
+    _print_machine()
+    print(f"\nThe link between {rank.place.size} ranks ({rank.place.backend})", flush=True)
+    speed = link_speed(rank)
+    print(f"{'sum':18}{1000 * speed.sum_seconds:.3f} ms for a cycle's rows")
+    print(f"{'hand-off':18}{1000 * speed.hand_off_seconds:.3f} ms with their features")
+    print(f"{'bandwidth':18}{size(int(speed.bytes_per_second))}/s for a prompt's chunk")
+    print("\nEstimates for the layers of Qwen3.8-27B in 4 bits, at 8 rows")
+    print(f"{'one machine':18}{1000 * speed.pass_seconds:,.0f} ms")
+    print(f"{'tensor':18}{1000 * speed.tensor_seconds:,.0f} ms")
+    print(f"{'pipeline':18}{1000 * speed.pipeline_seconds:,.0f} ms")
+    if speed.tensor_seconds < speed.pipeline_seconds:
+        print("\nTensor parallelism, the default, suits this link.")
+    else:
+        print("\nA pipeline suits this link, so give --pipeline. It adds room, and no speed.")
+    print("To check a machine's kernels, run `dflash2 doctor` there without mlx.launch.")
 
 
 def _report(checks: Iterable[Check]) -> list[str]:

@@ -14,7 +14,8 @@ _SHARING_A_MODEL = ("generate", "chat", "serve", "bench")
 
 def take_part(args: Namespace) -> None:
     """Joins the others, before any port is bound. On a follower it never returns."""
-    if args.command == "doctor":  # every rank runs it, to measure the link
+    if args.command == "doctor":
+        _await_measuring()
         return
     if args.command not in _SHARING_A_MODEL:
         raise DFlashError(
@@ -38,6 +39,13 @@ def take_part(args: Namespace) -> None:
 def leave(code: int) -> None:
     if rank := joined_rank():
         rank.leave(code)
+
+
+def _await_measuring() -> None:
+    if (rank := this_rank()).number:
+        with rank.following():
+            import_module("..tools.link_speed", __package__)  # for its order
+            rank.follow_to_the_end()
 
 
 def _config(args: Namespace) -> ModelConfig:

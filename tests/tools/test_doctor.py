@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -14,6 +15,7 @@ from dflash2_mlx.kernels.launch import on_metal
 from dflash2_mlx.target import products
 from dflash2_mlx.target.rows import Kept
 from dflash2_mlx.tools import doctor
+from dflash2_mlx.tools.link_speed import LinkSpeed
 from tests.metal_on_cpu import kernels_on_cpu
 from tests.support.rounding import rounding_by_rows
 from tests.support.soak import SOAK, sized
@@ -124,3 +126,18 @@ def test_a_fault_in_trees_alone_fails(monkeypatch):
     monkeypatch.setattr(Kept, "moved_of", lambda _, written: [x[:, :, :1] for x in written])
     passed = {check.name: check.passed for check in doctor.decoding_checks()}
     assert (passed["block 4, walk"], passed["block 4, tree"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("sum_seconds", "tensor", "advice"),
+    [(0.0002, "71 ms", "Tensor parallelism"), (0.0008, "147 ms", "give --pipeline")],
+)
+def test_the_way_that_suits_a_link_depends_on_its_sums(
+    dflash2, monkeypatch, sum_seconds, tensor, advice
+):
+    rank = SimpleNamespace(place=SimpleNamespace(size=2, backend="ring"))
+    monkeypatch.setattr(command, "joined_rank", lambda: rank)
+    speed = LinkSpeed(2, sum_seconds, hand_off_seconds=0.002, bytes_per_second=1, pass_seconds=0.09)
+    monkeypatch.setattr(command, "link_speed", lambda _: speed)
+    report = dflash2("doctor")[1]
+    assert re.search(f"tensor +{tensor}\npipeline +92 ms\n\n.*{advice}", report)
