@@ -19,6 +19,7 @@ from ..errors import DFlashError
 from ..target.delta import is_gated_delta
 from ..target.parts import find_parts, model_name, view_of
 from ..target.share import Relay, Share, Tape
+from ..target.views import RecordingView
 from .collectives import Collectives
 
 _PLAIN: dict[type, type] = {
@@ -109,11 +110,20 @@ def sharded(model: nn.Module, rank: int, size: int) -> nn.Module:
                 layer.apply(mx.contiguous)  # a slice would keep all ranks' weights in memory
     except (ValueError, AssertionError) as error:
         raise _refusal(model, size, f"its sizes do not divide ({error})") from None
-    try:
-        model(mx.array([[0]]), cache=make_prompt_cache(model))  # never evaluated
-    except TypeError:
-        raise _refusal(model, size, "its `shard()` has sums that we cannot keep in order") from None
+    if not _has_ordered_sums(model):
+        raise _refusal(model, size, "its `shard()` has sums that we cannot keep in order")
     return model
+
+
+def _has_ordered_sums(model: nn.Module) -> bool:
+    """Whether each sum is a `Partial`'s, and the last layer is called, which starts them all."""
+    last = len(model.layers) - 1
+    view = RecordingView(model, [last], lambda module: module, relay={})
+    try:
+        _, tape = view(mx.array([0]), make_prompt_cache(model))  # never evaluated
+    except TypeError:  # MLX has been given a `_Place` for a group
+        return False
+    return last in tape
 
 
 def _fault_in(path: str, module: nn.Module, size: int) -> str | None:

@@ -306,7 +306,7 @@ class Caches:
 
 def can_fill_with_noise(model: nn.Module) -> bool:
     known = (KVCache, RotatingKVCache, ArraysCache)
-    return all(type(entry) in known for entry in make_prompt_cache(model))
+    return all(type(entry) in known for entry in make_prompt_cache(whole_of(model)))
 
 
 def _moved_rows(given: Sequence[Any], kept: Kept) -> list[list[mx.array]]:

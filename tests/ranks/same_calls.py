@@ -1,6 +1,8 @@
 """Run on each rank: the same calls on a share, whose results rank 0 compares with one process's.
 
-The arguments are cases, such as `qwen3_5,4-bit,pipeline`.
+The arguments are cases, such as `qwen3_5,4-bit,pipeline`. After the family may come `pipeline`,
+`4-bit`, `adapter`, `kv-bits`, `exact`, `as-metal` (its rounding), `unequal` (rank 0 has less
+memory) and `stored` (the last rank does not probe).
 """
 
 import tests.environment  # noqa: F401
@@ -14,6 +16,7 @@ from unittest.mock import patch
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from dflash2_mlx.ranks.collectives import Collectives
 from dflash2_mlx.ranks.division import Division, read_share
@@ -27,7 +30,7 @@ from dflash2_mlx.target.reading import Chunk
 from dflash2_mlx.target.target import Target
 from tests.ranks.divisible import divisible_target
 from tests.support.rounding import rounding_by_rows
-from tests.support.tiny import random_prompt
+from tests.support.tiny import random_prompt, randomize
 
 TAPS = (0, 2, 3)
 TREE = [-1, 0, 0, 1, 2]
@@ -90,6 +93,9 @@ def check(group, family, *flags):
         made = divisible_target(family)
         if "4-bit" in flags:
             nn.quantize(made, 32, 4)
+        if "adapter" in flags:
+            linear_to_lora_layers(made, 4, {"rank": 2, "scale": 0.1, "dropout": 0.0})
+            randomize(made)
         return made
 
     is_pipeline, rank = "pipeline" in flags, group.rank()

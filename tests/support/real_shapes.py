@@ -39,7 +39,7 @@ VIEWS |= {"Squeeze", "Transpose", "Unflatten"}
 
 
 @contextmanager
-def real_decoder(drafter_folder=DFLASH):
+def real_decoder(drafter_folder=DFLASH, divide=lambda model: model):
     config = json.loads((CHECKPOINTS / "mlx-community--Qwen3.8-27B-4bit/config.json").read_text())
     # MLX cannot export `contiguous`, which copies three rows of a convolution's state.
     with (
@@ -62,7 +62,7 @@ def real_decoder(drafter_folder=DFLASH):
         for module in (model, drafter):
             module.set_dtype(mx.bfloat16)
             module.eval()
-        yield Decoder(model, drafter)
+        yield Decoder(divide(model), drafter)
 
 
 def _drafters_attention(queries, stored, *rest):
@@ -161,7 +161,7 @@ def sequence_at_context(decoder, context=CONTEXT, kv_bits=None, **options):
     for entry in caches_of(prefix).entries:
         if hasattr(entry, "offset"):
             entry.state = (
-                *(mx.zeros((1, 4, context + 96, 256), mx.bfloat16) for _ in "kv"),
+                *(mx.zeros((1, entry.keys.shape[1], context + 96, 256), mx.bfloat16) for _ in "kv"),
                 context,
             )
     maybe_quantize_kv_cache(caches_of(prefix).entries, 0, 64, kv_bits)
