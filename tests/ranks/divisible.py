@@ -59,10 +59,6 @@ def lone_division(rank, size, pipeline=False):
     return division.Division(SimpleNamespace(rank=lambda: rank, size=lambda: size), pipeline)
 
 
-def marked_collectives():
-    return patch.object(division, "Collectives", MarkedCollectives)
-
-
 def lone_share(model, rank, size, pipeline=False):
-    with marked_collectives():
+    with patch.object(division, "Collectives", MarkedCollectives):
         return lone_division(rank, size, pipeline).share(model, 10**11)

@@ -77,7 +77,7 @@ def calls(target, options, verdicts):
 
 
 def exact_logits(target, options, blocks):
-    """Of the first four rows after a prompt, verified in blocks of these sizes."""
+    """Of the first twelve rows after a prompt, verified in blocks of these sizes."""
     cache, text, found = target.new(options), tokens(20, 1), []
     target.read(cache, tokens(6, 0), chunk=Chunk(6, exact=True))
     for size in blocks:
@@ -85,7 +85,7 @@ def exact_logits(target, options, blocks):
         target.keep({cache: range(size)})
         found.append(verified.logits)
         text = text[size:]
-    return mx.concatenate(found)[:4]
+    return mx.concatenate(found)[:12]
 
 
 def check(group, family, *flags):
@@ -114,7 +114,7 @@ def check(group, family, *flags):
     is_exact = "exact" in flags
     if is_exact:
         assert (fault := target.exact_fault(options)) is None, fault
-        stepped, at_once = (exact_logits(target, options, each) for each in ([1] * 4, [19]))
+        stepped, at_once = (exact_logits(target, options, each) for each in ([1, 1, 10], [19]))
     if rank:
         return
 
@@ -130,7 +130,7 @@ def check(group, family, *flags):
     if is_exact:
         assert mx.array_equal(stepped, at_once), "an exact block differs from exact steps"
         if is_pipeline:
-            assert mx.array_equal(stepped, exact_logits(whole, options, [4]))
+            assert mx.array_equal(stepped, exact_logits(whole, options, [12]))
 
 
 if __name__ == "__main__":

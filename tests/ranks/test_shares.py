@@ -9,14 +9,15 @@ import pytest
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from dflash2_mlx import DFlashError
-from dflash2_mlx.loading.load import open_models
-from dflash2_mlx.loading.target_files import TargetFiles
+from dflash2_mlx.loading import load
+from dflash2_mlx.loading.target_files import TargetFiles, cast_target, open_target
+from dflash2_mlx.ranks.division import read_share
 from dflash2_mlx.ranks.pipeline import split
 from dflash2_mlx.system.memory import weight_bytes
 from dflash2_mlx.target.options import CacheOptions
 from dflash2_mlx.target.size import cache_size
 from dflash2_mlx.target.target import Target
-from tests.ranks.divisible import divisible_target, lone_division, lone_share, marked_collectives
+from tests.ranks.divisible import divisible_target, lone_division, lone_share
 from tests.ranks.harness import ranks_running, script
 from tests.support.peaks import measured_peak
 from tests.support.real_shapes import real_decoder, sequence_at_context, traced_cycle
@@ -77,16 +78,16 @@ def test_a_cycle_of_the_27b_has_the_collectives_of_a_plain_step(pipeline, count,
 @pytest.mark.parametrize("pipeline", [False, True])
 def test_a_rank_holds_only_its_share_even_while_it_loads(tmp_path, pipeline):
     sizes = {"num_hidden_layers": 8, "intermediate_size": 512, "linear_num_key_heads": 4}
-    files = TargetFiles(save_target(tmp_path, "qwen3_5", **sizes))
+    save_target(tmp_path, "qwen3_5", **sizes)
     whole = tiny_target("qwen3_5", **sizes)
-    with measured_peak() as peak, marked_collectives():
-        opened = open_models(files, [], dtype="bfloat16", division=lone_division(1, 2, pipeline))
-        opened.read()
+    with measured_peak() as peak:
+        cast_target(lazy := open_target(tmp_path)[0], mx.bfloat16)
+        read_share(share := lone_share(lazy, 1, 2, pipeline))
     whole.set_dtype(mx.bfloat16)
-    held, largest = weight_bytes(opened.network), 64 * 512 * 4
+    held, largest = weight_bytes(share), 64 * 512 * 4
     assert held < 0.51 * weight_bytes(whole)
     assert held <= peak.bytes < held + 3 * largest  # one weight as read, as cast and divided
-    own, total = (cache_size(each, CacheOptions()) for each in (opened.network, whole))
+    own, total = (cache_size(each, CacheOptions()) for each in (share, whole))
     assert (2 * own.per_token, 2 * own.fixed) == (total.per_token, total.fixed)
 
 
@@ -169,10 +170,13 @@ def test_too_many_stages_are_refused(family, size, reason):
         lone_share(divisible_target(family), 0, size, pipeline=True)
 
 
-def test_a_share_is_refused_before_the_weights_are_fetched(tmp_path):
+def test_a_share_is_refused_before_the_weights_are_fetched(tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "launched", lambda: True)
+    monkeypatch.setattr(load, "this_rank", lambda: lone_division(0, 3))  # for its group
+    monkeypatch.setattr(load, "followers_working_sets", lambda own: [own, own])
     (save_target(tmp_path) / "model.safetensors").write_bytes(b"")
     with pytest.raises(DFlashError, match="3 ranks cannot share"):
-        open_models(TargetFiles(tmp_path), [], division=lone_division(0, 3))
+        load.open_models(TargetFiles(tmp_path), [])
 
 
 @pytest.mark.parametrize("pipeline", [False, True])
