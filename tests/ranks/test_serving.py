@@ -71,7 +71,8 @@ def complete(http, prompt=PROMPT, **fields):
 
 
 def alone(model, prompt=PROMPT):
-    return generate(*load(model, False)[:2], prompt, max_tokens=6).replace("\ufffd", "")
+    text = generate(*load(model, False)[:2], prompt, max_tokens=6)
+    return text.replace("\ufffd", "").replace("Ā", "\0")  # mlx-lm leaves a zero byte undecoded
 
 
 def points_in(folder):
@@ -79,8 +80,8 @@ def points_in(folder):
 
 
 def await_writes(http):
-    """With `ONLY_ON_DISK`, memory holds a conversation until all ranks have written it."""
-    wait_until(lambda: (h := http.get("/health").json())["live"] == h["cache_bytes"] == 0, 30)
+    """With `ONLY_ON_DISK`, a new prompt waits until all ranks have written the last one."""
+    complete(http, [1], store=False, max_tokens=1)
 
 
 @pytest.mark.parametrize("way", [pytest.param("tensor", marks=soak), "pipeline"])
