@@ -44,9 +44,9 @@ def _run(args: Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            if launched():
+            if place := launched():
                 check_versions("mlx", "mlx-lm")
-                import_module(".ranks", __package__).take_part(args)
+                import_module(".ranks", __package__).take_part(args, place)
             with _log_file_of(args), explaining_gpu_errors():
                 check_versions("mlx", "mlx-lm")
                 code = import_module(f".{args.command}", __package__).run(args)

@@ -5,14 +5,18 @@ from importlib import import_module
 
 from ..config import ModelConfig
 from ..errors import DFlashError
+from ..loaded import open_networks
 from ..ranks.agreement import agree_on_flags
+from ..ranks.joining import JOIN_SECONDS
+from ..ranks.launcher import Place
 from ..ranks.rank import joined_rank, this_rank
 from .flags import config_of, model_config, server_config
+from .printing import note
 
 _SHARING_A_MODEL = ("generate", "chat", "serve", "bench")
 
 
-def take_part(args: Namespace) -> None:
+def take_part(args: Namespace, place: Place) -> None:
     """Joins the others, before any port is bound. On a follower it never returns."""
     if args.command == "doctor":
         _await_measuring()
@@ -21,14 +25,14 @@ def take_part(args: Namespace) -> None:
         raise DFlashError(
             f"`dflash2 {args.command}` does not run on several ranks. Run it without mlx.launch."
         )
+    if not place.rank:  # the alarm that ends this wait cannot say why
+        note(args, f"Waiting up to {JOIN_SECONDS} seconds for the other ranks.")
     rank = this_rank()
     if not rank.number:
         rank.config = _config(args)
         agree_on_flags(rank, args.command, rank.config)
         return
     with rank.following():
-        from ..loaded import open_networks
-
         rank.config = _config(args)
         agree_on_flags(rank, args.command, rank.config)
         if args.command in ("serve", "bench"):
@@ -55,4 +59,8 @@ def _config(args: Namespace) -> ModelConfig:
         return config_of(ModelConfig, args, draft_model=None, block_size=None, max_tokens=None)
     if vars(args).get("prompt_cache_file"):
         raise DFlashError("--prompt-cache-file cannot be shared among several ranks. Drop it.")
+    if vars(args).get("prompt") == "-":
+        raise DFlashError(
+            "--prompt - would wait for ever, as mlx.launch never ends its input. Give the text."
+        )
     return model_config(args)

@@ -208,7 +208,7 @@ def open_models(
     opened = Opened(network, tokenizer, checkpoints, draft_bits)
     if not division:
         return opened
-    agree_on_files(rank := this_rank(), files.fetch(), adapters)
+    agree_on_files(rank := this_rank(), files.fetch(), adapters, find_parts(network).dtype)
     with rank.watched("slow"):
         opened = _divided(opened, division, files)
     rank.model = opened.network

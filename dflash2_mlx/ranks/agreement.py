@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import xxhash
 
 from ..config import ModelConfig, as_flag
@@ -32,7 +33,7 @@ def agree_on_options(rank: Rank, program: str, options: Mapping[str, Any]) -> No
     _agree(rank, {"the program": program} | described, remedy)
 
 
-def agree_on_files(rank: Rank, folder: Path, adapter: str | None) -> None:
+def agree_on_files(rank: Rank, folder: Path, adapter: str | None, dtype: mx.Dtype) -> None:
     """Waits for the slowest rank's download."""
     patterns = ["config.json", "model*.safetensors", "*.py"]
     paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
@@ -42,6 +43,8 @@ def agree_on_files(rank: Rank, folder: Path, adapter: str | None) -> None:
     digests = {path.name: _digest(path) for path in paths if path.name != "model-mtp.safetensors"}
     described = {f"the file {name}": f"the digest {each[:16]}" for name, each in digests.items()}
     _agree(rank, described, "Put the same files on every Mac.")
+    # The default depends on the device, and a sum of unequal types is wrong in silence.
+    _agree(rank, {"the model's precision": str(dtype)}, "Give --dtype.")
 
 
 def _agree(rank: Rank, own: dict[str, str], remedy: str) -> None:

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from ..errors import RankFailure
+from ..system.awake import StayAwake
 from .wire import Wire, encoded
 
 BEAT_SECONDS = 2.0
@@ -148,8 +149,9 @@ class Link:
             os._exit(1)
 
     def _beat(self) -> None:
-        since, still = self._beats, 0.0
+        since, still, awake = self._beats, 0.0, StayAwake()
         while True:
+            awake.renew()  # even when idle, as one Mac that slept would end all ranks
             own = Beat(self._steps, self._states[-1], time.process_time())
             for other in self._wires:
                 self._try_to_send(other, ["beat", own])

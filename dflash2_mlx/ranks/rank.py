@@ -21,7 +21,6 @@ import mlx.nn as nn
 
 from ..config import ModelConfig
 from ..errors import DFlashError, RankFailure
-from ..system.awake import StayAwake
 from ..system.gpu_errors import as_gpu_error
 from ..system.interrupts import uninterrupted
 from ..system.memory import wired_limit
@@ -76,7 +75,6 @@ class Rank:
         # They go with the next order, as a finalizer may run on any thread and inside any lock.
         self.freed: deque[tuple[int, int | None]] = deque()
         self._lock = threading.RLock()
-        self._awake = StayAwake()
         self._is_torn = self._has_left = False
         if not self.number:
             atexit.register(lambda: self.leave(int(hasattr(sys, "last_value"))))
@@ -178,7 +176,6 @@ class Rank:
         """Obeys until rank 0 says to go on."""
         while message := self.link.receive()[0]:
             name, args, state, is_asked, freed = message
-            self._awake.renew()
             for key, handle in freed:
                 if handle is None:
                     del self.targets[key]

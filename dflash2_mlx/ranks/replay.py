@@ -33,6 +33,7 @@ class LeadingTarget:
         self.rank, self.key = rank, next(_keys)
         rank.ask(_open, self.key, list(layer_ids), is_slow=True)
         self._own = rank.targets[self.key]
+        self._prepared_for: set[CacheOptions] = set()
         weakref.finalize(self, _close, rank, self.key)
 
     def __getattr__(self, name: str) -> Any:
@@ -42,7 +43,7 @@ class LeadingTarget:
 
     @cached_property
     def verdicts(self) -> Verdicts:
-        return Verdicts(*self.rank.ask(_verdicts, self.key, is_slow=True)[0])
+        return self.rank.ask(_verdicts, self.key, is_slow=True)[0]
 
     def exact_fault(self, options: CacheOptions) -> str | None:
         return self.rank.ask(_exact_fault, self.key, astuple(options), is_slow=True)[0]
@@ -60,8 +61,9 @@ class LeadingTarget:
         return self.rank.tell(_new, self.key, astuple(options))
 
     def prepare_for(self, options: CacheOptions) -> None:
-        if options.kv_bits:
+        if options.kv_bits and options not in self._prepared_for:
             self.rank.ask(_prepare_for, self.key, astuple(options), is_slow=True)
+            self._prepared_for.add(options)
 
     def prompt_cache(self, cache: CacheId) -> NoReturn:
         refuse_prompt_cache()

@@ -169,6 +169,7 @@ def test_a_file_as_people_save_it(read):
         ('[models.""]\nmodel = "a/b"', "cannot be a model's name"),
         (TWO + "port = 1", "line 7: port is for the whole server"),
         (TWO + "no-wired-limit = true", "line 7: no-wired-limit is for the whole server"),
+        (TWO + "pipeline = true", "line 7: pipeline is for the whole server"),
         (TWO + 'default = "big"', "line 7: default is for the whole server"),
         ('default = "bug"' + TWO, "line 1: default names no table .* big, small"),
         ("port = 70000", "line 1: port: must be from 0 to 65535"),

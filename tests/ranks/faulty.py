@@ -1,4 +1,4 @@
-"""`dflash2` with a fault in one rank's third pass of a kind, and with shorter limits.
+"""`dflash2` with a fault in one rank's load or third pass of a kind, and with shorter limits.
 
 `FAULT` is such as "1 read kill". `LIMIT`, if it is set, is the seconds of a silence and of a stall.
 """
@@ -10,7 +10,7 @@ import time
 from itertools import count
 
 from dflash2_mlx.cli.main import main
-from dflash2_mlx.ranks import link
+from dflash2_mlx.ranks import link, opening
 from dflash2_mlx.ranks.rank import this_rank
 from dflash2_mlx.target.target import Target
 
@@ -21,6 +21,18 @@ ACTIONS = {
     "raise": lambda: 1 / 0,
     "dawdle": lambda: time.sleep(link.STALL_SECONDS / 2),
 }
+
+
+def plant_in_load(action):
+    original = opening.read_share
+
+    def faulty(model):
+        print("Fault", file=sys.__stdout__, flush=True)
+        for _ in model.layers:
+            action()
+        original(model)
+
+    opening.read_share = faulty
 
 
 def plant(method, action):
@@ -43,5 +55,5 @@ if __name__ == "__main__":
         link.SILENT_SECONDS = link.STALL_SECONDS = float(limit)
     rank, method, action = os.environ["FAULT"].split()
     if rank == os.environ["MLX_RANK"]:
-        plant(method, ACTIONS[action])
+        plant_in_load(ACTIONS[action]) if method == "load" else plant(method, ACTIONS[action])
     sys.exit(main())

@@ -97,6 +97,18 @@ def test_other_flags_are_refused_by_name(pair_flags):
     assert "Rank 1 differs from rank 0 in --kv-bits: it has 8, and rank 0 has None" in error
 
 
+def test_a_settings_file_chooses_the_pipeline_and_must_agree(pair_flags, tmp_path):
+    (settings := tmp_path / "config.toml").write_text("pipeline = true\n")
+    command = [*DFLASH2, "serve", "--port", "0", *pair_flags]
+    with ranks_running(2, *command, own=lambda rank: ["--config", settings] * rank) as ranks:
+        assert ranks.codes() == [1, 1]
+        assert "in --pipeline: it has True, and rank 0 has False" in ranks.err()
+
+
+def test_a_prompt_from_standard_input_is_refused(pair_flags):
+    assert "never ends its input" in refusal(*pair_flags, "--prompt", "-", own=lambda _: [])
+
+
 def test_one_other_bit_in_the_weights_is_refused(target_folder, tmp_path):
     folders = [target_folder, shutil.copytree(target_folder, tmp_path / "other")]
     weights = bytearray((path := folders[1] / "model.safetensors").read_bytes())

@@ -1,6 +1,7 @@
 """A rank that dies, stalls or raises ends all ranks, and is named."""
 
 import signal
+import sys
 
 import pytest
 
@@ -36,6 +37,7 @@ def generate(pair_flags):
 
 
 def assert_all_end(count, fault, command, env):
+    """Gives what rank 0 has printed of its reply."""
     culprit, _, action = fault.split()
     with ranks_running(count, *script("tests.ranks.faulty"), *command, env=env) as ranks:
         ranks.printed("Fault", int(culprit))
@@ -47,14 +49,16 @@ def assert_all_end(count, fault, command, env):
         if stopped is not None:
             ranks.processes[stopped].send_signal(signal.SIGCONT)
             assert all(ranks.codes(20))
+        return ranks.out().replace("Fault\n", "").removesuffix("\n")
 
 
 @pytest.mark.parametrize(
     ("count", "fault", "flags"), [(2, "1 verify kill", []), *sized([], soak=MORE)]
 )
-def test_a_fault_ends_all_ranks(count, fault, flags, generate):
+def test_a_fault_ends_all_ranks(count, fault, flags, generate, dflash2):
     limit = {"LIMIT": "6"} if fault.endswith(("stop", "hang")) else {}
-    assert_all_end(count, fault, generate + flags, {"FAULT": fault} | limit)
+    printed = assert_all_end(count, fault, generate + flags, {"FAULT": fault} | limit)
+    assert dflash2(*generate)[1].startswith(printed)
 
 
 @soak_only
@@ -64,8 +68,17 @@ def test_the_real_limits_are_within_a_minute(fault, generate):
 
 
 @soak_only
-def test_a_chunk_may_take_longer_than_a_stall(generate, dflash2):
-    env = {"FAULT": "1 read dawdle", "LIMIT": "6"}  # half of that for each of four layers
+def test_a_rank_that_never_comes_is_not_awaited_for_ever(generate):
+    code = "import os, dflash2_mlx.cli.main as cli; int(os.environ['MLX_RANK']) or cli.main()"
+    with ranks_running(2, sys.executable, "-c", code, *generate) as ranks:
+        ranks.printed("Waiting up to 55 seconds")
+        assert ranks.codes(60)[0]
+
+
+@soak_only
+@pytest.mark.parametrize("fault", ["1 read dawdle", "1 load dawdle"])
+def test_a_chunk_and_a_load_may_take_longer_than_a_stall(fault, generate, dflash2):
+    env = {"FAULT": fault, "LIMIT": "6"}  # half of that, four times
     with ranks_running(2, *script("tests.ranks.faulty"), *generate, env=env) as ranks:
         assert ranks.succeed() == dflash2(*generate)[1]
         assert ranks.out(1) == "Fault\n"
