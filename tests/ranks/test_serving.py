@@ -228,6 +228,23 @@ def test_the_drafter_learns_on_rank_0(serve, model, drafter_folder):
         assert complete(http)[0] == alone(model)
 
 
+SMALL_FOLLOWER = """
+import os, sys
+from dflash2_mlx.cli.main import main
+from dflash2_mlx.loading import capacity
+
+if os.environ["MLX_RANK"] == "1":
+    capacity.recommended_bytes = lambda: 1
+sys.exit(main())
+"""
+
+
+@soak
+def test_a_follower_with_little_memory_limits_the_context(serve, model):
+    with serve(model, "--no-draft", program=[sys.executable, "-c", SMALL_FOLLOWER]) as http:
+        assert "Memory limits the context to 4,096 tokens" in http.ranks.err()  # of 8,192
+
+
 FAILING = f"""
 import os, sys
 from dflash2_mlx.cli.main import main
