@@ -6,6 +6,8 @@ import struct
 import threading
 from typing import Any
 
+import numpy as np
+
 _SIZES = struct.Struct("!II")  # of the JSON, and of the raw bytes after it
 _MOST_JSON, _MOST_RAW = 2**26, 2**30
 _RAW = "raw bytes"
@@ -14,12 +16,16 @@ _RAW = "raw bytes"
 def encoded(message: Any) -> bytes:
     raw = bytearray()
 
-    def set_aside(value: bytes) -> dict[str, list[int]]:
+    def as_json(value: Any) -> Any:
+        if isinstance(value, np.generic):  # a caller's option may be one
+            return value.item()
+        if not isinstance(value, bytes):
+            raise TypeError(f"a {type(value).__name__} is not plain data")
         start = len(raw)
-        raw.extend(memoryview(value))
+        raw.extend(value)
         return {_RAW: [start, len(raw)]}
 
-    text = json.dumps(message, default=set_aside).encode()
+    text = json.dumps(message, default=as_json).encode()
     _check_sizes(len(text), len(raw))
     return _SIZES.pack(len(text), len(raw)) + text + raw
 

@@ -11,6 +11,7 @@ import threading
 import time
 from itertools import islice
 
+import numpy as np
 import pytest
 
 from dflash2_mlx import DFlashError, batch_generate, load, load_drafter, make_sampler
@@ -57,7 +58,8 @@ def replies(model, tokenizer, drafter, head):
     }
     if head:
         found["mtp"] = reply(draft_model=head, block_size=3)
-        found["quantized KV"] = reply(kv_bits=8, kv_group_size=32, quantized_kv_start=9)
+        start = np.int64(9)  # as a sweep gives it
+        found["quantized KV"] = reply(kv_bits=8, kv_group_size=32, quantized_kv_start=start)
     return found
 
 
@@ -112,6 +114,8 @@ def check_rank_0(model, tokenizer, drafter, folder):
         batch_generate(model, tokenizer, [[1]], None, 1, False, True, draft_model=drafter)
     with pytest.raises(DFlashError, match="only once"):
         load(folder)
+    with pytest.raises(ZeroDivisionError):  # which is this reply's alone, so the ranks go on
+        next(stream(model, tokenizer, [1, 2], draft_model=drafter, sampler=lambda _: 1 / 0))
 
     interrupted = _started(decoder, PROMPTS[2])
     with pytest.raises(KeyboardInterrupt):

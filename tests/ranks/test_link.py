@@ -75,8 +75,9 @@ def test_image_rows_cross_the_wire_unchanged(wires):
 
 
 def test_only_plain_data_of_a_limited_size_is_carried(wires):
-    with pytest.raises(TypeError):
-        encoded(object())
+    for other in (object(), np.arange(3), mx.array(3)):
+        with pytest.raises(TypeError):
+            encoded(other)
     wires[0].send(struct.pack("!II", 2**31, 0))
     with pytest.raises(ValueError, match="too large"):
         wires[1].receive()
