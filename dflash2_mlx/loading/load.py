@@ -24,11 +24,7 @@ from ..ranks.opening import about_division, followers_working_sets, read_shares,
 from ..ranks.rank import rank_sharing, this_rank
 from ..system.blas import use_openblas
 from ..system.files import check_safetensors
-from ..system.memory import (
-    trim_buffer_cache,
-    warn_if_too_large,
-    weight_bytes,
-)
+from ..system.memory import trim_buffer_cache, warn_if_too_large, weight_bytes
 from ..target.options import CacheOptions
 from ..target.parts import find_parts
 from .capacity import Machine, Room

@@ -47,7 +47,10 @@ def about_division(rank: Rank) -> Iterator[str]:
     if is_pipeline and has_rdma:
         yield "This link has RDMA, so it should be faster without --pipeline, if the heads divide."
     elif not (is_pipeline or has_rdma):
-        yield "This link has no RDMA, so --pipeline should be faster."
+        yield (
+            "This link has no RDMA, so on Macs --pipeline should be faster. "
+            "To measure it, launch `dflash2 doctor` on the same ranks."
+        )
 
 
 def read_shares(rank: Rank) -> None:
