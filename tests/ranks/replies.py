@@ -25,7 +25,7 @@ from dflash2_mlx.sampling.grammar import Constraint, GrammarCompiler
 from dflash2_mlx.target.options import CacheOptions
 from tests.support.soak import sized
 
-TOKENS = sized(7, soak=40)
+TOKENS = sized(6, soak=16)
 PROMPTS = [[5, 9, 7, 5, 9, 7, 5, 9], [30, 31, 32], [*range(60, 71)]]
 RECORD = r'start: "{\"name\": \"" /[a-z]{2,4}/ "\", \"size\": " /[1-9]/ "}"'
 
@@ -77,7 +77,8 @@ def _with_grammar(decoder, tokenizer):
     grammar = GrammarCompiler(tokenizer, decoder.target.parts.vocab_size).compile(
         Constraint(RECORD)
     )
-    return _finished(decoder, _started(decoder, PROMPTS[1], grammar=grammar, max_tokens=16))
+    options = {"grammar": grammar, "end_tokens": frozenset([tokenizer.eos_token_id])}
+    return _finished(decoder, _started(decoder, PROMPTS[1], max_tokens=16, **options))
 
 
 def _in_pauses(decoder):

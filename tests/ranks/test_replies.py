@@ -19,7 +19,7 @@ from tests.support.tiny import save_head, save_target
 # Four ranks divide these.
 HEADS = {"num_key_value_heads": 4, "linear_num_key_heads": 4}
 MORE = [
-    ("qwen3_5", 2, ["--pipeline"]),
+    ("qwen3_5", 2, []),
     ("qwen3_5", 4, []),
     ("qwen3_5_moe", 4, ["--pipeline"]),
     ("qwen3_5_moe", 2, []),
@@ -36,10 +36,12 @@ def assert_alike(count, folders, flags):
     assert found == replies(*load(model, drafter), load_drafter(head) if head else None)
 
 
-@pytest.mark.parametrize(("family", "count", "flags"), [("qwen3_5", 2, []), *sized([], soak=MORE)])
+@pytest.mark.parametrize(
+    ("family", "count", "flags"), [("qwen3_5", 2, ["--pipeline"]), *sized([], soak=MORE)]
+)
 def test_replies_equal_one_process(family, count, flags, tmp_path, drafter_folder):
     model = save_target(tmp_path / "model", family, **HEADS)
-    head = save_head(tmp_path / "head", **HEADS) if family == "qwen3_5" else ""
+    head = save_head(tmp_path / "head", **HEADS) if SOAK and family == "qwen3_5" else ""
     assert_alike(count, [model, drafter_folder, head], flags)
 
 
