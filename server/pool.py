@@ -24,7 +24,7 @@ from dflash2_mlx.loading.capacity import Capacity, fit_together
 from dflash2_mlx.system.files import folder_bytes
 from dflash2_mlx.system.gpu_errors import GpuError, as_gpu_error
 from dflash2_mlx.system.hub import cache_folder_of
-from dflash2_mlx.system.memory import return_free_memory
+from dflash2_mlx.system.memory import free_spare_buffers, return_free_memory
 
 from . import limits
 from .catalog import Catalog, Slot
@@ -277,7 +277,7 @@ class Pool:
             while not self._rota.is_within_room:
                 self._wait_a_turn(slot, "waiting for other models' replies to free memory")
         self._rota.synchronize()
-        mx.clear_cache()  # the buffers of the conversations that have been evicted
+        free_spare_buffers()  # of the conversations that have been evicted
 
     def _wait_a_turn(self, slot: Slot, reason: str) -> None:
         if self.is_stopping:

@@ -64,26 +64,30 @@ def warn_if_too_large(size: int) -> None:
         )
 
 
-def trim_buffer_cache() -> None:
-    """Gives MLX's spare buffers back to the system, if they have piled up.
+def free_spare_buffers() -> None:
+    """Gives MLX's spare buffers back to the system.
 
-    Freeing wired buffers under running work has made macOS panic, so this is rare and waits for
-    the device first.
+    Freeing wired buffers under running work has made macOS panic, so this must be rare, and it
+    waits for the device first.
     """
+    mx.synchronize()
+    mx.clear_cache()
+
+
+def trim_buffer_cache() -> None:
+    """Frees the spare buffers if they have piled up."""
     if mx.get_cache_memory() > _SHARE_FOR_SPARE_BUFFERS * (
         recommended_bytes() or installed_bytes()
     ):
-        mx.synchronize()
-        mx.clear_cache()
+        free_spare_buffers()
 
 
 def return_free_memory() -> None:
-    """Gives the system all that a model which has gone has held. It waits for the device first."""
+    """Gives the system all that a model which has gone has held."""
     for _ in range(_MOST_COLLECTIONS):
         if not gc.collect():
             break
-    mx.synchronize()
-    mx.clear_cache()
+    free_spare_buffers()
     # malloc keeps what is freed: a tokenizer's tables, and without Metal the weights too.
     libc, everything = ctypes.CDLL(None), ctypes.c_size_t(0)
     if sys.platform == "darwin":
