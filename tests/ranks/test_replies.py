@@ -5,6 +5,7 @@ import threading
 
 import mlx.core as mx
 import pytest
+from mlx_lm import convert
 
 from dflash2_mlx import generate, load, load_drafter
 from dflash2_mlx.decoding.decoder import Decoder
@@ -43,6 +44,15 @@ def test_replies_equal_one_process(family, count, flags, tmp_path, drafter_folde
     model = save_target(tmp_path / "model", family, **HEADS)
     head = save_head(tmp_path / "head", **HEADS) if SOAK and family == "qwen3_5" else ""
     assert_alike(count, [model, drafter_folder, head], flags)
+
+
+@pytest.mark.skipif(not SOAK, reason="it starts several ranks: set DFLASH2_SOAK")
+@pytest.mark.parametrize(("count", "flags"), [(2, []), (4, ["--pipeline"])])
+def test_replies_in_4_bits(count, flags, tmp_path, drafter_folder):
+    """The sums stay in float32, where the ranks' order of adding decides no token."""
+    whole = save_target(tmp_path / "whole", "qwen3_5", **HEADS)
+    convert(str(whole), str(model := tmp_path / "model"), quantize=True, q_group_size=32)
+    assert_alike(count, [model, drafter_folder, ""], flags)
 
 
 @pytest.mark.skipif(not SOAK, reason="three ranks each load the small model: set DFLASH2_SOAK")
