@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import sha256
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import mlx.core as mx
 import numpy as np
 from PIL import Image
 
@@ -14,6 +15,7 @@ from .pixels import rgb
 from .sources import SentData, inline_bytes
 
 Source: TypeAlias = bytes | SentData | Image.Image
+Result = TypeVar("Result")
 
 _KNOWN_IMAGES = 4096
 _SCALED_BYTES = 128 * 2**20
@@ -50,7 +52,7 @@ class ScaledImages:
             return self._known[name]
 
         name = _digest(source)
-        found = self._known.get(name) or _THREAD.submit(check).result()
+        found = self._known.get(name) or _on_the_thread(check).result()
         if isinstance(found, str):
             raise DFlashError(found)
         return found
@@ -64,7 +66,7 @@ class ScaledImages:
                 pixels = self._resized(rgb(_opened(source)), size)
             return self._family.patches(pixels)
 
-        return _THREAD.submit(make)
+        return _on_the_thread(make)
 
     def _first_look(self, source: Source, max_pixels: int) -> Checked | str:
         try:
@@ -79,6 +81,18 @@ class ScaledImages:
 
     def _resized(self, image: Image.Image, size: Size) -> np.ndarray:
         return np.asarray(image.resize(size, Image.Resampling[self._family.resampling]))
+
+
+def _on_the_thread(work: Callable[[], Result]) -> Future[Result]:
+    def leaving_nothing() -> Result:
+        try:
+            return work()
+        finally:
+            # Importing mlx-vlm gives a thread state in MLX. This one ends as Python exits, when
+            # freeing that state can abort the process.
+            mx.clear_streams()
+
+    return _THREAD.submit(leaving_nothing)
 
 
 def _opened(source: Source) -> Any:

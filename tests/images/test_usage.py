@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import weakref
+from threading import current_thread
 
 import mlx.core as mx
 import mlx_lm
@@ -95,6 +96,14 @@ def test_a_conversion_without_its_tower_or_with_a_wrong_one(vision_extra, tmp_pa
     mx.save_safetensors(str(folder / "model.safetensors"), text)
     with pytest.raises(DFlashError, match="takes text, not images"):
         generate(*load(folder, False)[:2], f"{IMAGE}?", images=[noise()])
+
+
+def test_the_decoding_thread_keeps_no_state_in_mlx(reference, monkeypatch):
+    """With any, a process that has read an image sometimes aborts as it exits."""
+    cleared = []
+    monkeypatch.setattr(mx, "clear_streams", lambda: cleared.append(current_thread().name))
+    ImageReader(vision_of(reference[0])).read("here", noise()).patches().result()
+    assert cleared == ["images_0"] * 2
 
 
 def test_the_tower_counts_in_the_memory_plan(reference):

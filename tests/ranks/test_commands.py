@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
@@ -120,13 +121,11 @@ def test_one_other_bit_in_the_weights_is_refused(target_folder, tmp_path):
 
 def test_another_version_is_refused(pair_flags, tmp_path):
     (found_first := tmp_path / "dflash2_mlx-99.dist-info").mkdir()
+    needs = "".join(f"Requires-Dist: {each}\n" for each in requires("dflash2-mlx"))
+    (found_first / "METADATA").write_text(f"Name: dflash2-mlx\nVersion: 99\n{needs}")
     code = f"""if True:
         import os, sys
-        from importlib.metadata import distribution, version
         if os.environ["MLX_RANK"] == "1":
-            text = distribution("dflash2-mlx").read_text("METADATA")
-            with open("{found_first}/METADATA", "w") as file:
-                file.write(text.replace("Version: " + version("dflash2-mlx"), "Version: 99"))
             sys.path.insert(0, "{tmp_path}")
         from dflash2_mlx.cli.main import main
         sys.exit(main())"""
