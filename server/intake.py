@@ -1,7 +1,6 @@
 """A request's way from its first byte to its model's queue."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
@@ -138,9 +137,8 @@ class _Worker:
     """Runs a request's work on a thread, with a check that raises once the client has left."""
 
     def __init__(self, http: Request, threads: asyncio.Semaphore) -> None:
-        self._threads, self._is_gone = threads, threading.Event()
+        self._threads = threads
         self.leaving = asyncio.create_task(leaves(http.receive))
-        self.leaving.add_done_callback(lambda _: self._is_gone.set())  # also when it is cancelled
 
     async def __call__(self, work: Callable[[CheckWanted], Result]) -> Result:
         async with self._threads:
@@ -154,7 +152,7 @@ class _Worker:
         self.leaving.cancel()
 
     def _check_wanted(self) -> None:
-        if self._is_gone.is_set() or self.leaving.done():
+        if self.leaving.done():  # also when it is cancelled
             raise ClientDisconnect
 
 

@@ -249,7 +249,7 @@ class Engine:
         self._awake.renew()
         started = perf_counter()
         if turn[0].sequence.is_reading:
-            self._report_all()  # a chunk can take seconds
+            self._rota.report()  # a chunk can take seconds
             self._prefill(turn, pause)
         else:
             self._step(turn)
@@ -311,15 +311,10 @@ class Engine:
             for sequence in sequences:
                 if self._learner and not sequence.generated:
                     self._learner.watch(sequence)
-            emitted = self._decoder.step(sequences, look_ahead, meanwhile=self._report_all)
+            emitted = self._decoder.step(sequences, look_ahead, meanwhile=self._rota.report)
             for live, tokens in zip(batch, emitted, strict=True):
                 with self._failure_reported([live.job]):
                     live.take(tokens)
-
-    def _report_all(self) -> None:
-        """Another model's tokens must not wait for this one's turn."""
-        for engine in self._rota.engines:
-            engine.report()
 
     def report(self) -> None:
         for live in list(self.live):
@@ -383,13 +378,11 @@ class Engine:
 
     def _abandon_jobs(self) -> list[Entry]:
         """Fails every job, and gives the entries of those that were live."""
+        self.is_running = False
+        self.fail_all(Stopping())
         with self._rota.arrival:
-            self.is_running, self.is_stopping = False, True
-            jobs = self._waiting + [live.job for live in self.live]
             entries = [live.entry for live in self.live]
             self._waiting, self.live = [], []
-        for job in jobs:
-            _tell_of_failure(job, Stopping())
         let_failed_work_end()
         return entries
 

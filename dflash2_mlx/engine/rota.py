@@ -87,6 +87,11 @@ class Rota:
         if self.live:
             self.engines[0].synchronize()
 
+    def report(self) -> None:
+        """Hands over every model's new tokens, so that none wait for another model's turn."""
+        for engine in self.engines:
+            engine.report()
+
     @property
     def live(self) -> list[LiveJob]:
         return [live for engine in self.engines for live in engine.live]
@@ -177,8 +182,7 @@ class Rota:
                 ready = self._short_jobs(paused)  # in their time, or the pause might never end
                 pauses.add(perf_counter() - started)
         pauses.pass_up()
-        for engine in self.engines:
-            engine.report()
+        self.report()
 
     def _short_jobs(self, paused: LiveJob) -> list[LiveJob]:
         ready = self._let_jobs_come_and_go(paused)
